@@ -1,0 +1,1 @@
+"""Agentic Critical Training."""

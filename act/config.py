@@ -1,0 +1,76 @@
+"""TOML files and `key=value` overrides into typed settings."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from act.errors import InputError
+
+
+class Settings(BaseModel):
+    """Frozen settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct the file.") from error
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Reads `a.b=value` texts. A value is TOML, or else a string that needs no quotes."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not key or not equals:
+            raise InputError(f"--set {assignment!r} is not an assignment. Write --set key=value.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        values = merge(values, value)
+    return values
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, and tables merge key by key."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            both_tables = isinstance(value, Mapping) and isinstance(below, dict)
+            merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def validate(kind: type[S], values: Mapping[str, Any], where: str) -> S:
+    """Typed settings, or an `InputError` about the first bad key. `where` names their owner."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            known = sorted(kind.model_fields)
+            close = difflib.get_close_matches(key, known, n=1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(known)}."
+            raise InputError(f"Unknown setting {key!r} for {where}. {remedy}") from None
+        reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if fault["type"] == "missing":
+            raise InputError(f"The setting {key!r} is missing for {where}. Add it.") from None
+        subject = f"Bad value {fault['input']!r} of {key!r}" if key else "Bad settings"
+        raise InputError(f"{subject} for {where}: {reason}.") from None

@@ -1,0 +1,61 @@
+"""What act asks of an environment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from act.records import Split
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One problem. `id` is unique over all splits; results are broken down by `type`."""
+
+    id: str
+    type: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """What a reset or a step returns.
+
+    `goal` is read after a reset. `score` is the episode's score so far, from 0 to 1. `admissible`
+    lists every valid action, or is None where no complete list exists.
+    """
+
+    text: str
+    goal: str = ""
+    admissible: tuple[str, ...] | None = None
+    score: float = 0.0
+    done: bool = False
+    success: bool = False
+
+
+@runtime_checkable
+class Env(Protocol):
+    """A text environment. It owns its splits and its meaning of success, and never sees tokens.
+
+    act makes several instances, with `env_options` as keyword arguments, and calls each from one
+    thread at a time. A simulator's own failure is raised as `SimulatorError`.
+    """
+
+    system: str
+    """Tells the agent where it is and what its actions look like."""
+    max_steps: int
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        """The split's tasks in a fixed order, of which any first few are a fair sample."""
+
+    def reset(self, task: Task) -> Observation: ...
+
+    def step(self, action: str) -> Observation: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Demonstrator(Protocol):
+    """An environment that can supply expert episodes."""
+
+    def expert(self, task: Task) -> Sequence[str]:
+        """Actions meant to solve `task` from a reset. They are replayed before they are trusted."""

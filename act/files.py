@@ -1,0 +1,74 @@
+"""Versioned JSON files, and folders that appear whole or not at all."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from act.errors import InputError
+
+
+def write_json(path: Path, value: Any) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:
+    """Reads a JSON object whose `format_version` is at most `newest`."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. {remedy}") from error
+    version = value.get("format_version") if isinstance(value, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} has no valid 'format_version'. {remedy}")
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}, and this act reads up to {newest}. Upgrade act."
+        )
+    return value
+
+
+def require_unused(folder: Path) -> None:
+    """Refuses a place that holds anything, or where no folder can be made."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and act never overwrites. Choose a new --out.")
+    parent = next(above for above in folder.absolute().parents if above.exists())
+    if not parent.is_dir():
+        raise InputError(f"Cannot create {folder}: {parent} is a file. Choose another --out.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder to fill, which takes the name `folder` if the block succeeds."""
+    require_unused(folder)
+    folder = folder.resolve()
+    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if folder.exists():
+            folder.rmdir()
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def unused_name(folder: Path) -> Path:
+    """`folder`, or else the first free one of `folder-2`, `folder-3` and so on."""
+    candidate, number = folder, 1
+    while candidate.exists():
+        number += 1
+        candidate = folder.with_name(f"{folder.name}-{number}")
+    return candidate

@@ -1,0 +1,1 @@
+"""Expert episodes and the pairs made from them."""

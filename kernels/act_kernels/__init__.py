@@ -1,0 +1,1 @@
+"""Fused log-probability kernels."""
