@@ -1,0 +1,211 @@
+"""Scores from hidden states and a head, one tile of logits at a time.
+
+Costs are in head-sized matmuls. Scoring alone takes one. `FrozenHead` takes two with its
+gradient. `RecomputedHead` takes two, plus one each for the hidden and weight gradients.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from act_kernels import statistics as stats
+from act_kernels.rows import RowKernels
+from act_kernels.statistics import Transform
+
+# float16 flushes the tail of a distribution to zero unless it is lifted to the top of its range.
+_FLOAT16_GAIN = 2.0**15
+
+
+def matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """16-bit operands are kept only on CUDA, where they are fast and can sum into float32."""
+    narrow = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
+    return hidden.dtype if narrow and hidden.is_cuda else torch.float32
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, in float32. Autocast leaves calls with `out=` alone."""
+    if left.dtype != torch.float32 and left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        torch.addmm(total, left.float(), right.float(), out=total)
+
+
+@dataclass(frozen=True)
+class _Slab:
+    """A run of the head's rows, ready to multiply."""
+
+    columns: slice
+    weight: Tensor
+    bias: Tensor | None
+
+
+class _Tiling:
+    """Walks `hidden @ weight.T` through one reused buffer.
+
+    The vocabulary is the outer loop, so each slab of the head is converted once, and its gradient
+    is complete before the next begins.
+    """
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, kernels: RowKernels
+    ) -> None:
+        self.dtype = matmul_dtype(hidden, weight)
+        self.hidden = hidden.to(self.dtype).contiguous()
+        self._weight = weight
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._height, self._width = kernels.tile_shape(hidden.device)
+        size = min(self._height, len(hidden)) * min(self._width, len(weight))
+        self._buffer = self.hidden.new_empty(size)
+
+    def slabs(self) -> Iterator[_Slab]:
+        for start in range(0, len(self._weight), self._width):
+            columns = slice(start, start + self._width)
+            bias = None if self._bias is None else self._bias[columns]
+            yield _Slab(columns, self._weight[columns].to(self.dtype), bias)
+
+    def tiles(self, slab: _Slab) -> Iterator[tuple[slice, Tensor]]:
+        for first in range(0, len(self.hidden), self._height):
+            rows = slice(first, first + self._height)
+            hidden = self.hidden[rows]
+            tile = self._buffer[: len(hidden) * len(slab.weight)].view(len(hidden), -1)
+            yield rows, torch.mm(hidden, slab.weight.T, out=tile)
+
+
+def sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: Transform,
+    kernels: RowKernels,
+    expectation: Tensor | None = None,
+) -> Tensor:
+    """Each row's statistics. Zeros given as `expectation` become Σ exp(z - peak) · slope · W."""
+    tiling = _Tiling(hidden, weight, bias, kernels)
+    gain = _FLOAT16_GAIN if tiling.dtype == torch.float16 else 1.0
+    statistics = stats.initial(len(hidden), hidden.device)
+    for slab in tiling.slabs():
+        start = slab.columns.start
+        for rows, tile in tiling.tiles(slab):
+            total = None if expectation is None else expectation[rows]
+            kernels.fold(
+                tile, start, slab.bias, targets[rows], statistics[:, rows], transform, total, gain
+            )
+            if total is not None:
+                _accumulate(total, tile, slab.weight)
+    if expectation is not None and gain != 1:
+        expectation /= gain
+    return statistics
+
+
+class FrozenHead(torch.autograd.Function):
+    """Finds each log-probability's gradient, (W[y] - E_p[W]) / T, while its logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: Transform,
+        kernels: RowKernels,
+    ) -> tuple[Tensor, Tensor]:
+        direction = hidden.new_zeros(hidden.shape, dtype=torch.float32)
+        statistics = sweep(hidden, weight, bias, targets, transform, kernels, direction)
+        miss, unit = stats.shares(statistics)
+        if transform.softcap is not None:
+            miss *= 1 - (statistics[3] * (transform.temperature / transform.softcap)).square()
+        direction *= unit[:, None] / -transform.temperature
+        direction.addcmul_(weight[targets.clamp(min=0)], miss[:, None] / transform.temperature)
+        logprobs, entropy = stats.scores(statistics, targets)
+        ctx.save_for_backward(direction)
+        ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, logprob_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (direction,) = ctx.saved_tensors
+        return direction * logprob_grad[:, None], None, None, None, None, None
+
+
+def _lift(coefficients: Tensor, transform: Transform) -> Tensor:
+    """The factor, as a tensor, that takes the largest possible logit gradient to float16's top."""
+    largest = coefficients[1:].abs().sum(0).amax() / transform.temperature
+    return _FLOAT16_GAIN / largest.clamp(min=1e-20)
+
+
+class RecomputedHead(torch.autograd.Function):
+    """Recomputes the logits in backward, for a trainable head or a differentiable entropy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: Transform,
+        kernels: RowKernels,
+        entropy_grad: bool,
+    ) -> tuple[Tensor, Tensor]:
+        statistics = sweep(hidden, weight, bias, targets, transform, kernels)
+        logprobs, entropy = stats.scores(statistics, targets)
+        ctx.save_for_backward(hidden, weight, bias, targets, statistics)
+        ctx.transform, ctx.kernels = transform, kernels
+        ctx.set_materialize_grads(False)
+        if not entropy_grad:
+            ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, statistics = ctx.saved_tensors
+        tiling = _Tiling(hidden, weight, bias, ctx.kernels)
+        coefficients = stats.coefficients(statistics, targets, logprob_grad, entropy_grad)
+        lift = None
+        if tiling.dtype == torch.float16 and len(hidden):
+            lift = _lift(coefficients, ctx.transform)
+            coefficients[1:] *= lift
+
+        def lowered(total: Tensor) -> Tensor:
+            return total if lift is None else total.div_(lift)
+
+        def zeros(like: Tensor) -> Tensor:
+            return like.new_zeros(like.shape, dtype=torch.float32)
+
+        hidden_grad = zeros(hidden) if ctx.needs_input_grad[0] else None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = zeros(bias) if ctx.needs_input_grad[2] else None
+        for slab in tiling.slabs():
+            start = slab.columns.start
+            slab_grad = None if weight_grad is None else zeros(slab.weight)
+            for rows, tile in tiling.tiles(slab):
+                ctx.kernels.differentiate(
+                    tile,
+                    start,
+                    slab.bias,
+                    targets[rows],
+                    coefficients[:, rows],
+                    ctx.transform,
+                    tile,
+                )
+                if hidden_grad is not None:
+                    _accumulate(hidden_grad[rows], tile, slab.weight)
+                if slab_grad is not None:
+                    _accumulate(slab_grad, tile.T, tiling.hidden[rows])
+                if bias_grad is not None:
+                    bias_grad[slab.columns] += tile.sum(0, dtype=torch.float32)
+            if weight_grad is not None and slab_grad is not None:
+                weight_grad[slab.columns] = lowered(slab_grad)
+        hidden_grad = None if hidden_grad is None else lowered(hidden_grad)
+        bias_grad = None if bias_grad is None else lowered(bias_grad)
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None

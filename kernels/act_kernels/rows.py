@@ -1,0 +1,82 @@
+"""What a backend does to rows of logits, and the choice between backends."""
+
+import importlib
+import importlib.util
+from functools import cache
+from typing import Literal, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from act_kernels.statistics import Transform
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+class RowKernels(Protocol):
+    """Everything but the matmuls.
+
+    `raw` is [rows, columns] before bias and transform, and holds the vocabulary from `start` on.
+    `targets` is contiguous int64, negative in ignored rows. `statistics` and `coefficients` are
+    laid out as in `act_kernels.statistics`.
+    """
+
+    def tile_shape(self, device: torch.device) -> tuple[int, int]:
+        """The most rows and columns of logits to hold at once."""
+
+    def summarise(
+        self, raw: Tensor, targets: Tensor, statistics: Tensor, transform: Transform
+    ) -> None:
+        """Fill `statistics` from whole rows of any strides, leaving `raw` unchanged."""
+
+    def fold(
+        self,
+        raw: Tensor,
+        start: int,
+        bias: Tensor | None,
+        targets: Tensor,
+        statistics: Tensor,
+        transform: Transform,
+        expectation: Tensor | None,
+        gain: float,
+    ) -> None:
+        """Fold a contiguous scratch tile into `statistics`.
+
+        Given `expectation`, a contiguous [rows, hidden] sum weighted by exp(z - peak), move it to
+        the new peak and leave the tile's own weights in `raw`: `gain * exp(z - peak)` times the
+        softcap's slope, and zero at the target.
+        """
+
+    def differentiate(
+        self,
+        raw: Tensor,
+        start: int,
+        bias: Tensor | None,
+        targets: Tensor,
+        coefficients: Tensor,
+        transform: Transform,
+        out: Tensor,
+    ) -> None:
+        """Write the gradient of `raw` to `out`, which is contiguous and may be `raw` itself."""
+
+
+@cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def select(backend: str, device: torch.device) -> RowKernels:
+    """The row kernels for tensors on `device`. Triton is imported only if it is chosen."""
+    if backend == "auto":
+        backend = "triton" if device.type == "cuda" and _has_triton() else "torch"
+    if backend not in ("triton", "torch"):
+        raise ValueError(f"unknown backend {backend!r}: use 'auto', 'triton' or 'torch'")
+    if backend == "triton" and not _has_triton():
+        raise ValueError("backend 'triton' needs the triton package: install it or use 'torch'")
+    module = importlib.import_module(f"act_kernels.{backend}_rows")
+    if backend == "triton" and device.type != "cuda" and not module.INTERPRETED:
+        raise ValueError(
+            f"backend 'triton' needs CUDA tensors, not {device.type} ones: use 'torch', "
+            "or set TRITON_INTERPRET=1 before Triton is imported"
+        )
+    return cast(RowKernels, module)

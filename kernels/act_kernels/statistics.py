@@ -1,0 +1,83 @@
+"""The four numbers that summarise a row of logits, and what follows from them.
+
+For logits z and target y, with every sum and maximum over the columns other than y:
+
+    peak = max z      mass = Σ exp(z - peak)      moment = Σ exp(z - peak) (z - peak)
+
+The fourth is z[y]. Keeping it apart gives 1 - p(y) to full relative precision however confident
+the model is, and no exponent is ever positive however unlikely the target is.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Turns a raw score x into the logit `softcap * tanh(x / softcap) / temperature`."""
+
+    temperature: float = 1.0
+    softcap: float | None = None
+
+
+def initial(rows: int, device: torch.device) -> Tensor:
+    """Statistics of no columns yet: float32 [4, rows] of peak, mass, moment and target logit."""
+    statistics = torch.zeros(4, rows, dtype=torch.float32, device=device)
+    # A finite peak keeps `z - peak` defined while every column seen is -inf.
+    statistics[0].fill_(torch.finfo(torch.float32).min)
+    return statistics
+
+
+def _log_odds_against(statistics: Tensor) -> Tensor:
+    peak, mass, _, target = statistics
+    return (peak - target).add_(mass.log())
+
+
+def scores(statistics: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probability and entropy of each row; zero where the target is negative."""
+    against = _log_odds_against(statistics)
+    mass, moment = statistics[1].clamp(min=1), statistics[2]
+    logprobs, miss = logsigmoid(-against), against.sigmoid()
+    # Chain rule of entropy: first "is it the target?", then "if not, which other column?".
+    entropy = torch.special.entr(miss).addcmul_(miss, mass.log().addcdiv_(moment, mass, value=-1))
+    entropy -= _times_exp(logprobs, logprobs)
+    ignored = targets < 0
+    return logprobs.masked_fill_(ignored, 0), entropy.masked_fill_(ignored, 0)
+
+
+def _times_exp(factor: Tensor, exponent: Tensor) -> Tensor:
+    """`factor * exp(exponent)`, which is zero where both are -inf."""
+    return factor.clamp(min=-1e30).mul_(exponent.exp())
+
+
+def shares(statistics: Tensor) -> tuple[Tensor, Tensor]:
+    """1 - p(y), and the factor that turns exp(z - peak) into another column's probability."""
+    miss = _log_odds_against(statistics).sigmoid()
+    # The peak column contributes 1, so a smaller mass means that only the target is possible.
+    return miss, miss / statistics[1].clamp(min=1)
+
+
+def coefficients(
+    statistics: Tensor, targets: Tensor, logprob_grad: Tensor | None, entropy_grad: Tensor | None
+) -> Tensor:
+    """Float32 [4, rows] of peak, constant, linear and at_target, which give the logits' gradient.
+
+    With d = z - peak it is `exp(d) * (constant + linear * d)`, and `at_target` in column y.
+    """
+    miss, unit = shares(statistics)
+    result = torch.zeros_like(statistics)
+    peak, constant, linear, at_target = result
+    peak.copy_(statistics[0])
+    if logprob_grad is not None:
+        constant -= logprob_grad * unit
+        at_target += logprob_grad * miss
+    if entropy_grad is not None:
+        # d entropy / dz = -p (log p + entropy)
+        logprobs, entropy = scores(statistics, targets)
+        constant -= entropy_grad * (unit * entropy - torch.special.entr(unit))
+        linear -= entropy_grad * unit
+        at_target -= entropy_grad * _times_exp(logprobs + entropy, logprobs)
+    return result.masked_fill_(targets < 0, 0)
