@@ -1,1 +1,6 @@
-"""Expert episodes and the pairs made from them."""
+"""Turns expert episodes into pairs of actions."""
+
+from act_data_builders.build import build_pairs
+from act_data_builders.settings import PairSettings
+
+__all__ = ["PairSettings", "build_pairs"]

@@ -1,0 +1,68 @@
+"""ScienceWorld's wording: tidy observations, and the many names of one action."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from act.records import normalise
+
+_FLAT_CONTENTS = re.compile(r"(?<=\(containing )[^().:]+(?=\))")
+_IDLE = re.compile(r"(The [^.]+ is already \w+|No known action matches that input)\.")
+_DOOR = re.compile(r"door to (.+)|(.+) door")
+_VERBS = {
+    "go": ("go through", "go into", "go to", "go", "walk to", "teleport to", "teleport"),
+    "look around": ("look around",),
+    "look in": ("look in",),
+    "look at": ("look at", "look on", "examine"),
+    "pick up": ("pick up", "get", "take"),
+    "put down": ("put down", "drop"),
+    "move": ("move", "put"),
+    "focus": ("focus on", "focus"),
+    "activate": ("activate", "turn on"),
+    "deactivate": ("deactivate", "turn off"),
+    "mix": ("mix", "stir"),
+}
+
+
+def tidy(text: str) -> str:
+    """Drops spare whitespace, and sorts the lists whose order differs between JVMs."""
+    lines: list[str] = []
+    for listed, group in groupby(text.splitlines(), key=lambda line: line.startswith("\t")):
+        cleaned = [_FLAT_CONTENTS.sub(_sort_contents, " ".join(line.split())) for line in group]
+        # A nested description ends one item with lines of its own, which must stay beside it.
+        flat = listed and not any(line.endswith(":") for line in cleaned)
+        lines += sorted(cleaned) if flat else cleaned
+    return "\n".join(line for line in lines if line)
+
+
+def _sort_contents(match: re.Match[str]) -> str:
+    items = match[0].split(", ")
+    # Other commas, as in "a switch, which is off", do not separate objects.
+    plain = all(item.startswith(("a ", "an ")) or item == "soil" for item in items)
+    return ", ".join(sorted(items) if plain else items)
+
+
+def is_idle(reply: str) -> bool:
+    return _IDLE.fullmatch(reply) is not None
+
+
+def parse(action: str) -> tuple[str, str]:
+    """The action's verb under its usual name, and the rest, with doors named one way."""
+    action = normalise(action)
+    verb, _, rest = action.partition(" ")
+    for name, spellings in _VERBS.items():
+        if found := next((s for s in spellings if f"{action} ".startswith(f"{s} ")), None):
+            verb, rest = name, action[len(found) :].strip()
+            break
+    rest = " ".join(word for word in rest.split() if word != "the")
+    if door := _DOOR.fullmatch(rest):
+        room = door[1] or door[2]
+        rest = room if verb == "go" else f"door to {room}"
+    return verb, rest
+
+
+def names_objects(rest: str, referents: Sequence[Sequence[str]]) -> bool:
+    """Whether `rest` can name these objects in turn, each by any of its referents."""
+    names = ("|".join(re.escape(normalise(name)) for name in one) for one in referents)
+    pattern = " (?:to|in|into|on|with) ".join(f"(?:{name})(?: (?:in|on) .+)?" for name in names)
+    return re.fullmatch(pattern, rest) is not None

@@ -1,0 +1,162 @@
+"""The pairs folder: expert episodes, the pairs that point at them, and a manifest."""
+
+import codecs
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from act.errors import InputError
+from act.files import append_jsonl, new_folder, read_versioned, write_json
+from act.records import Episode, Pair, Split, State, normalise
+
+FORMAT_VERSION = 1
+_REBUILD = "Make a pairs folder with `act build-pairs`."
+_CORRECT = "Correct that line, or make a new folder with `act build-pairs`."
+_EPISODE = TypeAdapter(Episode)
+_PAIR = TypeAdapter(Pair)
+R = TypeVar("R", Episode, Pair)
+
+
+@dataclass(frozen=True)
+class PairSet:
+    folder: Path
+    episodes: dict[str, Episode]
+    pairs: list[Pair]
+    manifest: dict[str, Any]
+
+    @property
+    def env(self) -> str | None:
+        """The environment that the episodes were played in, if there was one."""
+        name: str | None = self.manifest.get("settings", {}).get("env")
+        return name
+
+    @property
+    def env_options(self) -> dict[str, Any]:
+        return dict(self.manifest.get("settings", {}).get("env_options") or {})
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the episodes and pairs, whatever the layout of the files that held them."""
+        digest = hashlib.sha256()
+        for row in (*_rows(_EPISODE, self.episodes.values()), *_rows(_PAIR, self.pairs)):
+            digest.update(json.dumps(row, sort_keys=True).encode())
+        return digest.hexdigest()
+
+    def episodes_in(self, split: Split) -> list[Episode]:
+        """The split's episodes, in the order of the environment's tasks."""
+        return [episode for episode in self.episodes.values() if episode.split == split]
+
+    def pairs_in(self, split: Split) -> list[Pair]:
+        """The split's pairs, by episode and then by step."""
+        rank = {name: index for index, name in enumerate(self.episodes)}
+        chosen = (pair for pair in self.pairs if pair.split == split)
+        return sorted(chosen, key=lambda pair: (rank[pair.episode_id], pair.step))
+
+    def state(self, pair: Pair) -> State:
+        return self.episodes[pair.episode_id].state(pair.step)
+
+
+def write_pairs(
+    folder: Path, episodes: Iterable[Episode], pairs: Iterable[Pair], manifest: Mapping[str, Any]
+) -> PairSet:
+    """Writes a new folder, whole or not at all. The manifest gains its version and kind."""
+    by_id: dict[str, Episode] = {}
+    for episode in episodes:
+        if by_id.setdefault(episode.id, episode) is not episode:
+            raise InputError(f"Two episodes have the id {episode.id!r}. Give each its own.")
+    header = {"format_version": FORMAT_VERSION, "kind": "pairs"}
+    data = PairSet(folder, by_id, list(pairs), {**header, **manifest})
+    for pair in data.pairs:
+        if fault := _fault(pair, by_id):
+            raise InputError(f"Cannot write {folder}: {fault}. Correct that pair.")
+    with new_folder(folder) as partial:
+        append_jsonl(partial / "episodes.jsonl", _rows(_EPISODE, by_id.values()))
+        append_jsonl(partial / "pairs.jsonl", _rows(_PAIR, data.pairs))
+        write_json(partial / "manifest.json", data.manifest)
+    return data
+
+
+def read_pairs(folder: Path) -> PairSet:
+    """Reads and checks a folder. The first fault is an `InputError` with its file and line."""
+    if not folder.is_dir():
+        raise InputError(f"There is no pairs folder at {folder}. {_REBUILD}")
+    manifest = _read_manifest(folder / "manifest.json")
+    episodes: dict[str, Episode] = {}
+    for where, episode in _read(folder / "episodes.jsonl", _EPISODE):
+        if episode.id in episodes:
+            raise InputError(f"{where}: the id {episode.id!r} is used twice. {_CORRECT}")
+        if not episode.steps:
+            raise InputError(f"{where}: the episode has no steps. {_CORRECT}")
+        episodes[episode.id] = episode
+    if not episodes:
+        raise InputError(f"{folder / 'episodes.jsonl'} holds no episodes. {_REBUILD}")
+    pairs = []
+    for where, pair in _read(folder / "pairs.jsonl", _PAIR):
+        if fault := _fault(pair, episodes):
+            raise InputError(f"{where}: {fault}. {_CORRECT}")
+        pairs.append(pair)
+    return PairSet(folder, episodes, pairs, manifest)
+
+
+def _rows(adapter: TypeAdapter[R], records: Iterable[R]) -> Iterator[dict[str, Any]]:
+    return (adapter.dump_python(record) for record in records)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = read_versioned(path, FORMAT_VERSION, _REBUILD)
+    if (kind := manifest.get("kind", "pairs")) != "pairs":
+        raise InputError(f"{path} describes a {kind!r} folder, not pairs. {_REBUILD}")
+    settings = manifest.get("settings", {})
+    if not (
+        isinstance(settings, dict)
+        and isinstance(settings.get("env"), str | None)
+        and isinstance(settings.get("env_options"), dict | None)
+    ):
+        raise InputError(
+            f"{path}: 'settings' must be an object, its 'env' a string and its 'env_options' an "
+            "object. Correct the file."
+        )
+    return manifest
+
+
+def _read(path: Path, adapter: TypeAdapter[R]) -> Iterator[tuple[str, R]]:
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                    where = f"{path}, line {number}"
+                    yield where, _parse(line, adapter, where)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {_REBUILD}") from error
+
+
+def _parse(line: bytes, adapter: TypeAdapter[R], where: str) -> R:
+    try:
+        return adapter.validate_json(line, strict=True)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        reason = fault["msg"].replace("at line 1 column", "at column")
+        raise InputError(f"{where}: {f'{key!r}: ' if key else ''}{reason}. {_CORRECT}") from None
+
+
+def _fault(pair: Pair, episodes: Mapping[str, Episode]) -> str | None:
+    episode = episodes.get(pair.episode_id)
+    if episode is None:
+        return f"episodes.jsonl has no episode {pair.episode_id!r}"
+    if not 0 <= pair.step < len(episode.steps):
+        return f"{episode.id!r} has steps 0 to {len(episode.steps) - 1}, and no step {pair.step}"
+    if pair.split != episode.split:
+        return f"the pair is in {pair.split!r}, but its episode is in {episode.split!r}"
+    expert, taken = normalise(pair.expert), episode.steps[pair.step].action
+    if expert != normalise(taken):
+        return f"'expert' is {pair.expert!r}, but the episode's action is {taken!r}"
+    if normalise(pair.alternative) in ("", expert):
+        return "'alternative' is empty, or the same as 'expert'"
+    return None

@@ -1,0 +1,116 @@
+"""Pairs from episodes: each kind proposes alternatives, and one filter keeps or counts them."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Protocol
+
+from act.console import progress
+from act.records import Episode, Pair, State, Step, normalise
+from act_data_builders.aliases import Canonical, is_alias
+from act_data_builders.hints import Phrasebook
+from act_data_builders.matched import Place, match
+from act_data_builders.settings import Kind, PairSettings
+
+_STATES_PER_CALL = 32
+
+
+class Proposer(Protocol):
+    def propose(
+        self, states: Sequence[State], count: int, temperature: float
+    ) -> list[list[str | None]]:
+        """`count` sampled actions for each state, with None for a reply that names no action."""
+
+
+def make_pairs(
+    episodes: Sequence[Episode],
+    settings: PairSettings,
+    agent: Proposer | None = None,
+    phrasebook: Phrasebook | None = None,
+    listed: Mapping[str, Sequence[Sequence[str]]] | None = None,
+) -> tuple[list[Pair], dict[str, Counter[str]]]:
+    """The pairs, and counts of the states and alternatives dropped, as `kind/reason`.
+
+    `listed` has valid actions by episode and step, and takes the place of `Step.admissible`.
+    """
+    canonical = phrasebook.canonical if phrasebook else normalise
+    everywhere = [(episode, index) for episode in episodes for index in range(len(episode.steps))]
+    # The options of a clarification may be identical objects, so none of them is worse.
+    skip = frozenset(
+        (episode.id, index)
+        for episode, index in everywhere
+        if phrasebook and phrasebook.is_clarification(episode.steps[index].observation)
+    )
+    places = [(episode, index) for episode, index in everywhere if (episode.id, index) not in skip]
+    count = settings.alternatives_per_state
+    proposals: dict[Kind, Iterator[Iterable[str | None]]] = {}
+    for kind in settings.alternatives:
+        if kind == "matched":
+            matches: dict[Place, list[str]] = match(episodes, count, settings.seed, canonical, skip)
+            proposals[kind] = iter([matches[episode.id, index] for episode, index in places])
+        elif kind == "admissible":
+            proposals[kind] = _shuffled_valid(places, listed or {}, settings.seed)
+        else:
+            assert agent is not None
+            proposals[kind] = iter(_sampled(places, agent, settings))
+
+    pairs = []
+    states = Counter({"ambiguity_prompt": len(skip)})
+    alternatives: Counter[str] = Counter()
+    for episode, index in places:
+        step = episode.steps[index]
+        used: set[str] = set()
+        for kind, proposed in proposals.items():
+            faults: list[str] = []
+            kept = list(islice(_usable(next(proposed), step, used, canonical, faults), count))
+            pairs += [Pair(episode.id, index, episode.split, step.action, a, kind) for a in kept]
+            alternatives.update(f"{kind}/{fault}" for fault in faults)
+            states[f"{kind}/no_alternative"] += not kept
+    return pairs, {"states": +states, "alternatives": alternatives}
+
+
+def _usable(
+    candidates: Iterable[str | None],
+    step: Step,
+    used: set[str],
+    canonical: Canonical,
+    faults: list[str],
+) -> Iterator[str]:
+    """Yields the candidates that make a new pair, and adds to `faults` why others do not."""
+    for action in candidates:
+        if action is None or not (key := normalise(action)):
+            faults.append("unparsable")
+        elif key == normalise(step.action):
+            faults.append("same_as_expert")
+        elif is_alias(step.action, action, step.admissible, canonical):
+            faults.append("alias_of_expert")
+        elif key in used:
+            faults.append("repeated")
+        else:
+            used.add(key)
+            yield action
+
+
+def _shuffled_valid(
+    places: Sequence[tuple[Episode, int]], listed: Mapping[str, Sequence[Sequence[str]]], seed: int
+) -> Iterator[list[str]]:
+    for episode, index in places:
+        step = episode.steps[index]
+        valid = listed[episode.id][index] if listed.get(episode.id) else step.admissible or ()
+        others = [action for action in valid if normalise(action) != normalise(step.action)]
+        random.Random(f"{seed}/{episode.id}/{index}").shuffle(others)
+        yield others
+
+
+def _sampled(
+    places: Sequence[tuple[Episode, int]], agent: Proposer, settings: PairSettings
+) -> list[list[str | None]]:
+    samples: list[list[str | None]] = []
+    with progress("Sampling alternatives", len(places)) as advance:
+        # Consecutive states extend each other, so the sampler can share their prefixes.
+        for start in range(0, len(places), _STATES_PER_CALL):
+            states = [episode.state(i) for episode, i in places[start : start + _STATES_PER_CALL]]
+            samples += agent.propose(states, settings.alternatives_per_state, settings.temperature)
+            advance(len(states))
+    return samples

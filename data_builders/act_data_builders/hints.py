@@ -1,0 +1,36 @@
+"""What an environment may add to `Env` and `Demonstrator`, to get cleaner pairs."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from act.envs import Observation
+
+
+@runtime_checkable
+class Pruner(Protocol):
+    """Points out expert steps that do nothing. A replay decides whether they can go."""
+
+    def is_needless(self, action: str) -> bool:
+        """Asked before a step. Knowing in advance saves one replay."""
+
+    def did_nothing(self, reply: Observation) -> bool:
+        """Asked after a step."""
+
+
+@runtime_checkable
+class Lister(Protocol):
+    """Supplies `admissible` alternatives where `Observation.admissible` is None."""
+
+    def valid_actions(self, other_than: str) -> Sequence[str]:
+        """Actions valid now, without `other_than` under any of its names."""
+
+
+@runtime_checkable
+class Phrasebook(Protocol):
+    """Reads the environment's wording. It is called after `close`, so it needs no simulator."""
+
+    def canonical(self, action: str) -> str:
+        """One spelling for all the synonyms of an action."""
+
+    def is_clarification(self, observation: str) -> bool:
+        """Whether the text only asks what the last action meant."""
