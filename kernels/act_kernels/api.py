@@ -47,7 +47,7 @@ def linear_logprobs(
     flat = _flat_targets(targets, hidden, "hidden", len(weight))
     rows = hidden.reshape(len(flat), hidden.shape[-1])
     kept = None
-    if not flat.is_cpu:
+    if not _on_host(flat):
         # Dropping rows would need their count on the host. Blanking them stops padding's NaNs on
         # the way in and any gradient on the way out.
         rows = torch.where(flat[:, None] < 0, 0, rows)
@@ -102,6 +102,10 @@ def _score_head(
 
 def _shaped(results: tuple[Tensor, ...], targets: Tensor) -> Scores:
     return Scores(*(result.view(targets.shape) for result in results))
+
+
+def _on_host(targets: Tensor) -> bool:
+    return targets.is_cpu
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
