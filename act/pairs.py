@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from act.errors import InputError
-from act.files import append_jsonl, new_folder, read_versioned, write_json
+from act.files import append_jsonl, new_folder, read_versioned
 from act.records import Episode, Pair, Split, State, normalise
 
 FORMAT_VERSION = 1
@@ -78,7 +78,8 @@ def write_pairs(
     with new_folder(folder) as partial:
         append_jsonl(partial / "episodes.jsonl", _rows(_EPISODE, by_id.values()))
         append_jsonl(partial / "pairs.jsonl", _rows(_PAIR, data.pairs))
-        write_json(partial / "manifest.json", data.manifest)
+        # On one line, so that it loads as JSON Lines like the other two.
+        append_jsonl(partial / "manifest.json", [data.manifest])
     return data
 
 

@@ -139,4 +139,6 @@ def _is_free_choice(slot: _Slot, giver: _Slot) -> bool:
     # Substring tests settle most cases without splitting a long observation into words.
     if not differing or not all(word in observation for word in differing):
         return False
-    return differing <= set(words(observation)) and differing.isdisjoint(words(slot.episode.goal))
+    goal = set(words(slot.episode.goal))
+    named = any(own and own <= goal for own in (mine - theirs, theirs - mine))
+    return not named and differing <= set(words(observation))
