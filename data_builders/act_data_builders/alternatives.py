@@ -10,7 +10,7 @@ from act.console import progress
 from act.records import Episode, Pair, State, Step, normalise
 from act_data_builders.aliases import Canonical, is_alias
 from act_data_builders.hints import Phrasebook
-from act_data_builders.matched import Place, match
+from act_data_builders.matched import match
 from act_data_builders.settings import Kind, PairSettings
 
 _STATES_PER_CALL = 32
@@ -47,7 +47,7 @@ def make_pairs(
     proposals: dict[Kind, Iterator[Iterable[str | None]]] = {}
     for kind in settings.alternatives:
         if kind == "matched":
-            matches: dict[Place, list[str]] = match(episodes, count, settings.seed, canonical, skip)
+            matches = match(episodes, count, settings.seed, canonical, skip)
             proposals[kind] = iter([matches[episode.id, index] for episode, index in places])
         elif kind == "admissible":
             proposals[kind] = _shuffled_valid(places, listed or {}, settings.seed)

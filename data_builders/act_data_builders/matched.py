@@ -51,7 +51,7 @@ def match(
     States swap actions wherever they can. A swap makes each action the better one once and the
     worse one once, so nothing about the actions alone can predict the label.
     """
-    found = {}
+    found: dict[Place, list[str]] = {}
     for key, slots in _buckets(episodes, skip).items():
         # A generator for each bucket keeps one split's pairs independent of the other splits.
         draw = random.Random(f"{seed}/{key}")
