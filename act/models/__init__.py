@@ -1,0 +1,1 @@
+"""Causal language models: loading, chat encoding, and scoring over a prefix tree."""

@@ -1,0 +1,136 @@
+"""Block-sparse attention over a prefix tree, plugged into transformers' attention interface.
+
+Tensors are (heads, tokens, head size) unless a docstring says otherwise.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from act.models.tree import Indices, PrefixTree
+
+IMPLEMENTATION = "act_tree"
+
+# Small blocks waste the least arithmetic; a GPU needs large ones to hide its launches.
+_QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 2048}
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """How one layer attends. `module` tells layers apart."""
+
+    module: torch.nn.Module
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Attention(Protocol):
+    """Decides which keys each query sees. Returns (tokens, heads, head size)."""
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Attention over 4-D tensors, with an additive mask."""
+    if layer.softcap is None:
+        return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
+    scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap
+    return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
+def to_device(values: Indices, device: torch.device) -> Tensor:
+    """Copies without waiting for the device's queue."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class TreeAttention:
+    """Shows each of the nodes `queries` (ascending; by default all) itself and its ancestors.
+
+    Queries go in blocks, each against only the keys that one of them sees. Time and memory are
+    therefore nodes × depth, where one mask over the whole tree would take nodes².
+    """
+
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, queries: Indices | None = None
+    ) -> None:
+        queries = np.arange(len(tree)) if queries is None else queries
+        self._depths = to_device(tree.depths, device)
+        self._ends = to_device(tree.ends, device)
+        self._blocks: list[tuple[Tensor, Tensor]] = []
+        for block in _blocks(tree, queries, _QUERIES_PER_BLOCK[device.type]):
+            nodes = np.arange(block[-1] + 1)
+            seen = block[np.searchsorted(block, nodes)] < tree.ends[nodes]
+            self._blocks.append((to_device(block, device), to_device(nodes[seen], device)))
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """`query` holds the queried nodes; `key` and `value` hold every node."""
+        if layer.window not in self._masks:
+            self._masks[layer.window] = [
+                additive(self._visible(*block, layer.window), value.dtype) for block in self._blocks
+            ]
+        # Heads that share keys become one batch entry, so that keys are not copied for each.
+        grouped = query.unflatten(0, (len(key), -1))
+        parts = grouped.split([len(rows) for rows, _ in self._blocks], dim=2)
+        outputs = []
+        for part, (_, seen), mask in zip(
+            parts, self._blocks, self._masks[layer.window], strict=True
+        ):
+            keys, values = (
+                states.index_select(1, seen)[:, None].expand(-1, part.shape[1], -1, -1)
+                for states in (key, value)
+            )
+            outputs.append(attend(layer, part, keys, values, mask).permute(2, 0, 1, 3))
+        return torch.cat(outputs).flatten(1, 2)
+
+    def _visible(self, rows: Tensor, seen: Tensor, window: int | None) -> Tensor:
+        visible = (seen <= rows[:, None]) & (rows[:, None] < self._ends[seen])
+        if window is not None:
+            visible &= self._depths[rows, None] - self._depths[seen] < window
+        return visible
+
+
+def _blocks(tree: PrefixTree, queries: Indices, size: int) -> Iterator[Indices]:
+    """Even blocks, cut also where a query brings many ancestors that the one before lacks."""
+    shared = np.minimum.reduceat(tree.depths[: queries[-1] + 1], queries[:-1] + 1)
+    cuts = np.flatnonzero(tree.depths[queries[1:]] - shared > size) + 1
+    for start, stop in pairwise([0, *cuts, len(queries)]):
+        yield from np.array_split(queries[start:stop], -((start - stop) // size))
+
+
+def _forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    act_attention: Attention,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    extras = [attention_mask, others.get("s_aux"), others.get("position_bias")]
+    if any(extra is not None for extra in extras):
+        raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
+    layer = Layer(module, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    # Under autocast, rotary embeddings leave queries and keys in float32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return act_attention(layer, query[0], key[0], value[0])[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _forward)

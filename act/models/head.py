@@ -1,0 +1,44 @@
+"""The output layer, as the kernel takes it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from act_kernels import Scores, linear_logprobs
+
+
+@dataclass(frozen=True)
+class TokenHead:
+    """Logits are `softcap(linear(hidden)) * scale`, computed in `dtype`."""
+
+    linear: torch.nn.Linear
+    scale: float
+    softcap: float | None
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: Any, dtype: torch.dtype) -> "TokenHead":
+        """Reads Cohere's and Granite's scales and Gemma's cap. Loading checks the result."""
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", 1) or 1) / getattr(config, "logits_scaling", 1)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return cls(model.get_output_embeddings(), scale, softcap, dtype)
+
+    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores:
+        hidden, weight, bias = self._operands(hidden)
+        return linear_logprobs(
+            hidden, weight, targets, bias, temperature / self.scale, self.softcap
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 logits, for the few rows of a decoding step."""
+        logits = torch.nn.functional.linear(*self._operands(hidden)).float()
+        if self.softcap is not None:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits if self.scale == 1 else logits * self.scale
+
+    def _operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        bias = None if self.linear.bias is None else self.linear.bias.to(self.dtype)
+        return hidden.to(self.dtype), self.linear.weight.to(self.dtype), bias

@@ -1,0 +1,142 @@
+"""A causal model that scores continuations, over a prefix tree or in plain batches."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
+
+from act.models.attention import Attention, TreeAttention, to_device
+from act.models.chat import ChatEncoder
+from act.models.head import TokenHead
+from act.models.tree import Continuation, Indices, PrefixTree, pack
+from act_kernels import logprobs
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Each continuation's token log-probabilities and entropies, and the tokens computed."""
+
+    logprobs: Sequence[Tensor]
+    entropy: Tensor
+    computed_tokens: int
+
+
+class LanguageModel:
+    """A transformers or peft model with its chat encoder. Make one with `load_model`.
+
+    `uses_tree` is False for a model that only its own forward serves exactly. `share` is the
+    ablation that gives each sequence its own root. `version` counts changes to the weights.
+    """
+
+    def __init__(self, module: Any, chat: ChatEncoder, dtype: torch.dtype) -> None:
+        self.module = module
+        self.causal_lm = module.get_base_model() if isinstance(module, PeftModel) else module
+        self.chat = chat
+        self.dtype = dtype
+        self.device: torch.device = self.causal_lm.device
+        self.config = self.causal_lm.config.get_text_config()
+        self.head = TokenHead.of(self.causal_lm, dtype)
+        self.context_tokens: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.forward_arguments = set(inspect.signature(self.causal_lm.forward).parameters)
+        self.uses_tree = False
+        self.share = True
+        self.version = 0
+        for layer in module.modules():
+            if isinstance(layer, BaseTunerLayer):
+                # peft would copy each input to float32, only for autocast to copy it back.
+                layer.cast_input_dtype_enabled = False
+
+    def trainable(self) -> list[torch.nn.Parameter]:
+        return [weight for weight in self.module.parameters() if weight.requires_grad]
+
+    def save(self, folder: Path) -> None:
+        self.module.save_pretrained(folder)
+        self.chat.tokenizer.save_pretrained(folder)
+
+    def precision(self) -> torch.autocast:
+        """Trainable weights stay in float32, since small updates vanish in bfloat16."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype != torch.float32)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """The last hidden states of a flat list of tokens. Call it under `precision`."""
+        output = self.causal_lm.base_model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            act_attention=attention,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def microbatches(
+        self, groups: Sequence[Sequence[Continuation]], tokens: int
+    ) -> Iterator[list[int]]:
+        inputs = [[continuation.inputs for continuation in group] for group in groups]
+        return pack(inputs, tokens, self.uses_tree and self.share)
+
+    def score(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Scored:
+        """Scores one micro-batch, with gradients where they are enabled."""
+        lengths = [len(continuation.tokens) for continuation in continuations]
+        targets = np.concatenate([continuation.tokens for continuation in continuations])
+        method = self._score_tree if self.uses_tree else self._score_rows
+        scores, entropy, computed = method(continuations, targets, temperature)
+        return Scored(scores.split(lengths), entropy, computed)
+
+    @torch.no_grad()
+    def score_all(
+        self, continuations: Sequence[Continuation], tokens: int, temperature: float = 1.0
+    ) -> list[Tensor]:
+        """Token log-probabilities without gradients, in micro-batches of at most `tokens`."""
+        results: dict[int, Tensor] = {}
+        for members in self.microbatches([[one] for one in continuations], tokens):
+            scored = self.score([continuations[i] for i in members], temperature)
+            results.update(zip(members, scored.logprobs, strict=True))
+        return [results[i] for i in range(len(continuations))]
+
+    def tensor(self, values: Any) -> Tensor:
+        return to_device(np.asarray(values, np.int64), self.device)
+
+    def _score_tree(
+        self, continuations: Sequence[Continuation], targets: Indices, temperature: float
+    ) -> tuple[Tensor, Tensor, int]:
+        tree = PrefixTree.build([one.inputs for one in continuations], self.share)
+        nodes = np.concatenate(
+            [p[len(one.prompt) - 1 :] for p, one in zip(tree.paths, continuations, strict=True)]
+        )
+        # Continuations that begin alike ask for the same token at the same node.
+        asked, again = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
+        with self.precision():
+            attention = TreeAttention(tree, self.device)
+            hidden = self.hidden(self.tensor(tree.tokens), self.tensor(tree.depths), attention)
+        rows = hidden.index_select(0, self.tensor(asked[0]))
+        scores = self.head.score(rows, self.tensor(asked[1]), temperature)
+        order = self.tensor(again.ravel())
+        return scores.logprobs.index_select(0, order), scores.entropy[order], len(tree)
+
+    def _score_rows(
+        self, continuations: Sequence[Continuation], targets: Indices, temperature: float
+    ) -> tuple[Tensor, Tensor, int]:
+        inputs = [one.inputs for one in continuations]
+        width = max(map(len, inputs))
+        # Padding on the right needs no mask: in a causal model nothing before it can see it.
+        tokens = self.tensor([row + (0,) * (width - len(row)) for row in inputs])
+        rows = np.repeat(range(len(inputs)), [len(one.tokens) for one in continuations])
+        columns = np.concatenate(
+            [len(one.prompt) - 1 + np.arange(len(one.tokens)) for one in continuations]
+        )
+        options = {}
+        if "logits_to_keep" in self.forward_arguments:
+            kept, columns = np.unique(columns, return_inverse=True)
+            options["logits_to_keep"] = self.tensor(kept)
+        with self.precision():
+            logits = self.causal_lm(input_ids=tokens, use_cache=False, **options).logits
+        chosen = logits[self.tensor(rows), self.tensor(columns)]
+        scores = logprobs(chosen, self.tensor(targets), temperature)
+        return scores.logprobs, scores.entropy, tokens.numel()

@@ -1,0 +1,152 @@
+"""Loads a model or an adapter for the hardware at hand, and prepares it for training."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import logging as transformers_logging
+
+from act.console import notice
+from act.errors import InputError
+from act.models.chat import ChatEncoder
+from act.models.language_model import LanguageModel
+from act.models.probe import enable_tree
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What trains: a LoRA adapter, or with `rank` 0 every weight."""
+
+    rank: int = 16
+    alpha: float = 32
+    targets: Sequence[str] | str = "all-linear"
+    checkpoint_activations: bool = False
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("PyTorch sees no CUDA device. Use --set device=cpu.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 where the hardware has it: emulated, it is far slower than float32."""
+    if name != "auto":
+        return {"bf16": torch.bfloat16, "fp32": torch.float32}[name]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_model(
+    source: str | Path, device: str = "auto", dtype: str = "auto", tuning: Tuning | None = None
+) -> LanguageModel:
+    """Loads a Hub name, a model's folder or an adapter's folder; frozen unless `tuning` is given.
+
+    An adapter goes on training as it is, or is merged into its base for full fine-tuning.
+    """
+    transformers_logging.disable_progress_bar()
+    where = choose_device(device)
+    precision = choose_dtype(dtype, where)
+    full = tuning is not None and tuning.rank == 0
+    is_adapter = (Path(source) / "adapter_config.json").is_file()
+    local = Path(source).is_dir()
+    # An adapter records its base by this name, which must hold from any working folder.
+    source = str(Path(source).resolve()) if local else str(source)
+    with _loading(source):
+        base = PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter else source
+        own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(
+            source if own_tokenizer else base, trust_remote_code=False
+        )
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"The model {source!r} has no chat template. Use its instruct or chat variant."
+        )
+    with _loading(source):
+        module, report = AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=torch.float32 if full else precision,
+            device_map={"": where},
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
+        if is_adapter:
+            module = PeftModel.from_pretrained(module, source, is_trainable=tuning is not None)
+    return prepare_model(module, tokenizer, precision, tuning)
+
+
+def prepare_model(
+    module: Any, tokenizer: Any, dtype: torch.dtype, tuning: Tuning | None = None
+) -> LanguageModel:
+    """Wraps a model that is already on its device."""
+    if tuning is None or tuning.rank == 0:
+        if isinstance(module, PeftModel) and (tuning is not None or dtype == torch.float32):
+            module = module.merge_and_unload()
+        module.requires_grad_(tuning is not None)
+    elif not isinstance(module, PeftModel):
+        module = _add_adapter(module, tuning)
+    elif (rank := module.active_peft_config.r) != tuning.rank:
+        notice(f"The adapter goes on training at its own rank, {rank}, not at {tuning.rank}.")
+    if type(module.get_output_embeddings()) is not torch.nn.Linear:
+        raise InputError(
+            "An adapter on the output head would never train, since the kernel reads the head's "
+            "own weight. Leave the head out of lora_targets, or train it with lora_rank=0."
+        )
+    # Dropout stays off, so that the learner sees the distribution that was sampled.
+    module.eval()
+    stops = module.generation_config.eos_token_id
+    chat = ChatEncoder(tokenizer, [stops] if isinstance(stops, int) else stops or [])
+    model = LanguageModel(module, chat, dtype)
+    if obstacle := enable_tree(model):
+        notice(f"This model takes plain batches, without prefix sharing: {obstacle}.")
+    if tuning is not None and tuning.checkpoint_activations:
+        # transformers is renaming this method.
+        enable = getattr(model.causal_lm, "activation_checkpointing_enable", None)
+        (enable or model.causal_lm.gradient_checkpointing_enable)({"use_reentrant": False})
+        for layer in module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                # A layer checkpoints only in training mode; its children keep dropout off.
+                layer.training = True
+    return model
+
+
+def _add_adapter(module: Any, tuning: Tuning) -> Any:
+    targets = tuning.targets if isinstance(tuning.targets, str) else list(tuning.targets)
+    config = LoraConfig(
+        r=tuning.rank, lora_alpha=tuning.alpha, target_modules=targets, task_type="CAUSAL_LM"
+    )
+    try:
+        return get_peft_model(module, config)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot adapt {targets!r}: {_first_line(error)}. Correct lora_targets."
+        ) from error
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The Hub, tokenizers and safetensors share no base class.
+        raise InputError(
+            f"Cannot load the model {source!r}: {_first_line(error)}. Give the Hugging Face name "
+            "or the folder of a causal chat model."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

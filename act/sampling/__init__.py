@@ -1,0 +1,1 @@
+"""Drawing replies from a model."""

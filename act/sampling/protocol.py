@@ -1,0 +1,36 @@
+"""What methods and agents ask of a sampler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from act.models.tree import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Temperature 0 is greedy. A reply ends on a stop token, on the text `stop`, or at its limit.
+
+    There is no top-k or top-p: the learner would score a distribution other than the sampled one.
+    """
+
+    max_tokens: int
+    count: int = 1
+    temperature: float = 1.0
+    stop: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The exact ids drawn, with the stop token, and their log-probabilities at the temperature."""
+
+    text: str
+    tokens: Tokens
+    logprobs: tuple[float, ...]
+    truncated: bool
+
+
+class Sampler(Protocol):
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
+        """`sampling.count` samples for each prompt, in order."""

@@ -1,0 +1,18 @@
+"""Rewards into advantages."""
+
+import statistics
+from collections.abc import Sequence
+
+_EPSILON = 1e-6
+
+
+def group_advantages(rewards: Sequence[float | None]) -> list[float]:
+    """(reward - mean) / (standard deviation + 1e-6) within one group, with Bessel's correction.
+
+    A missing reward takes no part and gets 0. `statistics` is exact, so equal rewards give 0.
+    """
+    known = [reward for reward in rewards if reward is not None]
+    if len(known) < 2:
+        return [0.0] * len(rewards)
+    mean, spread = statistics.mean(known), statistics.stdev(known) + _EPSILON
+    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]

@@ -1,0 +1,30 @@
+"""The learner's only input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from act.models.tree import Continuation
+
+
+class Loss(Protocol):
+    """A scalar from the token log-probabilities of an example's continuations, in their order."""
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Example:
+    """An update minimises the mean of its examples' losses, weighted by `weight`.
+
+    Losses average over their tokens, so a weight of 1 averages over sequences and a weight equal
+    to the length averages over tokens. An example is the unit of a micro-batch: give it only the
+    continuations that its loss needs together. Without continuations its loss is zero, and it
+    costs nothing but still counts in the mean.
+    """
+
+    continuations: tuple[Continuation, ...]
+    loss: Loss
+    weight: float = 1.0

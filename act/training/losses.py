@@ -1,0 +1,70 @@
+"""Losses. Each holds its own data, so that one update can mix them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from act.training.example import Loss
+
+# Beyond this log-ratio, exp continues as a straight line, so that it cannot overflow.
+_LARGEST_LOG_RATIO = 20.0
+_SMALLEST_SPREAD = 1e-3
+
+
+@dataclass(frozen=True)
+class Nll:
+    """Mean negative log-likelihood of the tokens."""
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        return -torch.cat(list(logprobs)).mean()
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """GRPO for one sample: -mean min(ρA, clip(ρ, 1 - ε, 1 + ε)A), with ρ = π / π_old a token."""
+
+    old_logprobs: Tensor
+    advantage: float
+    epsilon: float = 0.2
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        ratio = _bounded_exp(logprobs[0] - self.old_logprobs)
+        clipped = ratio.clamp(1 - self.epsilon, 1 + self.epsilon)
+        return -torch.minimum(ratio * self.advantage, clipped * self.advantage).mean()
+
+
+@dataclass(frozen=True)
+class WithKl:
+    """Adds β times the mean of exp(d) - d - 1, with d = log π_ref - log π: a KL estimate."""
+
+    loss: Loss
+    reference_logprobs: Tensor
+    beta: float
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        gap = self.reference_logprobs - torch.cat(list(logprobs))
+        return self.loss(logprobs) + self.beta * (_bounded_exp(gap) - gap - 1).mean()
+
+
+@dataclass(frozen=True)
+class ExpectedReward:
+    """-p / √(p(1 - p)) with the root held constant: GRPO's gradient in an infinite group.
+
+    Continuations alternate between the right answer and the wrong one, and p is the sigmoid of
+    their mean difference in log-probability.
+    """
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        totals = torch.stack([scores.sum() for scores in logprobs])
+        margin = (totals[0::2] - totals[1::2]).mean()
+        right = margin.sigmoid()
+        spread = (right * (-margin).sigmoid()).sqrt().detach().clamp(min=_SMALLEST_SPREAD)
+        # The constant changes no gradient, and makes the logged value fall to 0 as p nears 1.
+        return (1 - right) / spread
+
+
+def _bounded_exp(log_ratio: Tensor) -> Tensor:
+    bounded = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
+    return bounded.exp() * (1 + (log_ratio - bounded))

@@ -1,0 +1,44 @@
+"""Which items, and what learning rate, each step gets."""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Batches(Generic[T]):
+    """Draws stretches of neighbouring items from several episodes, for sharing and for variety.
+
+    An epoch holds each item once. A batch depends only on the seed and the step.
+    """
+
+    def __init__(
+        self, episodes: Iterable[Sequence[T]], stretch: int, per_step: int, seed: int
+    ) -> None:
+        self._stretches = [
+            items[start : start + stretch]
+            for items in episodes
+            for start in range(0, len(items), stretch)
+        ]
+        self._per_step, self._seed = per_step, seed
+        self.steps_per_epoch = math.ceil(len(self._stretches) / per_step)
+        self._epoch, self._order = -1, self._stretches
+
+    def at(self, step: int) -> list[T]:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            shuffler = random.Random(f"{self._seed}/{epoch}")
+            self._epoch, self._order = epoch, shuffler.sample(self._stretches, len(self._stretches))
+        start = index * self._per_step
+        return list(chain.from_iterable(self._order[start : start + self._per_step]))
+
+
+def learning_rate(step: int, steps: int, peak: float, warmup_steps: int) -> float:
+    """A linear rise, for at most a quarter of the run, then a cosine that stays above zero."""
+    rise = min(warmup_steps, steps // 4)
+    if step < rise:
+        return peak * (step + 1) / (rise + 1)
+    return peak * (1 + math.cos(math.pi * (step - rise) / (steps - rise))) / 2

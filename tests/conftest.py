@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# Tiny models gain nothing from threads, and test workers would fight over the cores.
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with a ChatML tokenizer."""
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def toy_pairs(tmp_path_factory):
+    from act_data_builders import PairSettings, build_pairs
+
+    options = {"tasks_per_split": 48}
+    settings = PairSettings(
+        env="tests.toy_env:Doors", env_options=options, episodes=12, train_episodes=48
+    )
+    return build_pairs(tmp_path_factory.mktemp("toy") / "pairs", settings).folder
