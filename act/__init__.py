@@ -1,1 +1,21 @@
-"""Agentic Critical Training."""
+"""Agentic Critical Training. `__all__` is the public API; the modules beneath it are internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from act.errors import ActError, InputError, SimulatorError
+
+if TYPE_CHECKING:
+    from act.evaluation.evaluator import evaluate
+    from act.trainer import train
+
+__all__ = ["ActError", "InputError", "SimulatorError", "evaluate", "train"]
+
+# These import PyTorch, which `act --help` must not wait for.
+_LAZY = {"evaluate": "act.evaluation.evaluator", "train": "act.trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'act' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

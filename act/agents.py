@@ -1,0 +1,51 @@
+"""Agents: all that evaluation knows about a method."""
+
+import random
+from collections.abc import Sequence
+from typing import Protocol
+
+from act.models.loading import load_model
+from act.prompts import CLOSE, MAX_ACTION_TOKENS, Prompter, parse_action
+from act.records import State
+from act.runs import model_source
+from act.sampling.local import LocalSampler
+from act.sampling.protocol import Sampler, Sampling
+
+
+class Agent(Protocol):
+    def act(self, states: Sequence[State]) -> list[str | None]:
+        """One action a state; None where the agent named none."""
+
+
+class PolicyAgent:
+    """Acts greedily on the action prompt, which shows no candidates."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        prompter: Prompter,
+        max_action_tokens: int = MAX_ACTION_TOKENS,
+        seed: int = 0,
+    ) -> None:
+        self.sampler, self.prompter = sampler, prompter
+        self._max_action_tokens = max_action_tokens
+        self._seeds = random.Random(seed)
+
+    @classmethod
+    def load(cls, source: str, max_prompt_tokens: int, seed: int = 0) -> "PolicyAgent":
+        """`source` is a model or a run."""
+        model = load_model(model_source(source))
+        prompter = Prompter(model.chat, max_prompt_tokens, model.context_tokens)
+        return cls(LocalSampler(model), prompter, seed=seed)
+
+    def act(self, states: Sequence[State]) -> list[str | None]:
+        return [actions[0] for actions in self.propose(states, count=1, temperature=0)]
+
+    def propose(
+        self, states: Sequence[State], count: int, temperature: float
+    ) -> list[list[str | None]]:
+        """`count` sampled actions a state; None for a reply that names none."""
+        seed = self._seeds.getrandbits(63)
+        sampling = Sampling(self._max_action_tokens, count, temperature, CLOSE, seed)
+        groups = self.sampler.sample([self.prompter.acting(state) for state in states], sampling)
+        return [[parse_action(sample.text) for sample in group] for group in groups]

@@ -1,0 +1,22 @@
+"""The stages. A new method adds a module and a row here."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from act.errors import InputError
+
+if TYPE_CHECKING:
+    from act.methods.method import Method
+
+# Each module has a `METHOD`. They load on demand, because they import PyTorch.
+STAGES = {
+    "critic": "act.methods.critic",
+    "imitation": "act.methods.imitation",
+}
+
+
+def method_for(stage: str) -> "Method":
+    if stage not in STAGES:
+        raise InputError(f"Unknown stage {stage!r}. Use one of: {', '.join(STAGES)}.")
+    method: Method = importlib.import_module(STAGES[stage]).METHOD
+    return method

@@ -1,0 +1,182 @@
+"""The critic stage: reward the model for picking the expert's action over an alternative.
+
+`reasoned` is the paper's GRPO, with two additions: a format warm-up for a model that cannot yet
+keep the tags, and the order of the candidates drawn anew at each visit. `direct` is not in the
+paper: it takes the exact gradient of the expected reward, with no sampling and no reasoning.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from act.console import notice
+from act.methods.method import Method, Stateless, Workbench, plan
+from act.models.tree import Continuation, Tokens
+from act.prompts import Judge, both_orders, parse_action, tagged
+from act.records import Pair
+from act.rewards import CORRECT, MALFORMED, action_reward
+from act.sampling.protocol import Sample, Sampling
+from act.settings import TrainSettings
+from act.training.example import Example
+from act.training.grpo import grpo_examples
+from act.training.losses import ExpectedReward, Nll
+from act.training.schedule import Batches
+from act.training.stage import Stage, Update
+
+_WARMUP_THOUGHT = "One of them serves the task better. "
+_WARMUP_STEPS = 8
+_WELL_FORMED_ENOUGH = 0.5
+_GROUPS_LOGGED_PER_STEP = 2
+
+
+class CriticSettings(TrainSettings):
+    judge: Judge = "reasoned"
+    samples_per_prompt: int = Field(8, ge=2)
+    max_reply_tokens: PositiveInt = 2048
+    temperature: PositiveFloat = 1.0
+    clip_epsilon: float = Field(0.2, gt=0, lt=1)
+    kl_beta: NonNegativeFloat = 0.0
+    format_steps: NonNegativeInt | None = None
+
+    @property
+    def scoring_temperature(self) -> float:
+        return self.temperature if self.judge == "reasoned" else 1.0
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        values = super()._defaults(small)
+        if self.judge == "reasoned":
+            values |= {"states_per_episode": 4, "episodes_per_step": 16, "learning_rate": 2e-5}
+            if small:
+                values |= {"episodes_per_step": 2, "learning_rate": 2e-4, "max_reply_tokens": 128}
+        return values
+
+
+def _plan(settings: CriticSettings, bench: Workbench) -> tuple[Batches[Pair], int]:
+    pairs = bench.data.pairs_in("train")
+    bench.prompter.require_pairs_fit(bench.data.episodes, pairs, settings.judge)
+    by_episode = (list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id))
+    return plan(by_episode, settings, bench, "pairs")
+
+
+class DirectCritic(Stateless):
+    def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
+        self._bench = bench
+        self._batches, self.steps = _plan(settings, bench)
+
+    def updates(self, step: int) -> Iterator[Update]:
+        data, prompter = self._bench.data, self._bench.prompter
+        verdicts = (prompter.verdicts(data.state(pair), pair) for pair in self._batches.at(step))
+        yield Update([Example(answers, ExpectedReward()) for answers in verdicts])
+
+
+class ReasonedCritic:
+    """`format_steps` of supervised warm-up come first, and add to the steps asked for."""
+
+    def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
+        self._settings, self._bench = settings, bench
+        bench.prompter.reserve(settings.max_reply_tokens)
+        self._batches, self._grpo_steps = _plan(settings, bench)
+        if settings.kl_beta:
+            bench.learner.fix_reference()
+        given = settings.format_steps
+        self.load_state_dict({"format_steps": self._needed_warmup() if given is None else given})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_steps": self._format_steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._format_steps: int = state["format_steps"]
+        self.steps = self._format_steps + self._grpo_steps
+
+    def updates(self, step: int) -> Iterator[Update]:
+        if step < self._format_steps:
+            yield Update(self._warmup(self._batches.at(step)), metrics={"format_warmup": 1})
+        else:
+            yield self._reinforce(step - self._format_steps)
+
+    def _warmup(self, pairs: Sequence[Pair]) -> list[Example]:
+        """Each candidate is the answer equally often in each place, so no label leaks."""
+        examples = []
+        for pair in pairs:
+            for order in both_orders(pair):
+                prompt = self._prompt(pair, order)
+                for answer in order:
+                    reply = self._bench.prompter.chat.reply(_WARMUP_THOUGHT + tagged(answer))
+                    examples.append(Example((Continuation(prompt, reply),), Nll(), len(reply)))
+        return examples
+
+    def _needed_warmup(self) -> int:
+        _, groups = self._sample(self._batches.at(0)[:4], step=0)
+        formed = [parse_action(sample.text) is not None for group in groups for sample in group]
+        if fmean(formed) >= _WELL_FORMED_ENOUGH:
+            return 0
+        cut = sum(sample.truncated for group in groups for sample in group)
+        notice(
+            f"Only {sum(formed)} of {len(formed)} trial replies name an action in tags ({cut} hit "
+            f"max_reply_tokens), so {_WARMUP_STEPS} steps of format warm-up come first. "
+            "--set format_steps=0 leaves them out."
+        )
+        return _WARMUP_STEPS
+
+    def _reinforce(self, step: int) -> Update:
+        pairs = self._batches.at(step)
+        prompts, groups = self._sample(pairs, step)
+        rewards = [self._rewards(pair, group) for pair, group in zip(pairs, groups, strict=True)]
+        epsilon, beta = self._settings.clip_epsilon, self._settings.kl_beta
+        examples = grpo_examples(self._bench.learner, prompts, groups, rewards, epsilon, beta)
+        flat = [reward for group in rewards for reward in group]
+        samples = [sample for group in groups for sample in group]
+        metrics = {
+            "reward": fmean(flat),
+            "dead_groups": fmean(len(set(group)) == 1 for group in rewards),
+            "correct": fmean(reward == CORRECT for reward in flat),
+            "malformed": fmean(reward == MALFORMED for reward in flat),
+            "truncated": fmean(sample.truncated for sample in samples),
+            "reply_tokens": fmean(len(sample.tokens) for sample in samples),
+        }
+        logged = [
+            {
+                "episode_id": pairs[i].episode_id,
+                "step": pairs[i].step,
+                "expert": pairs[i].expert,
+                "prompt": self._bench.prompter.chat.decode(prompts[i]),
+                "replies": [sample.text for sample in groups[i]],
+                "rewards": rewards[i],
+            }
+            for i in range(min(len(pairs), _GROUPS_LOGGED_PER_STEP))
+        ]
+        return Update(examples, metrics=metrics, samples=logged)
+
+    def _sample(self, pairs: Sequence[Pair], step: int) -> tuple[list[Tokens], list[list[Sample]]]:
+        settings = self._settings
+        draws = random.Random(f"{settings.seed}/judge/{step}")
+        prompts = [self._prompt(pair, draws.choice(both_orders(pair))) for pair in pairs]
+        sampling = Sampling(
+            settings.max_reply_tokens,
+            settings.samples_per_prompt,
+            settings.temperature,
+            seed=draws.getrandbits(63),
+        )
+        return prompts, self._bench.sampler.sample(prompts, sampling)
+
+    def _prompt(self, pair: Pair, order: tuple[str, str]) -> Tokens:
+        return self._bench.prompter.judging(self._bench.data.state(pair), order, "reasoned")
+
+    def _rewards(self, pair: Pair, group: Sequence[Sample]) -> list[float]:
+        valid = self._bench.data.state(pair).admissible
+        if valid is None:
+            valid = (pair.alternative,) if pair.origin == "admissible" else ()
+        return [action_reward(parse_action(sample.text), pair.expert, valid) for sample in group]
+
+
+def _build(settings: CriticSettings, bench: Workbench) -> Stage:
+    if settings.judge == "direct":
+        return DirectCritic(settings, bench)
+    return ReasonedCritic(settings, bench)
+
+
+METHOD = Method(CriticSettings, _build, measures=("judgment",))

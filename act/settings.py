@@ -1,0 +1,74 @@
+"""Settings shared by training and evaluation."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from act.config import Settings
+
+if TYPE_CHECKING:
+    from act.models.language_model import LanguageModel
+    from act.models.loading import Tuning
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+_SMALL_MODEL_WEIGHTS = 10**9
+_TOKENS_PER_MICROBATCH = {"cpu": 1536, "cuda": 8192}
+
+
+class PromptSettings(Settings):
+    """How states are shown. A run passes these on to its evaluations and its successors."""
+
+    max_prompt_tokens: PositiveInt = 4096
+    show_admissible: bool = True
+
+
+class ModelSettings(PromptSettings):
+    seed: Seed = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    tokens_per_microbatch: PositiveInt | None = None
+    samples_per_batch: PositiveInt = 64
+
+    def load(self, source: str | Path, tuning: "Tuning | None" = None) -> "LanguageModel":
+        # Imported here so that bad settings are refused before PyTorch loads.
+        from act.models.loading import load_model
+
+        return load_model(source, self.device, self.dtype, tuning)
+
+    def microbatch(self, model: "LanguageModel") -> int:
+        return self.tokens_per_microbatch or _TOKENS_PER_MICROBATCH[model.device.type]
+
+
+class TrainSettings(ModelSettings):
+    """What every stage takes. The defaults here suit a model of several billion weights."""
+
+    epochs: PositiveInt = 3
+    steps: PositiveInt | None = None
+    episodes_per_step: PositiveInt = 8
+    states_per_episode: PositiveInt = 16
+    learning_rate: PositiveFloat = 1e-4
+    warmup_steps: NonNegativeInt = 5
+    weight_decay: NonNegativeFloat = 0.0
+    max_gradient_norm: PositiveFloat = 1.0
+    lora_rank: NonNegativeInt = 16
+    lora_alpha: PositiveFloat = 32
+    lora_targets: tuple[str, ...] | str = "all-linear"
+    checkpoint_activations: bool = False
+    checkpoint_every: NonNegativeInt = 50
+
+    @property
+    def scoring_temperature(self) -> float:
+        return 1.0
+
+    def suited(self, weights: int) -> Self:
+        """These settings, with those that the user left alone fitted to the model's size."""
+        values = self._defaults(small=weights < _SMALL_MODEL_WEIGHTS)
+        if self.lora_rank == 0:
+            values["learning_rate"] = values.get("learning_rate", self.learning_rate) / 10
+        unset = {key: value for key, value in values.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        return {"epochs": 1, "episodes_per_step": 2, "learning_rate": 5e-4} if small else {}

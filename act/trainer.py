@@ -1,0 +1,154 @@
+"""Trains one stage into a run folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from act.config import merge, validate
+from act.console import notice
+from act.errors import InputError
+from act.files import new_folder, require_unused
+from act.methods import method_for
+from act.methods.method import Workbench
+from act.models.loading import Tuning
+from act.pairs import PairSet, read_pairs
+from act.prompts import Prompter
+from act.recipes import DEFAULT_MODEL, default_stage_settings
+from act.runs import Run, RunConfig, kind_of, relative
+from act.sampling.local import LocalSampler
+from act.settings import TrainSettings
+from act.training.learner import Learner
+from act.training.loop import run_stage
+from act.training.stage import POLICY
+
+# These change how the work is done, and not what is computed beyond rounding.
+_FREE_ON_RESUME = {"checkpoint_every", "checkpoint_activations", "device", "tokens_per_microbatch"}
+
+
+def train(
+    stage: str,
+    data: str | Path,
+    out: str | Path,
+    *,
+    model: str | Path | None = None,
+    init: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+) -> Path:
+    """Trains `stage` on the pairs folder `data`, and returns the run folder `out`.
+
+    It starts from `model`, or from the run `init`, or else from the quickstart's model with the
+    quickstart's settings. With `resume`, it continues `out`, whose settings it keeps.
+    """
+    method = method_for(stage)
+    out = Path(out)
+    if model is not None and init is not None:
+        raise InputError("Both --model and --init were given. Start from one of them.")
+    if model is not None and kind_of(model) == "run":
+        model, init = None, model
+    earlier = Run.open(out) if resume else None
+    if earlier is None:
+        require_unused(out)
+    elif model is None and init is None:
+        init = earlier.parent
+        model = None if init or earlier.config.default_model else earlier.config.model
+    parent = None if init is None else Run.open(Path(init))
+    pairs = read_pairs(Path(data))
+    config = _describe(stage, pairs, out, model, parent)
+    if earlier is not None:
+        inherited = earlier.config.settings
+    else:
+        defaults = default_stage_settings(stage, pairs) if config.default_model else {}
+        inherited = merge(defaults, _inherited(parent))
+    chosen = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
+    if earlier is not None:
+        _require_same(earlier, config, chosen)
+        if earlier.model.is_dir():
+            notice(f"{out} has already finished.")
+            return out
+
+    source = config.model if parent is None else parent.finished_model()
+    chosen, bench = _set_up(source, chosen, pairs)
+    job = method.build(chosen, bench)
+    config.settings = chosen.model_dump(mode="json")
+    run = earlier or Run.create(out, config)
+    policy = bench.learner.model
+    notice(
+        f"Training {stage} for {job.steps} steps on {pairs.folder}, from "
+        f"{parent.folder if parent else source}, into {out} ({policy.device.type}, "
+        f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
+    )
+    run_stage(job, {POLICY: bench.learner}, chosen, run)
+    bench.prompter.report()
+    with new_folder(run.model) as partial:
+        policy.save(partial)
+    return out
+
+
+def _describe(
+    stage: str, pairs: PairSet, out: Path, model: str | Path | None, parent: Run | None
+) -> RunConfig:
+    name = DEFAULT_MODEL if model is None else str(model)
+    base = str(Path(name).resolve()) if name and Path(name).is_dir() else name
+    return RunConfig(
+        stages=[*parent.config.stages, stage] if parent else [stage],
+        model=parent.config.model if parent else base,
+        default_model=parent.config.default_model if parent else model is None,
+        parent=relative(parent.folder, out) if parent else None,
+        data=relative(pairs.folder, out),
+        data_digest=pairs.digest,
+        settings={},
+    )
+
+
+def _inherited(parent: Run | None) -> dict[str, Any]:
+    if parent is None:
+        return {}
+    lora = {key: value for key, value in parent.config.settings.items() if key.startswith("lora_")}
+    return parent.prompt_settings | lora
+
+
+def _set_up(
+    source: str | Path, settings: TrainSettings, pairs: PairSet
+) -> tuple[TrainSettings, Workbench]:
+    tuning = Tuning(
+        settings.lora_rank,
+        settings.lora_alpha,
+        settings.lora_targets,
+        settings.checkpoint_activations,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        model = settings.load(source, tuning)
+    settings = settings.suited(model.module.num_parameters())
+    learner = Learner(
+        model,
+        settings.microbatch(model),
+        settings.scoring_temperature,
+        settings.weight_decay,
+        settings.max_gradient_norm,
+    )
+    sampler = LocalSampler(model, settings.samples_per_batch)
+    prompter = Prompter(
+        model.chat, settings.max_prompt_tokens, model.context_tokens, settings.show_admissible
+    )
+    return settings, Workbench(pairs, learner, sampler, prompter)
+
+
+def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
+    fixed = {"stages", "model", "parent", "data_digest"}
+    before = run.config.model_dump(include=fixed) | run.config.settings
+    now = config.model_dump(include=fixed) | settings.model_dump(mode="json")
+    for key in sorted(before.keys() - _FREE_ON_RESUME):
+        if before[key] != now.get(key):
+            raise InputError(
+                f"Cannot resume {run.folder}: its {key} was {before[key]!r} and is now "
+                f"{now.get(key)!r}. Restore it, or start a new run."
+            )
+
+
+def _summary(settings: TrainSettings) -> str:
+    shown = settings.model_dump(include={"judge", "lora_rank", "learning_rate"})
+    return ", ".join(f"{key}={value}" for key, value in shown.items())

@@ -1,0 +1,54 @@
+"""The `act` command. Each subcommand imports its machinery only when it runs."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from act.errors import ActError, InputError
+from act_cli.build_pairs import build_pairs
+from act_cli.eval import evaluate
+from act_cli.run import run
+from act_cli.train import train
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (ActError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            from act.console import printable
+
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[build_pairs, train, evaluate, run],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="agentic-critical-training")
+def cli() -> None:
+    """Agentic Critical Training: teach an agent to judge actions, then to take them.
+
+    \b
+    Example:
+      act run quickstart
+    """
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # Read when PyTorch loads. Huge pages spare a CPU most page faults on large tensors.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # As `python -m` does, so that --env finds a user's module; last, so that it shadows nothing.
+    sys.path.append("")
+    cli()

@@ -1,0 +1,32 @@
+"""Options that every working command takes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+
+
+def setting_options(command: F) -> F:
+    options = [
+        click.option("--seed", type=int, help="Seed of every random choice.  [default: 0]"),
+        click.option("--config", type=PATH, metavar="FILE.toml", help="Read settings from a file."),
+        click.option(
+            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one setting."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def gather(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> dict[str, Any]:
+    """The user's settings: the file, then `--set`, then the flags that were given."""
+    from act.config import merge, parse_overrides, read_toml
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    return merge(read_toml(config) if config else {}, parse_overrides(assignments), given)

@@ -1,0 +1,67 @@
+"""Result rows on standard output."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from act.console import printable
+
+Row = Mapping[str, Any]
+
+_CAPTION = "In brackets: 95% intervals over episodes."
+
+
+def print_json(rows: Sequence[Row]) -> None:
+    click.echo(json.dumps({"rows": rows}))
+
+
+def print_results(rows: Sequence[Row]) -> None:
+    """One evaluation: each metric's total, then its breakdowns."""
+    title = " ".join(rows[0][key] for key in ("arm", "env", "split")) if rows else "No results"
+    lines = []
+    for row in rows:
+        part = row["task"] or (row["origin"] and f"{row['origin']} pairs")
+        lines.append([f"  {part}" if part else row["metric"], _figure(row), str(row["n"])])
+    _print(title, ["metric", "value", "n"], lines)
+
+
+def print_comparison(rows: Sequence[Row]) -> None:
+    """The totals of several arms, with the splits side by side."""
+    totals = [row for row in rows if row["task"] is None and row["origin"] is None]
+    splits = list(dict.fromkeys(row["split"] for row in totals))
+    cells: dict[str, dict[str, dict[str, str]]] = {}
+    for row in totals:
+        cells.setdefault(row["metric"], {}).setdefault(row["arm"], {})[row["split"]] = _figure(row)
+    lines = [
+        ["" if index else metric, arm, *(figures.get(split, "") for split in splits)]
+        for metric, arms in cells.items()
+        for index, (arm, figures) in enumerate(arms.items())
+    ]
+    _print(None, ["metric", "arm", *splits], lines)
+
+
+def _figure(row: Row) -> str:
+    return f"{row['value']:.2f} [{row['low']:.2f}, {row['high']:.2f}]"
+
+
+def _print(title: str | None, columns: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
+    table = Table(
+        title=title and printable(title),
+        caption=_CAPTION,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for line in lines:
+        table.add_row(*map(printable, line))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)

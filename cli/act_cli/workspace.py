@@ -1,0 +1,33 @@
+"""Finds the latest outputs under `runs/`, for commands that are given none."""
+
+from pathlib import Path
+
+from act.errors import InputError
+from act.files import unused_name
+from act.runs import Run, kind_of
+
+ROOT = Path("runs")
+
+
+def new_output(name: str) -> Path:
+    return unused_name(ROOT / name)
+
+
+def latest_pairs() -> Path:
+    if found := _newest_first("pairs"):
+        return found[0]
+    raise InputError(f"No pairs folder under {ROOT}/. Run `act build-pairs`, or give --data.")
+
+
+def latest_run(stage: str | None = None, finished: bool = True) -> Run | None:
+    runs = map(Run.open, _newest_first("run"))
+    return next(
+        (r for r in runs if stage in (None, r.stage) and r.model.is_dir() == finished), None
+    )
+
+
+def _newest_first(kind: str) -> list[Path]:
+    # A recipe's outputs lie one level down. Folders still being written are hidden.
+    manifests = [*ROOT.glob("[!.]*/manifest.json"), *ROOT.glob("[!.]*/[!.]*/manifest.json")]
+    manifests.sort(key=lambda path: (path.stat().st_mtime_ns, path), reverse=True)
+    return [path.parent for path in manifests if kind_of(path.parent) == kind]

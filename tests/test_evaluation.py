@@ -1,0 +1,117 @@
+from typing import ClassVar
+
+import pytest
+
+from act.console import printable
+from act.errors import SimulatorError
+from act.evaluation.live import live_outcomes, play_split
+from act.evaluation.offline import action_outcomes, judgment_outcomes
+from act.evaluation.summary import Outcome, summarise
+from act.pairs import read_pairs
+from tests.toy_env import Doors
+
+
+def totals(outcomes):
+    rows = summarise(outcomes, seed=0)
+    return {row["metric"]: row for row in rows if row["task"] is None and row["origin"] is None}
+
+
+class Reader:
+    """Solves Doors from the goal, except that it takes the wrong key for a red door."""
+
+    def act(self, states):
+        return [self._choose(state) for state in states]
+
+    def _choose(self, state):
+        verb, _, colour, _ = state.goal.lower().split()
+        if colour == "red":
+            return next(action for action in state.admissible if "red" not in action)
+        plan = [f"take {colour} key", f"open {colour} door", f"{verb} {colour} door"]
+        return plan[len(state.history)]
+
+
+class Always:
+    def __init__(self, answer):
+        self.answer = answer
+
+    def act(self, states):
+        return [self.answer] * len(states)
+
+    judge = act
+
+
+class Flaky(Doors):
+    failures: ClassVar[dict] = {}
+
+    def reset(self, task):
+        if self.failures.get(task.id):
+            self.failures[task.id] -= 1
+            raise SimulatorError("gone")
+        return super().reset(task)
+
+
+def test_wilson_interval_by_hand():
+    row = totals(Outcome("success", str(i), "", float(i < 8)) for i in range(24))["success"]
+    found = (row["value"], row["low"], row["high"], row["n"])
+    assert found == pytest.approx((1 / 3, 0.1797, 0.5329, 24), abs=1e-4)
+
+
+def test_the_episode_is_the_unit_of_the_bootstrap():
+    """Twenty episodes of fifty alike outcomes hold no more evidence than twenty outcomes."""
+    outcomes = [Outcome("m", str(e), "", float(e % 2)) for e in range(20) for _ in range(50)]
+    row = totals(outcomes)["m"]
+    assert (row["low"], row["high"]) == pytest.approx((0.3, 0.7), abs=0.051)
+    assert totals(outcomes)["m"] == row
+    assert (totals(outcomes[:50])["m"]["low"], totals(outcomes[:50])["m"]["high"]) == (0, 1)
+
+
+def test_breakdowns():
+    outcomes = [Outcome("m", "a", "x", 1, 0, "policy"), Outcome("m", "b", "y", 0, 0, "policy")]
+    found = [(row["task"], row["origin"], row["value"]) for row in summarise(outcomes, 0)]
+    assert found == [(None, None, 0.5), ("x", None, 1), ("y", None, 0), (None, "policy", 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "accuracy", "first"),
+    [((1, 1), 1, 0.5), ((1, 0), 0.5, 1), ((0, 1), 0.5, 0), ((None, 1), 0.5, 0), ((0, 0), 0, 0.5)],
+)
+def test_judgment_averages_both_orders(verdicts, accuracy, first, toy_pairs):
+    data = read_pairs(toy_pairs)
+    found = totals(judgment_outcomes(Always(verdicts), data, data.pairs_in("id")))
+    assert found["judgment_accuracy"]["value"] == accuracy
+    assert found["first_position_rate"]["value"] == first
+    assert found["blind_accuracy"]["n"] == len(data.pairs_in("id"))
+
+
+def test_action_accuracy_is_agreement_with_the_expert(toy_pairs):
+    episodes = read_pairs(toy_pairs).episodes_in("id")
+    expected = [float("red" not in e.goal) for e in episodes for _ in e.steps]
+    assert [outcome.value for outcome in action_outcomes(Reader(), episodes)] == expected
+    assert 0 < sum(expected) < len(expected)
+
+
+@pytest.mark.parametrize("simulators", [1, 5])
+def test_live_episodes_do_not_depend_on_the_number_of_simulators(simulators):
+    played = play_split(Reader(), "tests.toy_env:Doors", {}, "id", 12, simulators)
+    assert [episode.id for episode in played] == [f"id/{i}" for i in range(12)]
+    assert [e.success for e in played] == ["red" not in e.goal for e in played]
+    assert 0 < totals(live_outcomes(played))["success"]["value"] < 1
+
+
+@pytest.mark.parametrize(
+    ("action", "reason", "steps"), [(None, "no_action", 0), ("x", "step_limit", 3)]
+)
+def test_episodes_end_with_their_reason(action, reason, steps):
+    (played,) = play_split(Always(action), "tests.toy_env:Doors", {"max_steps": 3}, "id", 1, 1)
+    assert (played.end_reason, len(played.steps), played.success) == (reason, steps, False)
+
+
+def test_a_simulator_failure_is_retried_and_never_blamed_on_the_agent():
+    Flaky.failures.update({"id/0": 1, "id/1": 2})
+    played = play_split(Reader(), "tests.test_evaluation:Flaky", {}, "id", 4, 2)
+    assert [e.end_reason for e in played] == ["done", "environment_failure", "done", "done"]
+    assert totals(live_outcomes(played))["success"]["n"] == 3
+
+
+def test_text_cannot_drive_the_terminal():
+    assert printable("é\x1b[2J\r\x9b\n") == "é\\x1b[2J\\r\\x9b\n"

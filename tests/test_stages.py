@@ -1,0 +1,120 @@
+"""Each stage learns on the toy environment, and resumes exactly."""
+
+import json
+import shutil
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+from safetensors.torch import load_file
+
+import act
+from act.errors import InputError
+from act.methods.critic import CriticSettings, ReasonedCritic
+from act.pairs import read_pairs
+from act.trainer import _set_up
+from act.training.learner import Learner
+
+FAST = {"lora_rank": 0, "learning_rate": 3e-3, "show_admissible": False, "dtype": "fp32"}
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def totals(run, **settings):
+    rows = act.evaluate(run, settings=settings)
+    return {row["metric"]: row["value"] for row in rows if not row["task"] and not row["origin"]}
+
+
+@pytest.fixture(scope="module")
+def agent(tiny_model, toy_pairs, tmp_path_factory):
+    settings = FAST | {"steps": 150, "episodes_per_step": 6}
+    out = tmp_path_factory.mktemp("agent") / "run"
+    return act.train("imitation", toy_pairs, out, model=tiny_model, settings=settings)
+
+
+def test_imitation_learns_to_win(agent):
+    found = totals(agent)
+    assert found["success"] >= 0.9 and found["action_accuracy"] >= 0.9
+
+
+def test_the_direct_critic_learns_to_judge(tiny_model, toy_pairs, tmp_path):
+    settings = FAST | {
+        "judge": "direct",
+        "steps": 200,
+        "episodes_per_step": 4,
+        "learning_rate": 2e-3,
+    }
+    found = totals(
+        act.train("critic", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)
+    )
+    assert found["judgment_accuracy"] >= max(0.85, found["blind_accuracy"] + 0.15)
+
+
+def test_the_reasoned_critics_reward_rises(tiny_model, toy_pairs, tmp_path):
+    settings = FAST | {"format_steps": 100, "steps": 100, "max_reply_tokens": 24}
+    run = act.train("critic", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)
+    rewards = [row["reward"] for row in metrics(run) if "reward" in row]
+    assert len(rewards) == 100
+    assert fmean(rewards[-20:]) > fmean(rewards[:20]) + 0.15
+
+
+def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_pairs):
+    data = read_pairs(toy_pairs)
+    swapped = [replace(p, expert=p.alternative, alternative=p.expert) for p in data.pairs]
+    seen = []
+    for pairs in (data, replace(data, pairs=swapped)):
+        settings = CriticSettings(steps=3, max_reply_tokens=8)
+        stage = ReasonedCritic(*_set_up(tiny_model, settings, pairs))
+        assert stage.steps == 8 + 3
+        (update,) = stage.updates(0)
+        seen.append(sorted((e.continuations[0].inputs, e.weight) for e in update.examples))
+    assert seen[0] and seen[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    ("stage", "extra"),
+    [
+        ("imitation", {"lora_rank": 4}),
+        ("critic", {"judge": "direct"}),
+        ("critic", {"lora_rank": 4, "kl_beta": 0.1, "format_steps": 1, "max_reply_tokens": 12}),
+    ],
+)
+@pytest.mark.parametrize("stop_at", [3, 4])
+def test_pitfalls_15_and_17_a_resumed_run_equals_an_unbroken_one(
+    stage, extra, stop_at, agent, toy_pairs, tmp_path, monkeypatch
+):
+    """An epoch has two steps, so the checkpoints fall both on its edge and inside it."""
+    settings = {"steps": 5, "checkpoint_every": stop_at - 1, "episodes_per_step": 24}
+    settings |= extra | {"samples_per_prompt": 2} if "kl_beta" in extra else extra
+    whole = act.train(stage, toy_pairs, tmp_path / "whole", init=agent, settings=settings)
+    update = Learner.update
+
+    def interrupted(self, *arguments):
+        if self.model.version == stop_at:
+            raise KeyboardInterrupt
+        return update(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Learner, "update", interrupted)
+        act.train(stage, toy_pairs, tmp_path / "cut", init=agent, settings=settings)
+    with pytest.raises(InputError, match="has not finished"):
+        act.evaluate(tmp_path / "cut")
+    with pytest.raises(InputError, match="learning_rate was"):
+        act.train(stage, toy_pairs, tmp_path / "cut", settings={"learning_rate": 1}, resume=True)
+    cut = act.train(stage, toy_pairs, tmp_path / "cut", resume=True)
+
+    expected, found = (load_file(next(run.glob("model/*.safetensors"))) for run in (whole, cut))
+    assert all(found[name].equal(weight) for name, weight in expected.items())
+    timeless = [[row | {"seconds": 0} for row in metrics(run)] for run in (whole, cut)]
+    assert timeless[0] == timeless[1]
+
+
+def test_resuming_on_changed_data_is_refused(tiny_model, toy_pairs, tmp_path):
+    data = shutil.copytree(toy_pairs, tmp_path / "pairs")
+    run = act.train("imitation", data, tmp_path / "r", model=tiny_model, settings={"steps": 1})
+    episodes = data / "episodes.jsonl"
+    episodes.write_text(episodes.read_text().replace("You see", "You spot"))
+    with pytest.raises(InputError, match="data_digest"):
+        act.train("imitation", data, run, resume=True)
