@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from act.tool_calls import canonical_calls
+
 Split = Literal["train", "dev", "id", "ood"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 
@@ -11,12 +13,14 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 class Step:
     """The text seen before acting, and the action taken.
 
-    `admissible` is the complete list of valid actions, or None where that is not known.
+    `admissible` is the complete list of valid actions, or None where that is not known. After
+    tool calls, `results` has one text a call, and `observation` begins with them, one a line.
     """
 
     observation: str
     action: str
     admissible: tuple[str, ...] | None = None
+    results: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,8 @@ class State:
     history: tuple[Step, ...] = ()
     admissible: tuple[str, ...] | None = None
     system: str = ""
+    results: tuple[str, ...] = ()
+    tools: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,7 @@ class Episode:
     """A demonstration or a rollout.
 
     `task` is the task's type, which results are broken down by. `score` runs from 0 to 1.
+    `tools` is None where actions are plain text, and else the JSON of the tools' definitions.
     """
 
     id: str
@@ -46,11 +53,13 @@ class Episode:
     score: float = 1.0
     success: bool = True
     end_reason: str = "done"
+    tools: str | None = None
 
     def state(self, step: int) -> State:
         """The state in which `steps[step]` was taken."""
         now = self.steps[step]
-        return State(self.goal, now.observation, self.steps[:step], now.admissible, self.system)
+        seen = (now.observation, self.steps[:step], now.admissible)
+        return State(self.goal, *seen, self.system, now.results, self.tools)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,5 +75,5 @@ class Pair:
 
 
 def normalise(action: str) -> str:
-    """The form in which actions are compared: lower case, with single spaces."""
-    return " ".join(action.lower().split())
+    """How actions are compared: tool calls by meaning, text by its lower-case words."""
+    return canonical_calls(action) or " ".join(action.lower().split())

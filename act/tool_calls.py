@@ -1,0 +1,49 @@
+"""Tool calls as actions: `name({"argument": 1})`, with parallel calls one a line."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Call = tuple[str, dict[str, Any]]
+
+_CALL = re.compile(r"\s*([^\s(){}]+)\s*\(\s*(?=\{)")
+_CLOSING = re.compile(r"\s*\)\s*")
+_DECODER = json.JSONDecoder()
+
+
+def format_calls(calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+    return "\n".join(
+        f"{name}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})"
+        for name, arguments in calls
+    )
+
+
+def parse_calls(action: str) -> list[Call] | None:
+    """The calls that make up the whole of `action`, or None if it is anything else."""
+    calls: list[Call] = []
+    at = 0
+    while opening := _CALL.match(action, at):
+        try:
+            arguments, at = _DECODER.raw_decode(action, opening.end())
+        except (ValueError, RecursionError):
+            return None
+        if not (closing := _CLOSING.match(action, at)):
+            return None
+        calls.append((opening[1], arguments))
+        at = closing.end()
+    return calls if calls and at == len(action) else None
+
+
+def canonical_calls(action: str) -> str | None:
+    """One text for calls that differ only in spacing, order or the spelling of whole numbers."""
+    calls = parse_calls(action)
+    if calls is None:
+        return None
+    plain = ((name, json.loads(json.dumps(values), parse_float=_number)) for name, values in calls)
+    return "\n".join(sorted(format_calls([call]) for call in plain))
+
+
+def _number(text: str) -> float:
+    value = float(text)
+    return int(value) if value.is_integer() else value
