@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from act.models.loading import load_model
-from act.prompts import CLOSE, MAX_ACTION_TOKENS, Prompter, parse_action
+from act.prompter import MAX_ACTION_TOKENS, Prompter
+from act.prompts import CLOSE
 from act.records import State
 from act.runs import model_source
 from act.sampling.local import LocalSampler
@@ -48,4 +49,7 @@ class PolicyAgent:
         seed = self._seeds.getrandbits(63)
         sampling = Sampling(self._max_action_tokens, count, temperature, CLOSE, seed)
         groups = self.sampler.sample([self.prompter.acting(state) for state in states], sampling)
-        return [[parse_action(sample.text) for sample in group] for group in groups]
+        return [
+            [self.prompter.read(state, sample.text, sample.truncated) for sample in group]
+            for state, group in zip(states, groups, strict=True)
+        ]

@@ -4,20 +4,15 @@ A chat is append-only: instructions, goal and history come first and what change
 that the steps of an episode share their prefix.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from act.console import notice
-from act.errors import InputError
-from act.models.chat import ChatEncoder, Message
-from act.models.tree import Continuation, Tokens
-from act.records import Episode, Pair, State
+from act.records import Pair, State, Step
+from act.tool_calls import parse_calls
 
+Message = dict[str, Any]
 Judge = Literal["reasoned", "direct"]
 
-MAX_ACTION_TOKENS = 128
 OPEN, CLOSE = "<action>", "</action>"
 _INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
 _QUESTIONS: dict[Judge, str] = {
@@ -27,8 +22,6 @@ _QUESTIONS: dict[Judge, str] = {
         f"Reason about what each would achieve, then copy the better one into {OPEN}...{CLOSE}."
     ),
 }
-# History is dropped in blocks, so that neighbouring steps still share a prefix.
-_STEPS_PER_BLOCK = 4
 
 
 def tagged(action: str) -> str:
@@ -48,127 +41,60 @@ def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
     return (pair.expert, pair.alternative), (pair.alternative, pair.expert)
 
 
-def messages(state: State, question: str = "", dropped: int = 0) -> list[Message]:
-    """The chat for a state, less its `dropped` oldest steps. The goal always stays."""
-    chat = [{"role": "system", "content": f"{state.system}\n{_INSTRUCTION}".strip()}]
-    for step in state.history[dropped:]:
-        chat.append({"role": "user", "content": step.observation})
-        chat.append({"role": "assistant", "content": tagged(step.action)})
-    listed = "Valid actions: " + "; ".join(state.admissible) if state.admissible else ""
-    chat.append({"role": "user", "content": _paragraphs(state.observation, listed, question)})
+def question_about(candidates: tuple[str, str], judge: Judge) -> str:
+    return _QUESTIONS[judge].format(*candidates)
+
+
+def messages(
+    state: State, question: str = "", dropped: int = 0, native: bool = False
+) -> list[Message]:
+    """The chat for a state, less its `dropped` oldest steps. The goal always stays.
+
+    With `native`, actions are the template's own tool calls, and the system prompt is left as the
+    user's agent has it. Otherwise they are text in tags.
+    """
+    system = state.system
+    if not native:
+        tools = f"Call a tool as name({{...}}). Tools: {state.tools}" if state.tools else ""
+        system = "\n".join(filter(None, (system, tools, _INSTRUCTION)))
+    chat = [{"role": "system", "content": system}] if system else []
+    first, *later = *state.history[dropped:], Step(state.observation, "", results=state.results)
+    goal = "" if state.goal == first.observation else state.goal
     gap = f"({dropped} earlier steps are not shown.)" if dropped else ""
-    chat[1]["content"] = _paragraphs(state.goal, gap, chat[1]["content"])
+    chat.append({"role": "user", "content": _paragraphs(goal, gap, first.observation)})
+    for turn, (before, now) in enumerate(zip([first, *later], later, strict=False)):
+        chat.append(action_message(before.action, native, turn))
+        chat += _observed(now, chat[-1].get("tool_calls", []))
+    listed = "Valid actions: " + "; ".join(state.admissible) if state.admissible else ""
+    if ending := _paragraphs(listed, question):
+        if chat[-1]["role"] != "user":
+            chat.append({"role": "user", "content": ""})
+        chat[-1]["content"] = _paragraphs(chat[-1]["content"], ending)
     return chat
+
+
+def action_message(action: str, native: bool, turn: int = 0) -> Message:
+    calls = parse_calls(action) if native else None
+    if calls is None:
+        return {"role": "assistant", "content": action if native else tagged(action)}
+    # Mistral's templates insist on ids of nine letters or digits.
+    made = [
+        {"id": f"c{turn:05d}{i:03d}", "type": "function", "function": {"name": n, "arguments": a}}
+        for i, (n, a) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+def _observed(step: Step, calls: list[Message]) -> Iterator[Message]:
+    if not calls or len(calls) != len(step.results):
+        yield {"role": "user", "content": step.observation}
+        return
+    for call, result in zip(calls, step.results, strict=True):
+        names = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        yield {"role": "tool", "content": result, **names}
+    if said := step.observation[len("\n".join(step.results)) + 1 :]:
+        yield {"role": "user", "content": said}
 
 
 def _paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
-
-
-@dataclass
-class Prompter:
-    """Encodes states within a token budget. `counts` tallies prompts, and those that lost steps."""
-
-    chat: ChatEncoder
-    max_tokens: int
-    context_tokens: int | None = None
-    show_admissible: bool = True
-    counts: Counter[str] = field(default_factory=Counter)
-
-    def __post_init__(self) -> None:
-        self.reserve(MAX_ACTION_TOKENS)
-
-    def reserve(self, reply_tokens: int) -> None:
-        """Lowers the budget, if need be, to leave room in the model's context for a reply."""
-        if self.context_tokens is None:
-            return
-        if reply_tokens >= self.context_tokens:
-            raise InputError(
-                f"A reply of {reply_tokens} tokens leaves no room for a prompt in the model's "
-                f"context of {self.context_tokens}. Lower max_reply_tokens, or use another model."
-            )
-        self.max_tokens = min(self.max_tokens, self.context_tokens - reply_tokens)
-
-    def acting(self, state: State) -> Tokens:
-        return self._fit(state, "", thinking=False)
-
-    def judging(self, state: State, candidates: tuple[str, str], judge: Judge) -> Tokens:
-        question = _QUESTIONS[judge].format(*candidates)
-        return self._fit(state, question, thinking=judge == "reasoned")
-
-    def demonstration(self, state: State, action: str) -> Continuation:
-        return Continuation(self.acting(state), self.chat.reply(tagged(action)))
-
-    def verdicts(self, state: State, pair: Pair) -> tuple[Continuation, ...]:
-        """The expert's action then the alternative as the direct answer, in each of both orders.
-
-        Each runs through its closing tag, so that one which begins the other is not favoured.
-        """
-        prompts = [self.judging(state, order, "direct") for order in both_orders(pair)]
-        answers = [self.chat.text(tagged(action)) for action in (pair.expert, pair.alternative)]
-        return tuple(Continuation(prompt, answer) for prompt in prompts for answer in answers)
-
-    def require_steps_fit(self, episodes: Iterable[Episode]) -> None:
-        """Raises now for a state that would not fit in the middle of a run."""
-        for episode in episodes:
-            for step in range(len(episode.steps)):
-                self._require_fit(episode, step, "", thinking=False)
-
-    def require_pairs_fit(
-        self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
-    ) -> None:
-        for pair in pairs:
-            question = _QUESTIONS[judge].format(pair.expert, pair.alternative)
-            self._require_fit(episodes[pair.episode_id], pair.step, question, judge == "reasoned")
-
-    def report(self) -> None:
-        if self.counts["shortened"]:
-            notice(
-                f"{self.counts['shortened']} of {self.counts['prompts']} prompts lost their oldest "
-                f"steps to fit {self.max_tokens} tokens (max_prompt_tokens)."
-            )
-
-    def _require_fit(self, episode: Episode, step: int, question: str, thinking: bool) -> None:
-        bare = self._encode(episode.state(step), question, thinking, dropped=step)
-        self._check(bare, f"The prompt for step {step} of episode {episode.id!r}")
-
-    def _check(self, prompt: Tokens, subject: str) -> None:
-        if len(prompt) > self.max_tokens:
-            raise InputError(
-                f"{subject} needs {len(prompt)} tokens even without its history, and the limit is "
-                f"{self.max_tokens}. Raise it with --set max_prompt_tokens=N, as far as the "
-                "model's context allows, or shorten the observation."
-            )
-
-    def _encode(self, state: State, question: str, thinking: bool, dropped: int) -> Tokens:
-        if not self.show_admissible:
-            state = replace(state, admissible=None)
-        return self.chat.prompt(messages(state, question, dropped), thinking)
-
-    def _fit(self, state: State, question: str, thinking: bool) -> Tokens:
-        steps = len(state.history)
-
-        def encode(blocks: int) -> Tokens:
-            return self._encode(state, question, thinking, min(blocks * _STEPS_PER_BLOCK, steps))
-
-        blocks, prompt = _fewest_dropped(encode, -(-steps // _STEPS_PER_BLOCK), self.max_tokens)
-        self._check(prompt, "A prompt")
-        self.counts.update(prompts=1, shortened=int(blocks > 0))
-        return prompt
-
-
-def _fewest_dropped(encode: Callable[[int], Tokens], blocks: int, limit: int) -> tuple[int, Tokens]:
-    """Searches outwards from the newest steps, so that the cost follows the limit, not the episode.
-
-    If nothing fits, returns the prompt with every block dropped.
-    """
-    too_few, enough, stride = -1, blocks + 1, 8
-    best: Tokens = ()
-    while enough - too_few > 1:
-        trial = max(enough - stride, 0) if too_few < 0 else (too_few + enough) // 2
-        prompt = encode(trial)
-        if len(prompt) <= limit or trial == blocks:
-            enough, best, stride = trial, prompt, stride * 2
-        else:
-            too_few = trial
-    return enough, best

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 _SMALL_MODEL_WEIGHTS = 10**9
-_TOKENS_PER_MICROBATCH = {"cpu": 1536, "cuda": 8192}
+_TOKENS_PER_MICROBATCH = {"cpu": 1024, "cuda": 8192}
 
 
 class PromptSettings(Settings):

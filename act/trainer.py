@@ -14,7 +14,7 @@ from act.methods import method_for
 from act.methods.method import Workbench
 from act.models.loading import Tuning
 from act.pairs import PairSet, read_pairs
-from act.prompts import Prompter
+from act.prompter import Prompter
 from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runs import Run, RunConfig, kind_of, relative
 from act.sampling.local import LocalSampler

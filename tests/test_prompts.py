@@ -6,7 +6,8 @@ from act.errors import InputError
 from act.models.chat import ChatEncoder
 from act.models.loading import Tuning
 from act.models.tree import Continuation
-from act.prompts import Prompter, messages, parse_action, tagged
+from act.prompter import Prompter
+from act.prompts import messages, parse_action, tagged
 from act.records import Episode, Pair, State, Step
 from act.sampling.local import LocalSampler
 from act.sampling.protocol import Sampling

@@ -50,6 +50,11 @@ def test_packing_counts_a_shared_prompt_once():
     assert len(list(pack(groups, 400 + 8 * 32 - 1, share=True))) == 2
 
 
+def test_packing_cuts_between_prompts_rather_than_inside_a_group():
+    groups = [[(prompt,) * 400 + (1000 + i,) * 32] for prompt in (1, 2) for i in range(8)]
+    assert list(pack(groups, 1200, share=True)) == [list(range(8)), list(range(8, 16))]
+
+
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("window", [None, 3])
 def test_blocks_equal_attention_along_each_path(seed, window, monkeypatch):

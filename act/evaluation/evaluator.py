@@ -25,12 +25,14 @@ from act.evaluation.summary import Outcome, summarise
 from act.files import append_jsonl, new_folder, unused_name, write_json
 from act.methods import method_for
 from act.pairs import PairSet, read_pairs
-from act.prompts import Prompter
+from act.prompter import Prompter
 from act.records import Episode
 from act.runs import Run, kind_of
 from act.sampling.local import LocalSampler
 
 FORMAT_VERSION = 1
+# By default a reply may be this much longer than the expert's longest.
+_SPARE_ACTION_TOKENS = 16
 
 
 def evaluate(
@@ -113,8 +115,13 @@ def _measure(
     prompter = Prompter(
         model.chat, settings.max_prompt_tokens, model.context_tokens, settings.show_admissible
     )
-    prompter.reserve(settings.max_action_tokens)
-    agent = PolicyAgent(sampler, prompter, settings.max_action_tokens)
+    action_tokens = settings.max_action_tokens or _SPARE_ACTION_TOKENS + max(
+        len(prompter.answer(episode.state(0), step.action))
+        for episode in episodes
+        for step in episode.steps
+    )
+    prompter.reserve(action_tokens)
+    agent = PolicyAgent(sampler, prompter, action_tokens)
     outcomes: list[Outcome] = []
     played: list[Episode] = []
     if "judgment" in settings.measures:

@@ -11,7 +11,8 @@ from act.console import notice, progress
 from act.evaluation.summary import Outcome
 from act.models.language_model import LanguageModel
 from act.pairs import PairSet
-from act.prompts import Prompter, both_orders, parse_action
+from act.prompter import Prompter
+from act.prompts import both_orders, parse_action
 from act.records import Episode, Pair, State, normalise
 from act.sampling.protocol import Sampler, Sampling
 

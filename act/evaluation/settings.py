@@ -16,7 +16,7 @@ class EvalSettings(ModelSettings):
     agent: Literal["policy"] = "policy"
     judge: Literal["reasoned", "direct"] = "direct"
     max_reply_tokens: PositiveInt = 2048
-    max_action_tokens: PositiveInt = 128
+    max_action_tokens: PositiveInt | None = None
     env: str | None = None
     env_options: dict[str, Any] = Field(default_factory=dict)
     simulators: PositiveInt = 8

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from act.errors import InputError
 from act.pairs import PairSet
-from act.prompts import Prompter
+from act.prompter import Prompter
 from act.sampling.protocol import Sampler
 from act.settings import TrainSettings
 from act.training.learner import Learner

@@ -9,13 +9,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from act.errors import InputError
-from act.models.tree import Tokens
-
-Message = dict[str, Any]
+from act.models.tree import Tokens, common_prefix
+from act.prompts import Message
 
 # A noncharacter, which Unicode reserves for a program's internal use.
 _MARK = "\ufdd0"
 _PROBE = "probe-7c1f"
+_ASKING = {"role": "user", "content": "?"}
 _CACHED_PIECES = 16_384
 
 
@@ -42,19 +42,24 @@ class ChatEncoder:
         self.end_of_turn = self._find_end_of_turn(declared, set(special))
         self.stop_ids = frozenset({*declared, self.end_of_turn[-1]})
 
-    def prompt(self, messages: Sequence[Message], thinking: bool = False) -> Tokens:
+    def prompt(
+        self, messages: Sequence[Message], thinking: bool = False, tools: Any = None
+    ) -> Tokens:
         """The chat up to where the assistant speaks. `thinking` is for templates with that mode."""
-        safe = [{**message, "content": self._escape(message["content"])} for message in messages]
+        safe = self._escape(list(messages))
         if safe[0]["role"] == "system" and not self._has_system_role:
             system, first, *rest = safe
             safe = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        try:
-            text = self._render(safe, add_generation_prompt=True, enable_thinking=thinking)
-        except TemplateError as error:
-            raise InputError(
-                f"The model's chat template refuses this chat: {error}. Use another model."
-            ) from error
+        text = self._render(safe, True, enable_thinking=thinking, tools=self._escape(tools) or None)
         return self._encode_rendered(text)
+
+    def tool_reply(self, message: Message) -> Tokens:
+        """An assistant's tool calls as the template writes them, through the end of the turn."""
+        opening = self._render([_ASKING], True, enable_thinking=False)
+        whole = self._render([_ASKING, self._escape(message)], enable_thinking=False)
+        tokens = self._encode_rendered(whole[common_prefix(opening, whole) :])
+        end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
+        return tokens + self.end_of_turn if end is None else tokens[: end + 1]
 
     def text(self, text: str) -> Tokens:
         """Part of a reply."""
@@ -70,8 +75,12 @@ class ChatEncoder:
             tokens = tokens[:-1]
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
-    def _escape(self, text: str) -> str:
-        return self._spelled.sub(lambda m: f"{_MARK}{self._reserved.index(m[0])}{_MARK}", text)
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._spelled.sub(lambda m: f"{_MARK}{self._reserved.index(m[0])}{_MARK}", value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return list(map(self._escape, value)) if isinstance(value, list) else value
 
     def _encode_rendered(self, text: str) -> Tokens:
         pieces: list[Tokens] = []
@@ -86,18 +95,26 @@ class ChatEncoder:
         options = {"add_special_tokens": False, "split_special_tokens": as_text, "verbose": False}
         return tuple(self.tokenizer.encode(text, **options))
 
-    def _render(self, messages: Sequence[Message], **options: Any) -> str:
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    def _render(self, chat: Sequence[Message], prompting: bool = False, **options: Any) -> str:
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=prompting, **options
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(
+                f"The model's chat template refuses this chat: {error}. Use another model."
+            ) from error
+        return text
 
     def _accepts_system(self) -> bool:
-        chat = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}]
+        chat = [{"role": "system", "content": _PROBE}, _ASKING]
         try:
             return _PROBE in self._render(chat)
-        except TemplateError:
+        except InputError:
             return False
 
     def _find_end_of_turn(self, declared: set[int], special: set[int]) -> Tokens:
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+        chat = [_ASKING, {"role": "assistant", "content": _PROBE}]
         after = self._encode(self._render(chat).rpartition(_PROBE)[2], False)
         for index, token in enumerate(after):
             if token in declared or token in special:

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Tokens = tuple[int, ...]
 Indices = NDArray[np.int64]
 
+# What starting a micro-batch costs, in tokens.
+_OVERHEAD_TOKENS = 32
+
 
 @dataclass(frozen=True, slots=True)
 class Continuation:
@@ -61,8 +64,8 @@ class PrefixTree:
         return len(self.tokens)
 
 
-def common_prefix(first: Tokens, second: Tokens) -> int:
-    """The number of leading tokens that agree. Bisection keeps the comparisons out of Python."""
+def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """The number of leading items that agree. Bisection keeps the comparisons out of Python."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -86,23 +89,29 @@ def pack(groups: Sequence[Sequence[Tokens]], budget: int, share: bool) -> Iterat
     Yields indices of groups. A group is never split, so one above the budget goes alone. Without
     `share`, sequences count as rows padded to the longest.
     """
-    members: list[int] = []
+    order = sorted(range(len(groups)), key=lambda i: groups[i][0])
+    start = 0
+    while start < len(order):
+        size = _best_cut((groups[order[i]] for i in range(start, len(order))), budget, share)
+        yield order[start : start + size]
+        start += size
+
+
+def _best_cut(groups: Iterator[Sequence[Tokens]], budget: int, share: bool) -> int:
+    """How many groups to take: the next micro-batch must repeat the prefix that spans the cut."""
     held: list[Tokens] = []
-    distinct = longest = 0
-
-    def add(group: Sequence[Tokens]) -> int:
-        nonlocal distinct, longest
+    cost = longest = taken = 0
+    cuts: list[tuple[float, int]] = []
+    for group in groups:
+        if taken:
+            repeated = longest_match(held, group[0])[0] if share else 0
+            cuts.append(((repeated + _OVERHEAD_TOKENS) / cost, -taken))
         for sequence in group:
-            distinct += len(sequence) - longest_match(held, sequence)[0]
             longest = max(longest, len(sequence))
+            added = len(sequence) - longest_match(held, sequence)[0]
             insort(held, sequence)
-        return distinct if share else longest * len(held)
-
-    for index in sorted(range(len(groups)), key=lambda i: groups[i][0]):
-        if add(groups[index]) > budget and members:
-            yield members
-            members, held, distinct, longest = [], [], 0, 0
-            add(groups[index])
-        members.append(index)
-    if members:
-        yield members
+            cost = cost + added if share else longest * len(held)
+        if cuts and cost > budget:
+            return -min(cuts)[1]
+        taken += 1
+    return taken

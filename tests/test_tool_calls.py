@@ -1,0 +1,95 @@
+"""Tool calls, checked against real models' chat templates as TRL ships them."""
+
+import json
+import random
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from act.errors import InputError
+from act.models.chat import ChatEncoder
+from act.prompter import Prompter
+from act.records import Episode, Step, normalise
+from act.tool_calls import format_calls, parse_calls
+from act.tool_replies import read_reply
+from tests import tiny
+
+ARGUMENTS = {"city": "Zürich", "days": 2, "metric": True, "zip": "8001"}
+CALL = format_calls([("weather", ARGUMENTS)])
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": "string"}}
+FUNCTION = {"name": "weather", "description": "Sky", "parameters": {"properties": PROPERTIES}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+STEPS = (Step("Rain?", CALL), Step("dry", "No rain.", results=("dry",)))
+EPISODE = Episode("e", "train", "Rain?", STEPS, system="Be brief.", tools=json.dumps(TOOLS))
+
+
+def real_prompter(name):
+    if not (trl := find_spec("trl")):
+        pytest.skip("the real templates come with TRL, in the bench extra")
+    template = Path(trl.origin).with_name("chat_templates") / f"{name}.jinja"
+    tokenizer = tiny.tokenizer(template.read_text())
+    tokenizer.add_special_tokens({"bos_token": "<s>", "additional_special_tokens": ["<|eot_id|>"]})
+    return Prompter(ChatEncoder(tokenizer), 100_000)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen2_5", "qwen3_instruct_2507", "qwen3_coder", "qwen3_5_think", "llama3_1"]
+)
+def test_training_text_is_what_the_users_agent_would_send_and_receive(name):
+    made = real_prompter(name)
+    call = {"type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "dry"},
+        {"role": "assistant", "content": "No rain."},
+    ]
+    for step, end in ((0, 3), (1, 5)):
+        state, action = EPISODE.state(step), STEPS[step].action
+        reply = made.demonstration(state, action)
+        rendered = made.chat.tokenizer.apply_chat_template(
+            chat[:end], tools=TOOLS, tokenize=False, enable_thinking=False
+        )
+        assert made.chat.tokenizer.decode(reply.prompt + reply.tokens) == rendered.rstrip()
+        assert made.read(state, made.chat.decode(reply.tokens), truncated=False) == action
+
+
+def test_qwen3s_own_template_thinks_only_for_the_reasoned_judge():
+    made, state = real_prompter("qwen3"), Episode("e", "id", "Go", (Step("a", "b"),)).state(0)
+    assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
+    assert made.chat.decode(made.judging(state, ("a", "b"), "reasoned")).endswith("assistant\n")
+
+
+def test_a_form_that_cannot_be_read_back_is_refused_not_scored_as_wrong():
+    with pytest.raises(InputError, match="cannot read it back"):
+        real_prompter("glm4moe").read(EPISODE.state(0), "anything", truncated=False)
+
+
+def test_a_template_without_tools_gets_them_as_text(capsys):
+    made = Prompter(ChatEncoder(tiny.tokenizer()), 4096)
+    reply = made.demonstration(EPISODE.state(0), CALL)
+    assert "no tool calls" in capsys.readouterr().err
+    prompt = made.chat.decode(reply.prompt)
+    assert '"description": "Sky"' in prompt and prompt.count("Rain?") == 1
+    assert made.read(EPISODE.state(0), made.chat.decode(reply.tokens), truncated=False) == CALL
+
+
+def test_calls_are_compared_by_meaning():
+    one = normalise('f({"a": 1, "b": "X y"})\ng({})')
+    assert one == normalise('g( {} )\nf({"b":"X y","a":1.0})')
+    assert one != normalise('f({"a": 1, "b": "x y"})\ng({})')
+
+
+def test_calls_round_trip_and_damaged_ones_never_raise():
+    draw = random.Random(0)
+    values = ['")\ng({', "é", 1, -2.5, None, [1, {"k": "})"}], "<function=", '{"name": 1}']
+    for _ in range(500):
+        calls = [(draw.choice(["f", "a.b-c"]), {"x": draw.choice(values)}) for _ in range(2)]
+        action = format_calls(calls)
+        assert parse_calls(action) == calls
+        assert parse_calls(action[:-1]) is None
+        native = "".join(json.dumps({"name": name, "arguments": given}) for name, given in calls)
+        assert read_reply(native, "[]") == action
+        assert read_reply(native[: draw.randrange(len(native))], "[]") != action
