@@ -9,7 +9,10 @@ from act.errors import InputError
 
 __all__ = ["Demonstrator", "Env", "Observation", "Task", "open_env"]
 
-_BUILT_IN = {"scienceworld": "act.envs.scienceworld:ScienceWorld"}
+_BUILT_IN = {
+    "scienceworld": "act.envs.scienceworld:ScienceWorld",
+    "webshop": "act.envs.webshop:WebShop",
+}
 
 
 def open_env(name: str, options: Mapping[str, Any] | None = None) -> Env:

@@ -1,0 +1,144 @@
+"""WebShop as an `Env`."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from act.config import Settings, validate
+from act.envs.protocol import Observation, Task
+from act.envs.webshop import pages
+from act.envs.webshop.actions import click, parse
+from act.envs.webshop.catalogue import open_catalogue
+from act.envs.webshop.expert import plan, wanted_values
+from act.envs.webshop.goals import GoalSet, list_goals, product_splits, standard_splits
+from act.envs.webshop.nouns import tagger
+from act.envs.webshop.search import MAX_HITS
+from act.envs.webshop.sources import ProductSet, find_sources
+from act.envs.webshop.visit import Visit
+from act.errors import InputError, SimulatorError
+from act.records import Split, normalise
+
+
+class WebShopOptions(Settings):
+    """`products` and `goals`, if left out, follow from the files in `WEBSHOP_DATA`."""
+
+    products: ProductSet | None = None
+    goals: GoalSet | None = None
+    ood_categories: tuple[str, ...] = ("grocery",)
+    view: pages.View = "text"
+    results_per_page: int = Field(default=10, ge=1, le=MAX_HITS)
+    max_steps: int = Field(default=15, ge=1)
+    price_seed: int = 0
+
+    @field_validator("ood_categories", mode="before")
+    @classmethod
+    def _split_commas(cls, names: Any) -> Any:
+        if isinstance(names, str):
+            return [name.strip() for name in names.split(",") if name.strip()]
+        return names
+
+
+class WebShop:
+    """An `Env` and a `Demonstrator`. The keyword arguments are `WebShopOptions`.
+
+    Any text can be searched for on any page, so no observation has a complete list of actions.
+    `label` names the benchmark in results, since the two product sets' scores do not compare.
+    """
+
+    system = (
+        "You shop on a website. Buy what the instruction asks for. Actions: search[words], and "
+        "click[label] for a product's code, an option or a button, as in click[buy now]."
+    )
+
+    def __init__(self, **options: Any) -> None:
+        asked = validate(WebShopOptions, options, "webshop")
+        sources = find_sources(asked.products, needs_human=asked.goals == "human")
+        full = sources.product_set == "full"
+        self._goal_set: GoalSet = asked.goals or ("human" if full else "synthetic")
+        if full and self._goal_set == "synthetic":
+            raise InputError(
+                "WebShop's standard splits of the full set are over human goals. "
+                "Use goals='human', or products='small'."
+            )
+        if not sources.nouns:
+            # The full set takes minutes to index, so a missing model is reported first.
+            tagger()
+        self.catalogue = open_catalogue(sources)
+        if not self.catalogue.has_all_nouns:
+            tagger()
+        if unknown := set(asked.ood_categories) - set(self.catalogue.categories):
+            raise InputError(
+                f"WebShop has no category {min(unknown)!r}. Set ood_categories to any of "
+                f"{', '.join(sorted(self.catalogue.categories))}."
+            )
+        self.goals = list_goals(self.catalogue, self._goal_set, asked.price_seed)
+        self._divide = standard_splits if full else product_splits
+        resolved = {"products": sources.product_set, "goals": self._goal_set}
+        self._settings = asked.model_copy(update=resolved)
+        self.options = self._settings.model_dump(mode="json")
+        self.label = "webshop" if full else "webshop-1000"
+        self.max_steps = asked.max_steps
+        self._visit: Visit | None = None
+
+    def task(self, index: int) -> Task:
+        """The task of the goal that has this index in the official order."""
+        return Task(f"{self._goal_set}/{index}", self.goals[index].category)
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        indices = self._divide(self.goals, self._settings.ood_categories)[split]
+        return [self.task(index) for index in indices]
+
+    def reset(self, task: Task) -> Observation:
+        goal, settings = self.goals[self._index(task)], self._settings
+        self._visit = Visit(self.catalogue, goal, settings.results_per_page, settings.price_seed)
+        return Observation(pages.render(self._visit.page, settings.view), goal=goal.text)
+
+    def step(self, action: str) -> Observation:
+        visit = self._playing()
+        visit.act(action)
+        return Observation(
+            pages.render(visit.page, self._settings.view),
+            score=visit.score or 0.0,
+            done=visit.score is not None,
+            success=visit.score == 1,
+        )
+
+    def close(self) -> None:
+        self._visit = None
+
+    def expert(self, task: Task) -> Sequence[str]:
+        """Buys the goal's own product, which does not earn full reward on every goal."""
+        return plan(self.catalogue, self.goals[self._index(task)], self._settings.results_per_page)
+
+    def valid_actions(self, other_than: str) -> Sequence[str]:
+        """The page's clicks, less `other_than` and any option that could as well come first."""
+        visit = self._playing()
+        excluded = {normalise(other_than), click(pages.SEARCH)}
+        if visit.product and visit.product.asin == visit.goal.asin:
+            pending = set(wanted_values(visit.goal, visit.product)) - set(visit.chosen.values())
+            equals = {normalise(click(value)) for value in pending}
+            if normalise(other_than) in equals:
+                excluded |= equals
+        clicks = map(click, pages.labels(visit.page))
+        return [action for action in clicks if normalise(action) not in excluded]
+
+    def canonical(self, action: str) -> str:
+        """A label becomes one word, so that `large` is not taken as short for `x-large`."""
+        verb, argument = parse(action) or ("", "")
+        return "click " + re.sub(r"\W", "_", argument) if verb == "click" else normalise(action)
+
+    def is_clarification(self, observation: str) -> bool:
+        return False
+
+    def _index(self, task: Task) -> int:
+        goal_set, _, index = task.id.partition("/")
+        if goal_set != self._goal_set or not index.isdecimal() or int(index) >= len(self.goals):
+            raise InputError(f"WebShop has no task {task.id!r}. Take one from tasks(split).")
+        return int(index)
+
+    def _playing(self) -> Visit:
+        if self._visit is None or self._visit.score is not None:
+            raise SimulatorError("WebShop has no episode in progress. Call reset first.")
+        return self._visit

@@ -1,0 +1,98 @@
+"""Finds the official data files, and streams their entries."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import ijson
+
+from act.errors import InputError
+
+ProductSet = Literal["small", "full"]
+
+_HUMAN = "items_human_ins.json"
+_NAMES: dict[ProductSet, tuple[str, str]] = {
+    "small": ("items_shuffle_1000.json", "items_ins_v2_1000.json"),
+    "full": ("items_shuffle.json", "items_ins_v2.json"),
+}
+# As listed in setup.sh of https://github.com/princeton-nlp/WebShop.
+_DRIVE_IDS = {
+    "items_shuffle_1000.json": "1EgHdxQ_YxqIQlvvq5iKlCrkEKR6-j0Ib",
+    "items_ins_v2_1000.json": "1IduG0xl544V_A_jv3tHXC0kyFi7PnyBu",
+    "items_shuffle.json": "1A2whVgOO0euk5O13n2iYDM0bQRkkRduB",
+    "items_ins_v2.json": "1s2j6NgHljiZzQNL3veZaAiyW_qDEgBNi",
+    _HUMAN: "14Kb5SPBk_jfdLZ_CDBNitW98QLDlKR5O",
+}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The files of one product set. `human` is None where that file is absent."""
+
+    product_set: ProductSet
+    products: Path
+    attributes: Path
+    human: Path | None
+    nouns: tuple[Path, ...]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.products, self.attributes, *filter(None, [self.human]), *self.nouns]
+
+
+def find_sources(product_set: ProductSet | None, needs_human: bool) -> Sources:
+    """Looks in `WEBSHOP_DATA`. With no set named, takes the full one if it is there."""
+    given = os.environ.get("WEBSHOP_DATA")
+    folder = Path(given).expanduser().resolve() if given else None
+    if product_set is None:
+        product_set = "full" if folder and (folder / _NAMES["full"][0]).is_file() else "small"
+    needed = [*_NAMES[product_set], *([_HUMAN] if needs_human or product_set == "full" else [])]
+    missing = [name for name in needed if not (folder and (folder / name).is_file())]
+    if folder is None or missing:
+        cause = (
+            f"{folder} (WEBSHOP_DATA) lacks {', '.join(missing)}. In that folder, run:"
+            if folder
+            else "WEBSHOP_DATA is not set. Set it to a folder, and run there:"
+        )
+        commands = "".join(f"\n  gdown {_DRIVE_IDS[name]} -O {name}" for name in missing)
+        raise InputError(f"WebShop has no data: {cause}\n  pip install gdown{commands}")
+    products, attributes = (folder / name for name in _NAMES[product_set])
+    human = folder / _HUMAN if (folder / _HUMAN).is_file() else None
+    nouns = tuple(sorted(folder.glob("title_nouns*.json")))
+    return Sources(product_set, products, attributes, human, nouns)
+
+
+def entries(path: Path, kind: type[list] | type[dict]) -> Iterator[tuple[Any, Any]]:
+    """Streams a JSON list as (position, value), or a JSON object as (key, value)."""
+    try:
+        with path.open("rb") as file:
+            file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
+            if not file.peek().lstrip().startswith(b"[" if kind is list else b"{"):
+                shape = "list" if kind is list else "object"
+                raise InputError(f"{path} does not hold a JSON {shape}. Download it again.")
+            if kind is list:
+                yield from enumerate(ijson.items(file, "item", use_float=True))
+            else:
+                yield from ijson.kvitems(file, "", use_float=True)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from error
+    except (ijson.JSONError, UnicodeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(f"{path} is not valid JSON: {reason}. Download it again.") from error
+
+
+@contextmanager
+def blaming(path: Path, entry: object) -> Iterator[None]:
+    """Reports a missing or ill-typed field as a fault of that entry of the file."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise InputError(
+            f"Entry {entry!r} of {path} is not in WebShop's format: {reason}. "
+            "Correct it, or download the file again."
+        ) from error
