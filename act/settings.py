@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 _SMALL_MODEL_WEIGHTS = 10**9
-_TOKENS_PER_MICROBATCH = {"cpu": 1024, "cuda": 8192}
+_TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
 
 
 class PromptSettings(Settings):
@@ -38,7 +38,9 @@ class ModelSettings(PromptSettings):
         return load_model(source, self.device, self.dtype, tuning)
 
     def microbatch(self, model: "LanguageModel") -> int:
-        return self.tokens_per_microbatch or _TOKENS_PER_MICROBATCH[model.device.type]
+        """By default, the longest prompt with room for the replies that share it."""
+        spare = _TOKENS_BESIDE_A_PROMPT[model.device.type]
+        return self.tokens_per_microbatch or self.max_prompt_tokens + spare
 
 
 class TrainSettings(ModelSettings):

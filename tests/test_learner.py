@@ -119,7 +119,7 @@ def test_each_shared_token_is_computed_once():
     draw = random.Random(0)
     prompts = [(i, *tokens(draw, 399)) for i in (3, 4)]
     replies = [Continuation(p, (10 + i, *tokens(draw, 31))) for p in prompts for i in range(8)]
-    learner = Learner(tiny.model(tuning=LORA), 10_000)
+    learner = Learner(tiny.model(tuning=LORA), 1_000)
     metrics = learner.update([Example((reply,), Nll()) for reply in replies], 1e-3)
     assert (metrics["computed_tokens"], metrics["scored_tokens"]) == (2 * 400 + 16 * 31, 16 * 32)
 

@@ -52,7 +52,9 @@ def test_packing_counts_a_shared_prompt_once():
 
 def test_packing_cuts_between_prompts_rather_than_inside_a_group():
     groups = [[(prompt,) * 400 + (1000 + i,) * 32] for prompt in (1, 2) for i in range(8)]
-    assert list(pack(groups, 1200, share=True)) == [list(range(8)), list(range(8, 16))]
+    halves = [list(range(8)), list(range(8, 16))]
+    assert list(pack(groups, 1200, share=True)) == halves
+    assert list(pack(groups, 9000, share=True, enough=450)) == halves
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -18,6 +18,9 @@ from act.models.head import TokenHead
 from act.models.tree import Continuation, Indices, PrefixTree, pack
 from act_kernels import logprobs
 
+# Tokens at which a CPU's matmuls reach their speed. A larger micro-batch only takes more memory.
+_ENOUGH_FOR_A_CPU = 512
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -79,7 +82,8 @@ class LanguageModel:
         self, groups: Sequence[Sequence[Continuation]], tokens: int
     ) -> Iterator[list[int]]:
         inputs = [[continuation.inputs for continuation in group] for group in groups]
-        return pack(inputs, tokens, self.uses_tree and self.share)
+        enough = _ENOUGH_FOR_A_CPU if self.device.type == "cpu" else tokens
+        return pack(inputs, tokens, self.uses_tree and self.share, enough)
 
     def score(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Scored:
         """Scores one micro-batch, with gradients where they are enabled."""

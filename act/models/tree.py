@@ -1,5 +1,6 @@
 """Token sequences as a prefix tree, so that a shared token is computed once."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ Indices = NDArray[np.int64]
 
 # What starting a micro-batch costs, in tokens.
 _OVERHEAD_TOKENS = 32
+_LITTLE_REPEATED = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,21 +85,26 @@ def longest_match(ordered: Sequence[Tokens], sequence: Tokens) -> tuple[int, int
     return max(((common_prefix(ordered[i], sequence), i) for i in neighbours), default=(0, 0))
 
 
-def pack(groups: Sequence[Sequence[Tokens]], budget: int, share: bool) -> Iterator[list[int]]:
+def pack(
+    groups: Sequence[Sequence[Tokens]], budget: int, share: bool, enough: float = math.inf
+) -> Iterator[list[int]]:
     """Splits groups of sequences into micro-batches of at most `budget` computed tokens.
 
     Yields indices of groups. A group is never split, so one above the budget goes alone. Without
-    `share`, sequences count as rows padded to the longest.
+    `share`, sequences count as rows padded to the longest. Past `enough` tokens, a micro-batch ends
+    at the first place where that repeats little.
     """
     order = sorted(range(len(groups)), key=lambda i: groups[i][0])
     start = 0
     while start < len(order):
-        size = _best_cut((groups[order[i]] for i in range(start, len(order))), budget, share)
+        size = _best_cut(
+            (groups[order[i]] for i in range(start, len(order))), budget, share, enough
+        )
         yield order[start : start + size]
         start += size
 
 
-def _best_cut(groups: Iterator[Sequence[Tokens]], budget: int, share: bool) -> int:
+def _best_cut(groups: Iterator[Sequence[Tokens]], budget: int, share: bool, enough: float) -> int:
     """How many groups to take: the next micro-batch must repeat the prefix that spans the cut."""
     held: list[Tokens] = []
     cost = longest = taken = 0
@@ -106,6 +113,8 @@ def _best_cut(groups: Iterator[Sequence[Tokens]], budget: int, share: bool) -> i
         if taken:
             repeated = longest_match(held, group[0])[0] if share else 0
             cuts.append(((repeated + _OVERHEAD_TOKENS) / cost, -taken))
+            if cost >= enough and cuts[-1][0] <= _LITTLE_REPEATED:
+                return taken
         for sequence in group:
             longest = max(longest, len(sequence))
             added = len(sequence) - longest_match(held, sequence)[0]

@@ -53,7 +53,8 @@ class ExpectedReward:
     """-p / √(p(1 - p)) with the root held constant: GRPO's gradient in an infinite group.
 
     Continuations alternate between the right answer and the wrong one, and p is the sigmoid of
-    their mean difference in log-probability.
+    their mean difference in log-probability. Only the gradient is that expression's: the value,
+    which is just logged, is the chance of error 1 - p.
     """
 
     def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
@@ -61,8 +62,7 @@ class ExpectedReward:
         margin = (totals[0::2] - totals[1::2]).mean()
         right = margin.sigmoid()
         spread = (right * (-margin).sigmoid()).sqrt().detach().clamp(min=_SMALLEST_SPREAD)
-        # The constant changes no gradient, and makes the logged value fall to 0 as p nears 1.
-        return (1 - right) / spread
+        return 1 - right.detach() - (right - right.detach()) / spread
 
 
 def _bounded_exp(log_ratio: Tensor) -> Tensor:

@@ -1,0 +1,44 @@
+"""act's side of `benchmarks.grpo_step`: the calls that its stages make."""
+
+from collections.abc import Callable
+from functools import partial
+
+from act.models.loading import Tuning, prepare_model
+from act.sampling.local import LocalSampler
+from act.sampling.protocol import Sampling
+from act.training.example import Example
+from act.training.grpo import grpo_examples
+from act.training.learner import Learner
+from act.training.losses import Nll
+from benchmarks import workloads
+from benchmarks.harness import seconds_per_call
+from benchmarks.workloads import Groups, Setup, Workload
+
+# What `tokens_per_microbatch` defaults to.
+_BUDGET = {"cpu": 5120, "cuda": 8192}
+
+
+def prepare(
+    setup: Setup, work: Workload, updates: int, share: bool = True
+) -> Callable[[], list[float]]:
+    """Returns what runs the updates, and gives the seconds of each."""
+    tuning = Tuning(workloads.LORA_RANK, workloads.LORA_ALPHA)
+    model = prepare_model(*setup.load(), setup.dtype, tuning)
+    model.share = share
+    model.chat.stop_ids = frozenset()
+    learner = Learner(model, _BUDGET[setup.device.type])
+    update = partial(_update, learner, LocalSampler(model), work)
+    return lambda: [seconds_per_call(update, setup.device) for _ in range(updates)]
+
+
+def _update(learner: Learner, sampler: LocalSampler, work: Workload) -> None:
+    if isinstance(work, Groups):
+        count = workloads.SAMPLES_PER_PROMPT
+        groups = sampler.sample(work.prompts, Sampling(work.reply_tokens, count))
+        rewards = [workloads.rewards(count)] * len(groups)
+        examples = grpo_examples(learner, work.prompts, groups, rewards)
+    else:
+        steps = [step for episode in work.episodes for step in episode]
+        examples = [Example((step,), Nll(), len(step.tokens)) for step in steps]
+    if learner.update(examples, workloads.LEARNING_RATE)["skipped"]:
+        raise RuntimeError("the update was not finite")

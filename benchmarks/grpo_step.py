@@ -1,0 +1,136 @@
+"""Times a whole update (sampling, scoring, backward, optimiser) in act and in TRL.
+
+Every run has a process of its own. The first round tries each setting; later rounds alternate
+act with TRL's fastest, which is the row `trl`.
+"""
+
+import argparse
+import importlib
+import math
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from act.models.loading import choose_device, choose_dtype
+from benchmarks.harness import Report, describe, notice, peak_memory
+from benchmarks.workloads import CASES, SHAPES, Setup, shrunk, workload
+
+_DEFAULT_MODEL = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "qwen3-1.7b"}
+_ROWS = {"cpu": (1, 4, 16), "cuda": (16,)}
+
+
+@dataclass
+class Contender:
+    """`rival` marks the settings of TRL among which the fastest is chosen."""
+
+    name: str
+    setting: dict[str, Any]
+    rival: bool = False
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+
+def contenders(case: str, device: str, best_rows: int | None) -> list[Contender]:
+    """TRL's micro-batch is searched on `groups`, and the cases after it use the best."""
+    sizes = _ROWS[device] if case == "groups" or best_rows is None else (best_rows,)
+    if case == "imitation" and device == "cpu":
+        # Episodes differ in length, and one row at a time needs no padding.
+        sizes = (1,)
+    found = [Contender("act", {})]
+    found += [Contender(f"trl-{rows}-rows", {"rows": rows}, rival=True) for rows in sizes]
+    if case == "groups":
+        found.append(Contender("trl-leanest", {"rows": 1, "checkpointing": True}))
+    if case == "imitation":
+        found.append(Contender("trl-row-a-step", {"rows": sizes[0], "row_a_step": True}))
+    return [*found, Contender("act-no-sharing", {"share": False})]
+
+
+def _in_own_process(
+    setup: Setup, case: str, name: str, setting: dict[str, Any]
+) -> tuple[list[float], int]:
+    # Peers print, and standard output is for the report alone.
+    with redirect_stdout(sys.stderr):
+        side = importlib.import_module(f"benchmarks.{name.partition('-')[0]}_step")
+        work = workload(case)
+        # A GPU warms up on the real shapes. On a CPU that would double a long wait for nothing.
+        cuda = setup.device.type == "cuda"
+        if not cuda:
+            side.prepare(setup, shrunk(work), 1, **setting)()
+        run = side.prepare(setup, work, 4 if cuda else 1, **setting)
+        with peak_memory(setup.device) as peak:
+            seconds = run()
+    return seconds[cuda:], peak.total_bytes
+
+
+def _run(setup: Setup, case: str, contender: Contender) -> None:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.workloads", "act.models.loading"])
+    with ProcessPoolExecutor(1, context) as process:
+        job = process.submit(_in_own_process, setup, case, contender.name, contender.setting)
+        try:
+            seconds, peak_bytes = job.result()
+        except Exception as error:
+            notice(f"{case}: {contender.name} cannot run here ({describe(error)})")
+            return
+    contender.seconds += seconds
+    contender.peak_bytes = max(contender.peak_bytes, peak_bytes)
+    notice(f"{case}: {contender.name} took {min(seconds):.3g} s")
+
+
+def measure(
+    setup: Setup, case: str, entrants: list[Contender], rounds: int, deadline: float
+) -> Contender | None:
+    """Fills in the entrants' results, and returns TRL's fastest setting."""
+    fastest = None
+    running = entrants
+    for _ in range(rounds):
+        for contender in running:
+            if time.monotonic() > deadline:
+                notice(f"{case}: {contender.name} not run, past --deadline")
+            else:
+                _run(setup, case, contender)
+        rivals = [one for one in running if one.rival and one.seconds]
+        fastest = min(rivals, key=lambda one: min(one.seconds), default=None)
+        running = [one for one in entrants if one.name == "act" or one is fastest]
+    return fastest
+
+
+def main() -> None:
+    device = choose_device()
+    cuda = device.type == "cuda"
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.grpo_step", description=__doc__)
+    add = parser.add_argument
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--case", action="append", choices=CASES, help="only this case")
+    shapes = f"a Hugging Face name, or random weights shaped as: {', '.join(SHAPES)}"
+    add("--model", default=_DEFAULT_MODEL[device.type], help=shapes)
+    add("--dtype", default="auto", choices=["auto", "bf16", "fp32"])
+    add("--rounds", type=int, default=1 if cuda else 3, help="(default: %(default)s)")
+    add("--out", type=Path, metavar="FILE", help="rewrite FILE as JSON after every case")
+    add("--deadline", type=float, default=math.inf, help="start no run after this many seconds")
+    options = parser.parse_args()
+
+    setup = Setup(options.model, device, choose_dtype(options.dtype, device))
+    report, deadline = Report(device, options.out), time.monotonic() + options.deadline
+    common = {"model": setup.model, "dtype": str(setup.dtype).removeprefix("torch.")}
+    best_rows = None
+    for case in options.case or CASES:
+        entrants = contenders(case, device.type, best_rows)
+        fastest = measure(setup, case, entrants, options.rounds, deadline)
+        if fastest is not None:
+            fastest.name, best_rows = "trl", fastest.setting["rows"]
+        for one in entrants:
+            if one.seconds:
+                report.add(case, one.name, one.seconds, one.peak_bytes, **common, **one.setting)
+    report.show(options.json)
+    if not any(row["implementation"] == "act" for row in report.rows):
+        sys.exit("act itself did not run; see the notices above")
+
+
+if __name__ == "__main__":
+    main()
