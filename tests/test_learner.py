@@ -6,6 +6,8 @@ import torch
 from act.errors import InputError
 from act.models.loading import Tuning
 from act.models.tree import Continuation
+from act.prompter import Prompter
+from act.records import Episode, Step
 from act.training.example import Example
 from act.training.learner import Learner
 from act.training.losses import Clipped, ExpectedReward, Nll, WithKl
@@ -113,6 +115,18 @@ def test_checkpointing_saves_memory_and_changes_nothing():
     examples = mixed_examples()
     assert_same(gradient(recomputed, examples), gradient(kept, examples))
     assert saved_bytes(recomputed, examples, 10_000) < saved_bytes(kept, examples, 10_000) / 2
+
+
+def test_memory_follows_the_microbatch_budget_not_the_episode_length():
+    model, held = tiny.model(tuning=LORA), []
+    prompter = Prompter(model.chat, max_tokens=400)
+    for length in (30, 300):
+        steps = tuple(Step(f"You see door {i}.", f"open door {i}") for i in range(length))
+        episode = Episode("e", "train", "Open them all.", steps)
+        replies = [prompter.demonstration(episode.state(i), "wait") for i in range(length)]
+        held.append(saved_bytes(model, [Example((reply,), Nll()) for reply in replies], 500))
+    one_full = [Example((Continuation((3,) * 450, (4,) * 51),), Nll())]
+    assert held[1] <= 1.2 * held[0] and held[1] <= 1.2 * saved_bytes(model, one_full, 500)
 
 
 def test_each_shared_token_is_computed_once():

@@ -81,7 +81,9 @@ def model(kind="llama", tuning=None, dtype=torch.float32, device="cpu", template
 
 
 def plain(made):
-    """Turns a model back to transformers' own attention, head and batches."""
+    """Turns a model back to transformers' own attention, head and batches, and peft's layers."""
+    for layer in made.module.modules():
+        getattr(layer, "lora_variant", {}).clear()
     made.causal_lm.set_attn_implementation("eager")
     made.uses_tree = False
     return made

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from act.models.attention import Attention, TreeAttention, to_device
 from act.models.chat import ChatEncoder
 from act.models.head import TokenHead
+from act.models.lora import streamline
 from act.models.tree import Continuation, Indices, PrefixTree, pack
 from act_kernels import logprobs
 
@@ -51,10 +51,7 @@ class LanguageModel:
         self.uses_tree = False
         self.share = True
         self.version = 0
-        for layer in module.modules():
-            if isinstance(layer, BaseTunerLayer):
-                # peft would copy each input to float32, only for autocast to copy it back.
-                layer.cast_input_dtype_enabled = False
+        streamline(module)
 
     def trainable(self) -> list[torch.nn.Parameter]:
         return [weight for weight in self.module.parameters() if weight.requires_grad]

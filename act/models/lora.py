@@ -1,0 +1,31 @@
+"""Trims the work of peft's LoRA layers, without changing their weights or their files."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import Linear, LoraVariant
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
+
+
+class _OneMatmul(LoraVariant):
+    """Scales and adds inside the second matmul, which saves two passes over the output."""
+
+    @staticmethod
+    def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
+        down, up = module.lora_A[active_adapter].weight, module.lora_B[active_adapter].weight
+        narrow = x.flatten(0, -2) @ down.T
+        alpha = module.scaling[active_adapter]
+        return torch.addmm(result.flatten(0, -2), narrow, up.T, alpha=alpha).view_as(result)
+
+
+def streamline(module: torch.nn.Module) -> None:
+    """For a model that runs under `LanguageModel.precision`, without dropout, and is not merged."""
+    for layer in module.modules():
+        if isinstance(layer, BaseTunerLayer):
+            # peft would copy each input to float32, only for autocast to copy it back.
+            layer.cast_input_dtype_enabled = False
+        if type(layer) is Linear:
+            for adapter, up in layer.lora_B.items():
+                if up.bias is None:
+                    layer.lora_variant.setdefault(adapter, _OneMatmul())
