@@ -1,6 +1,7 @@
 """Environments, by name."""
 
 import importlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,24 +10,43 @@ from act.errors import InputError
 
 __all__ = ["Demonstrator", "Env", "Observation", "Task", "open_env"]
 
-_BUILT_IN = {
+BUILT_IN = {
+    "alfworld": "act.envs.alfworld:AlfWorld",
     "scienceworld": "act.envs.scienceworld:ScienceWorld",
     "webshop": "act.envs.webshop:WebShop",
 }
+_METHODS = ("tasks", "reset", "step", "close")
 
 
 def open_env(name: str, options: Mapping[str, Any] | None = None) -> Env:
     """Makes a built-in environment, or a user's `package.module:Class`. The caller closes it."""
-    module, colon, attribute = _BUILT_IN.get(name, name).partition(":")
-    if not (module and colon and attribute):
+    module, colon, attribute = BUILT_IN.get(name, name).partition(":")
+    if not (module and colon and attribute) or module.startswith("."):
         raise InputError(
-            f"Unknown environment {name!r}. Use {', '.join(_BUILT_IN)} or package.module:Class."
+            f"Unknown environment {name!r}. Use {', '.join(BUILT_IN)} or package.module:Class."
         )
     try:
         kind = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(
             f"Cannot import the environment {name!r}: {error}. Install it, or put it on PYTHONPATH."
         ) from error
-    env: Env = kind(**(options or {}))
+    if not callable(kind):
+        raise InputError(f"{name} is not a class. Name one, as package.module:Class.")
+    try:
+        inspect.signature(kind).bind(**(options or {}))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be made: {error}. Correct env_options.") from error
+    try:
+        env: Env = kind(**(options or {}))
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be made: {error}. Check env_options.") from error
+    missing = [key for key in ("system", "max_steps") if not hasattr(env, key)]
+    missing += [f"{key}()" for key in _METHODS if not callable(getattr(env, key, None))]
+    if missing:
+        if "close()" not in missing:
+            env.close()
+        raise InputError(f"{name} is not an environment. Give it {', '.join(missing)}.")
     return env

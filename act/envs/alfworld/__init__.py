@@ -1,0 +1,6 @@
+"""ALFWorld (Shridhar et al., 2021), on the `alfworld` and `textworld` packages."""
+
+from act.envs.alfworld.env import AlfWorld, AlfWorldOptions
+from act.envs.alfworld.grammar import translate_action, translate_episode
+
+__all__ = ["AlfWorld", "AlfWorldOptions", "translate_action", "translate_episode"]

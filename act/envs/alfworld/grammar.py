@@ -1,0 +1,69 @@
+"""ALFWorld's two wordings, named after their verb for placing an object."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal
+
+from act.records import Episode, Step
+
+Grammar = Literal["move", "put"]
+
+NOTHING_HAPPENS = "Nothing happens."
+PREPOSITION: dict[Grammar, str] = {"move": "to", "put": "in/on"}
+_COMMAND = re.compile(r"move (\w+ \d+) to (\w+ \d+)|put (\w+ \d+) in/on (\w+ \d+)")
+_PLACED = re.compile(r"You (?:move|put) the (\w+ \d+) (?:to|in/on) the (\w+ \d+)\.")
+_ARRIVAL = re.compile(r"You arrive at (\w+) \d+\. ?")
+
+
+def translate_action(action: str, grammar: Grammar) -> str:
+    """A placing command of either grammar, in `grammar`. Other text is returned as it is."""
+    match = _COMMAND.fullmatch(action.strip())
+    if match is None:
+        return action
+    thing, place = filter(None, match.groups())
+    return f"{grammar} {thing} {PREPOSITION[grammar]} {place}"
+
+
+def translate_actions(actions: Iterable[str], grammar: Grammar) -> tuple[str, ...]:
+    """A list of valid actions, in the game's order, less `help`, which only one grammar has."""
+    return tuple(sorted(translate_action(one, grammar) for one in actions if one != "help"))
+
+
+def translate_reply(reply: str, action: str, grammar: Grammar, location: str = "") -> str:
+    """The reply to `action`, in `grammar`.
+
+    `put` announces an arrival by the number of a `location`, which only the running game knows.
+    Without one, the sentence is left out, as it is in the ReAct and AgentInstruct transcripts.
+    """
+    reply = _PLACED.sub(rf"You {grammar} the \1 {PREPOSITION[grammar]} the \2.", reply)
+    arrival = _ARRIVAL.search(reply)
+    if arrival is None or (arrival[1] == "loc") == (grammar == "put"):
+        return reply
+    if not action.startswith("go to "):
+        return reply
+    place = location if grammar == "put" else action.removeprefix("go to ")
+    return reply.replace(arrival[0], f"You arrive at {place}. " if place else "", 1)
+
+
+def translate_episode(episode: Episode, grammar: Grammar) -> Episode:
+    """The episode with its actions, replies and list of action forms in `grammar`."""
+    steps, before = [], ""
+    for step in episode.steps:
+        valid = None if step.admissible is None else translate_actions(step.admissible, grammar)
+        text = translate_reply(step.observation, before, grammar)
+        steps.append(Step(text, translate_action(step.action, grammar), valid))
+        before = step.action
+    is_ours = episode.system in map(describe, PREPOSITION)
+    return replace(
+        episode, steps=tuple(steps), system=describe(grammar) if is_ours else episode.system
+    )
+
+
+def describe(grammar: Grammar) -> str:
+    """The system prompt."""
+    return (
+        "You act in a house. Actions: go to Y, open Y, close Y, take X from Y, "
+        f"{grammar} X {PREPOSITION[grammar]} Y, clean X with Y, heat X with Y, cool X with Y, "
+        "use X, examine X, look, inventory."
+    )
