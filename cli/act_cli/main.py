@@ -9,7 +9,9 @@ import click
 
 from act.errors import ActError, InputError
 from act_cli.build_pairs import build_pairs
+from act_cli.doctor import doctor
 from act_cli.eval import evaluate
+from act_cli.play import play
 from act_cli.run import run
 from act_cli.train import train
 
@@ -32,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build_pairs, train, evaluate, run],
+    commands=[build_pairs, train, evaluate, run, play, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="agentic-critical-training")
