@@ -1,0 +1,48 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from act.envs import Observation, Task
+from act.envs.conformance import check_env
+from act_cli.main import cli
+from examples.safe import Safe
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_documented_example_builds_trains_and_evaluates(tmp_path, monkeypatch, tiny_model):
+    page = (ROOT / "docs/environments.md").read_text()
+    assert (ROOT / "examples/safe.py").read_text() in page
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("act.trainer.DEFAULT_MODEL", str(tiny_model))
+    for line in re.findall(r"^act (.*)", page, re.MULTILINE):
+        result = CliRunner().invoke(cli, shlex.split(line), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+    assert {"success", "action_accuracy"} <= {
+        r["metric"] for r in json.loads(result.stdout)["rows"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("member", "value", "breach"),
+    [
+        ("tasks", lambda self, split: [Task("1")], "unique"),
+        ("tasks", lambda self, split: ["1"], "list of Task"),
+        ("reset", lambda self, task: "A dial.", "an Observation, not str"),
+        ("reset", lambda self, task: Observation("A dial."), "the goal"),
+        ("step", lambda self, action: Observation("", score=100), "0 to 1"),
+        ("step", lambda self, action: int(action[4:]), "invalid action"),
+        ("step", lambda self, action: Observation("", admissible=("wait",)), "complete"),
+        ("step", lambda self, action: Observation("", success=True), "must be done"),
+        ("expert", lambda self, task: ["try 0"], "does not win"),
+        ("close", lambda self: 1 / 0, "close() raised"),
+    ],
+)
+def test_each_breach_is_named(monkeypatch, member, value, breach):
+    assert check_env("examples.safe:Safe") == []
+    monkeypatch.setattr(Safe, member, value)
+    assert any(breach in found for found in check_env("examples.safe:Safe"))
