@@ -3,9 +3,9 @@
 import codecs
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from act.errors import InputError
 from act.files import append_jsonl, new_folder, read_versioned
-from act.records import Episode, Pair, Split, State, normalise
+from act.records import Episode, Pair, Split, State, Step, normalise
+from act.tool_calls import parse_calls
 
 FORMAT_VERSION = 1
 _REBUILD = "Make a pairs folder with `act build-pairs`."
@@ -94,6 +95,8 @@ def read_pairs(folder: Path) -> PairSet:
             raise InputError(f"{where}: the id {episode.id!r} is used twice. {_CORRECT}")
         if not episode.steps:
             raise InputError(f"{where}: the episode has no steps. {_CORRECT}")
+        if fault := tool_fault(episode.tools, episode.steps):
+            raise InputError(f"{where}: {fault}. {_CORRECT}")
         episodes[episode.id] = episode
     if not episodes:
         raise InputError(f"{folder / 'episodes.jsonl'} holds no episodes. {_REBUILD}")
@@ -103,6 +106,30 @@ def read_pairs(folder: Path) -> PairSet:
             raise InputError(f"{where}: {fault}. {_CORRECT}")
         pairs.append(pair)
     return PairSet(folder, episodes, pairs, manifest)
+
+
+def tool_fault(tools: str | None, steps: Sequence[Step]) -> str | None:
+    """Why no prompt could be built from an episode's tools and results, if that is so."""
+    if tools is not None and not _lists_objects(tools):
+        return "'tools' must be the JSON text of a list of objects"
+    for index, step in enumerate(steps):
+        if not step.results:
+            continue
+        calls = parse_calls(steps[index - 1].action) if index else None
+        if len(calls or ()) != len(step.results):
+            return f"step {index} must have one of 'results' for each call of the step before"
+        if not f"{step.observation}\n".startswith("\n".join(step.results) + "\n"):
+            return f"the 'observation' of step {index} must begin with its 'results', one a line"
+    return None
+
+
+@lru_cache(maxsize=64)
+def _lists_objects(text: str) -> bool:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _rows(adapter: TypeAdapter[R], records: Iterable[R]) -> Iterator[dict[str, Any]]:
@@ -156,7 +183,7 @@ def _fault(pair: Pair, episodes: Mapping[str, Episode]) -> str | None:
     if pair.split != episode.split:
         return f"the pair is in {pair.split!r}, but its episode is in {episode.split!r}"
     expert, taken = normalise(pair.expert), episode.steps[pair.step].action
-    if expert != normalise(taken):
+    if pair.expert != taken and expert != normalise(taken):
         return f"'expert' is {pair.expert!r}, but the episode's action is {taken!r}"
     if normalise(pair.alternative) in ("", expert):
         return "'alternative' is empty, or the same as 'expert'"

@@ -10,6 +10,13 @@ from act_cli.options import PATH, gather, setting_options
 
 @click.command("build-pairs")
 @click.option("--env", metavar="ENV", help="scienceworld, or package.module:Class.")
+@click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    metavar="FILE",
+    help="Your agent's logs: a file, a folder or a Hub data set. May be repeated.",
+)
 @click.option("--model", metavar="MODEL", help="The model that proposes `policy` alternatives.")
 @click.option(
     "--alternatives",
@@ -17,16 +24,24 @@ from act_cli.options import PATH, gather, setting_options
     help="policy, matched or admissible.  [default: policy with --model, else matched]",
 )
 @click.option("--episodes", type=int, metavar="N", help="Expert episodes for each split.")
+@click.option(
+    "--ood-field", metavar="FIELD", help="Hold out some values of this field of the logs."
+)
+@click.option("--skip-broken", is_flag=True, help="Leave out and count lines that cannot be read.")
 @click.option("--out", type=PATH, metavar="DIR", help="A new folder.  [default: runs/pairs]")
 @setting_options
-def build_pairs(out: Path | None, **options: Any) -> None:
+def build_pairs(
+    out: Path | None, sources: tuple[str, ...], skip_broken: bool, **options: Any
+) -> None:
     """Pair each expert action with an alternative.
 
-    Without --env, builds the quickstart's ScienceWorld pairs.
+    Without --env or --from, builds the quickstart's ScienceWorld pairs. With both, reads the logs
+    and records the simulator for live evaluation.
 
     \b
     Example:
       act build-pairs --env scienceworld --episodes 60
+      act build-pairs --from logs.jsonl --ood-field domain
     """
     import act_data_builders
     from act.config import merge, validate
@@ -34,8 +49,8 @@ def build_pairs(out: Path | None, **options: Any) -> None:
     from act.recipes import load_recipe
     from act_cli.workspace import new_output
 
-    values = gather(**options)
-    if "env" not in values:
+    values = gather(**options, sources=list(sources) or None, skip_broken=skip_broken or None)
+    if "env" not in values and not values.get("sources"):
         quickstart = load_recipe("quickstart").data
         if "episodes" in values:
             del quickstart["train_episodes"]

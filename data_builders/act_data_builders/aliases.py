@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from act.records import normalise
+from act.tool_calls import parse_calls
 
 Canonical = Callable[[str], str]
 _WORD = re.compile(r"\w+")
@@ -25,7 +26,12 @@ def abbreviates(one: Sequence[str], other: Sequence[str]) -> bool:
 
 
 def is_alias(one: str, other: str, admissible: Sequence[str] | None, canonical: Canonical) -> bool:
-    """Two entries of a complete list of valid actions are never aliases, however alike."""
+    """Two entries of a complete list of valid actions are never aliases, however alike.
+
+    Nor are tool calls, in which one argument or word fewer makes another call.
+    """
+    if parse_calls(one) or parse_calls(other):
+        return False
     if not abbreviates(words(canonical(one)), words(canonical(other))):
         return False
     return not {normalise(one), normalise(other)} <= set(map(normalise, admissible or ()))

@@ -29,10 +29,13 @@ def make_pairs(
     agent: Proposer | None = None,
     phrasebook: Phrasebook | None = None,
     listed: Mapping[str, Sequence[Sequence[str]]] | None = None,
+    masked: Mapping[str, frozenset[int]] | None = None,
+    fallbacks: Counter[str] | None = None,
 ) -> tuple[list[Pair], dict[str, Counter[str]]]:
     """The pairs, and counts of the states and alternatives dropped, as `kind/reason`.
 
     `listed` has valid actions by episode and step, and takes the place of `Step.admissible`.
+    `masked` has each episode's steps that get no pair, and `fallbacks` is as in `match`.
     """
     canonical = phrasebook.canonical if phrasebook else normalise
     everywhere = [(episode, index) for episode in episodes for index in range(len(episode.steps))]
@@ -42,12 +45,15 @@ def make_pairs(
         for episode, index in everywhere
         if phrasebook and phrasebook.is_clarification(episode.steps[index].observation)
     )
+    states = Counter({"ambiguity_prompt": len(skip)})
+    skip |= {(episode.id, i) for episode in episodes for i in (masked or {}).get(episode.id, ())}
+    states["masked"] = len(skip) - states["ambiguity_prompt"]
     places = [(episode, index) for episode, index in everywhere if (episode.id, index) not in skip]
     count = settings.alternatives_per_state
     proposals: dict[Kind, Iterator[Iterable[str | None]]] = {}
     for kind in settings.alternatives:
         if kind == "matched":
-            matches = match(episodes, count, settings.seed, canonical, skip)
+            matches = match(episodes, count, settings.seed, canonical, skip, fallbacks)
             proposals[kind] = iter([matches[episode.id, index] for episode, index in places])
         elif kind == "admissible":
             proposals[kind] = _shuffled_valid(places, listed or {}, settings.seed)
@@ -56,7 +62,6 @@ def make_pairs(
             proposals[kind] = iter(_sampled(places, agent, settings))
 
     pairs = []
-    states = Counter({"ambiguity_prompt": len(skip)})
     alternatives: Counter[str] = Counter()
     for episode, index in places:
         step = episode.steps[index]
@@ -68,6 +73,24 @@ def make_pairs(
             alternatives.update(f"{kind}/{fault}" for fault in faults)
             states[f"{kind}/no_alternative"] += not kept
     return pairs, {"states": +states, "alternatives": alternatives}
+
+
+def given_pairs(
+    episodes: Iterable[Episode], rejected: Mapping[str, tuple[int, str]]
+) -> tuple[list[Pair], Counter[str]]:
+    """Ready-made pairs, and counts of those dropped. Their makers judged them, so aliases stay."""
+    pairs = []
+    dropped: Counter[str] = Counter()
+    for episode in episodes:
+        index, alternative = rejected[episode.id]
+        expert = episode.steps[index].action
+        if not (key := normalise(alternative)):
+            dropped["given/unparsable"] += 1
+        elif key == normalise(expert):
+            dropped["given/same_as_expert"] += 1
+        else:
+            pairs.append(Pair(episode.id, index, episode.split, expert, alternative, "given"))
+    return pairs, dropped
 
 
 def _usable(

@@ -1,26 +1,36 @@
-"""From an environment to a pairs folder."""
+"""From an environment or from logs to a pairs folder."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from act.console import notice
-from act.envs import Demonstrator, Env
+from act.envs import Demonstrator, Env, open_env
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
 from act.files import require_unused
 from act.pairs import PairSet, write_pairs
 from act.records import SPLITS, Episode, Pair
-from act_data_builders.alternatives import Proposer, make_pairs
+from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
 from act_data_builders.experts import collect_experts
 from act_data_builders.hints import Phrasebook
+from act_data_builders.logs import Logs, read_logs
 from act_data_builders.settings import PairSettings
 
 
 def build_pairs(out: Path, settings: PairSettings) -> PairSet:
     """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`."""
     require_unused(out)
+    data = _from_logs(out, settings) if settings.sources else _from_simulator(out, settings)
+    _report(data, settings)
+    return data
+
+
+def _from_simulator(out: Path, settings: PairSettings) -> PairSet:
+    assert settings.env is not None
     with open_pool(settings.env, settings.env_options, settings.simulators) as pool:
         env = pool.envs[0]
         if not (isinstance(env, Env) and isinstance(env, Demonstrator)):
@@ -42,18 +52,70 @@ def build_pairs(out: Path, settings: PairSettings) -> PairSet:
             f"No state got an alternative ({_listing(dropped['states'] + dropped['alternatives'])})"
             ". Raise --episodes, or choose other --alternatives."
         )
+    manifest = _manifest(settings, env, experts.episodes, pairs, dropped)
+    manifest |= {"idle_steps_kept": experts.idle_steps_kept, "failures": experts.failures}
+    return write_pairs(out, experts.episodes, pairs, manifest)
+
+
+def _from_logs(out: Path, settings: PairSettings) -> PairSet:
+    env, system = None, ""
+    if settings.env:
+        # Opened now, so that a wrong name or option is not first met after training.
+        with closing(open_env(settings.env, settings.env_options)) as env:
+            system = env.system
+    logs = read_logs(settings)
+    episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]
+    unpaired = [episode for episode in episodes if episode.id not in logs.rejected]
+    listed = any(step.admissible for episode in unpaired for step in episode.steps)
+    if unpaired and "admissible" in settings.alternatives and not listed:
+        raise InputError("These logs list no valid actions. Use --alternatives matched or policy.")
+    agent = _load_agent(settings) if unpaired else None
+    fallbacks: Counter[str] = Counter()
+    phrasebook = env if isinstance(env, Phrasebook) else None
+    pairs: list[Pair] = []
+    dropped: dict[str, Counter[str]] = {"states": Counter(), "alternatives": Counter()}
+    if unpaired:
+        pairs, dropped = make_pairs(
+            unpaired, settings, agent, phrasebook, None, logs.masked, fallbacks
+        )
+    elif settings.model or settings.alternatives != ["matched"]:
+        notice("These pairs are ready-made, so --model and --alternatives are not used.")
+    given, unusable = given_pairs((e for e in episodes if e.id in logs.rejected), logs.rejected)
+    pairs += given
+    dropped["alternatives"] += unusable
+    if not pairs:
+        raise InputError(
+            f"No state got an alternative ({_listing(dropped['states'] + dropped['alternatives'])})"
+            ". A pair needs two different actions in one split: add episodes, or sample "
+            "alternatives with --alternatives policy --model MODEL."
+        )
+    dropped = {"episodes": logs.dropped_episodes, "text": +logs.left_out, **dropped}
+    manifest = _manifest(settings, env, episodes, pairs, dropped) | {
+        "formats": logs.formats,
+        "noted": +logs.noted,
+        "matched_fallbacks": +fallbacks,
+        "ood_values": logs.ood_values,
+        "broken": logs.broken,
+        "too_long": logs.too_long,
+    }
+    _report_logs(logs, manifest, settings)
+    return write_pairs(out, episodes, pairs, manifest)
+
+
+def _manifest(
+    settings: PairSettings,
+    env: Env | None,
+    episodes: Sequence[Episode],
+    pairs: Sequence[Pair],
+    dropped: Mapping[str, Counter[str]],
+) -> dict[str, Any]:
     options = getattr(env, "options", None)
     resolved = dict(options) if isinstance(options, Mapping) else settings.env_options
-    manifest = {
+    return {
         "settings": settings.model_copy(update={"env_options": resolved}).model_dump(mode="json"),
-        "kept": _count(experts.episodes, pairs),
+        "kept": _count(episodes, pairs),
         "dropped": {unit: dict(sorted(counts.items())) for unit, counts in dropped.items()},
-        "idle_steps_kept": experts.idle_steps_kept,
-        "failures": experts.failures,
     }
-    data = write_pairs(out, experts.episodes, pairs, manifest)
-    _report(data, settings)
-    return data
 
 
 def _load_agent(settings: PairSettings) -> Proposer | None:
@@ -89,8 +151,35 @@ def _listing(counts: Mapping[str, int] | Counter[str]) -> str:
 def _report(data: PairSet, settings: PairSettings) -> None:
     for split in SPLITS:
         kept, asked = data.manifest["kept"][split], settings.episodes_for(split)
+        if split == "ood" and settings.sources and not kept["episodes"]:
+            continue
         short = f" ({asked:,} episodes were asked for)" if kept["episodes"] < (asked or 0) else ""
         notice(f"Kept in {split}: {_listing(kept)}{short}")
     for unit, counts in data.manifest["dropped"].items():
         if counts:
             notice(f"Dropped {unit}: {_listing(counts)}")
+
+
+def _report_logs(logs: Logs, manifest: Mapping[str, Any], settings: PairSettings) -> None:
+    if logs.broken:
+        count = logs.dropped_episodes["broken"]
+        notice(f"Skipped {count:,} broken records. The first is {logs.broken[0]}.")
+    if logs.too_long:
+        fate = (
+            "Their episodes are left out."
+            if settings.drop_too_long
+            else "They are kept whole: train with a larger max_prompt_tokens, or leave their "
+            "episodes out with --set drop_too_long=true."
+        )
+        notice(
+            f"{logs.noted['long_steps']:,} steps are too long (over {settings.max_step_chars:,} "
+            f"characters, max_step_chars). The first is {logs.too_long[0]}. {fate}"
+        )
+    if logs.ood_values:
+        notice(f"Held out as ood: {settings.ood_field} = {', '.join(logs.ood_values[:10])}")
+    for key, label in (("noted", "Noted"), ("matched_fallbacks", "Looser matches")):
+        if manifest[key]:
+            notice(f"{label}: {_listing(manifest[key])}")
+    for split in ("train", "id"):
+        if not manifest["kept"][split]["pairs"]:
+            notice(f"The {split} split has no pairs. Add episodes, or use --alternatives policy.")

@@ -1,11 +1,12 @@
 """`matched` alternatives: expert actions of other episodes that no shortcut tells apart."""
 
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from act.records import Episode, normalise
+from act.tool_calls import parse_calls
 from act_data_builders.aliases import Canonical, is_alias, words
 
 Place = tuple[str, int]
@@ -22,9 +23,14 @@ class _Slot:
     episode: Episode
     step: int
     key: str
+    verb: tuple[str, ...]
+    """An action's first word, or the names of the tools that it calls."""
+    is_call: bool
     first_taken: dict[str, int]
     endorsed: set[str]
     """What experts did wherever the goal and the observation were these."""
+    looks: tuple[bool, bool | None] = (False, None)
+    """Whether an alternative must have been taken before, and be admissible, as its own is."""
     received: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -45,28 +51,24 @@ def match(
     seed: int,
     canonical: Canonical = normalise,
     skip: frozenset[Place] = frozenset(),
+    fallbacks: Counter[str] | None = None,
 ) -> dict[Place, list[str]]:
     """Up to `count` alternatives for each state that is not in `skip`.
 
     States swap actions wherever they can. A swap makes each action the better one once and the
-    worse one once, so nothing about the actions alone can predict the label.
+    worse one once, so nothing about the actions alone can predict the label. If `fallbacks` is
+    given, looser matches are allowed too, and are counted there.
     """
-    found: dict[Place, list[str]] = {}
-    for key, slots in _buckets(episodes, skip).items():
-        # A generator for each bucket keeps one split's pairs independent of the other splits.
-        draw = random.Random(f"{seed}/{key}")
-        if len({slot.key for slot in slots}) > 1:
-            for wanted in range(1, count + 1):
-                _swap([slot for slot in slots if len(slot.received) < wanted], draw, canonical)
-            for slot in slots:
-                _borrow(slot, slots, count, draw, canonical)
-        found |= {(slot.episode.id, slot.step): list(slot.received.values()) for slot in slots}
-    return found
+    slots = _slots(episodes, skip)
+    for draw, bucket in _buckets(slots, lambda slot: (slot.verb, *slot.looks), seed):
+        _exchange(bucket, bucket, count, draw, canonical)
+    if fallbacks is not None:
+        _fall_back(slots, count, seed, canonical, fallbacks)
+    return {(slot.episode.id, slot.step): list(slot.received.values()) for slot in slots}
 
 
-def _buckets(episodes: Iterable[Episode], skip: frozenset[Place]) -> dict[object, list[_Slot]]:
-    """States by split and verb, and by whether their action was taken before and is admissible."""
-    buckets: dict[object, list[_Slot]] = defaultdict(list)
+def _slots(episodes: Iterable[Episode], skip: frozenset[Place]) -> list[_Slot]:
+    slots = []
     endorsed: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for episode in episodes:
         first_taken: dict[str, int] = {}
@@ -76,10 +78,70 @@ def _buckets(episodes: Iterable[Episode], skip: frozenset[Place]) -> dict[object
             here = endorsed[episode.split, episode.goal, step.observation]
             here.add(key)
             if (episode.id, index) not in skip:
-                slot = _Slot(episode, index, key, first_taken, here)
-                bucket = (episode.split, words(key)[:1], slot.has_taken(key), slot.admits(key))
-                buckets[bucket].append(slot)
-    return buckets
+                calls = parse_calls(key)
+                verb = tuple(f"{name}()" for name, _ in calls) if calls else words(key)[:1]
+                slot = _Slot(episode, index, key, verb, bool(calls), first_taken, here)
+                slot.looks = (slot.has_taken(key), slot.admits(key))
+                slots.append(slot)
+    return slots
+
+
+def _buckets(
+    slots: Iterable[_Slot], traits: Callable[[_Slot], tuple[object, ...]], seed: int
+) -> Iterator[tuple[random.Random, list[_Slot]]]:
+    """The states that share a split and traits, wherever they have more than one action."""
+    buckets: dict[object, list[_Slot]] = defaultdict(list)
+    for slot in slots:
+        buckets[slot.episode.split, *traits(slot)].append(slot)
+    for key, bucket in buckets.items():
+        if any(slot.key != bucket[0].key for slot in bucket):
+            # A generator for each bucket keeps one split's pairs independent of the other splits.
+            yield random.Random(f"{seed}/{key}"), bucket
+
+
+def _exchange(
+    takers: Sequence[_Slot],
+    givers: Sequence[_Slot],
+    count: int,
+    draw: random.Random,
+    canonical: Canonical,
+) -> None:
+    if all(giver.episode is givers[0].episode for giver in givers):
+        return
+    for wanted in range(1, count + 1):
+        _swap([slot for slot in takers if len(slot.received) < wanted], draw, canonical)
+    for slot in takers:
+        _borrow(slot, givers, count, draw, canonical)
+
+
+def _fall_back(
+    slots: Sequence[_Slot], count: int, seed: int, canonical: Canonical, used: Counter[str]
+) -> None:
+    """Serves calls of a tool that has no other arguments, then episodes that have no pair yet."""
+    for draw, bucket in _buckets((s for s in slots if s.is_call), lambda slot: slot.looks, seed):
+        takers = [slot for slot in bucket if not slot.received]
+        _exchange(takers, bucket, count, draw, canonical)
+        used["other_tool"] += sum(len(slot.received) for slot in takers)
+    served = {slot.episode.id for slot in slots if slot.received}
+    unserved = [slot for slot in slots if slot.episode.id not in served]
+    looser = {
+        "same_episode": _buckets(unserved, lambda s: (s.episode.id, s.verb, *s.looks), seed),
+        "other_verb": _buckets(slots, lambda slot: slot.looks, seed),
+    }
+    for name, buckets in looser.items():
+        for draw, bucket in buckets:
+            for slot in bucket:
+                if not slot.received and slot.episode.id not in served:
+                    _borrow(slot, bucket, count, draw, canonical, from_own=True)
+                    used[name] += len(slot.received)
+    # Where every state lists actions of its own, no other expert's action is among them.
+    served |= {slot.episode.id for slot in unserved if slot.received}
+    for draw, bucket in _buckets(slots, lambda slot: (slot.verb, slot.looks[0]), seed):
+        for slot in bucket:
+            if slot.looks[1] and slot.episode.id not in served:
+                slot.looks = (slot.looks[0], False)
+                _borrow(slot, bucket, count, draw, canonical)
+                used["not_admissible"] += len(slot.received)
 
 
 def _swap(waiting: list[_Slot], draw: random.Random, canonical: Canonical) -> None:
@@ -96,12 +158,17 @@ def _swap(waiting: list[_Slot], draw: random.Random, canonical: Canonical) -> No
 
 
 def _borrow(
-    slot: _Slot, givers: Sequence[_Slot], count: int, draw: random.Random, canonical: Canonical
+    slot: _Slot,
+    givers: Sequence[_Slot],
+    count: int,
+    draw: random.Random,
+    canonical: Canonical,
+    from_own: bool = False,
 ) -> None:
     for index in _sample(len(givers), draw):
         if len(slot.received) >= count:
             return
-        if _suits(slot, givers[index], canonical):
+        if _suits(slot, givers[index], canonical, from_own):
             slot.received[givers[index].key] = givers[index].action
 
 
@@ -112,16 +179,16 @@ def _sample(size: int, draw: random.Random) -> Iterator[int]:
         yield from (draw.randrange(size) for _ in range(_TRIES))
 
 
-def _suits(slot: _Slot, giver: _Slot, canonical: Canonical) -> bool:
+def _suits(slot: _Slot, giver: _Slot, canonical: Canonical, from_own: bool = False) -> bool:
     """Whether the giver's action looks like the expert's here, and can be presumed worse."""
     admissible = slot.episode.steps[slot.step].admissible
     return (
         giver.key not in slot.endorsed
         and giver.key not in slot.received
-        and giver.episode is not slot.episode
-        and slot.has_taken(giver.key) == slot.has_taken(slot.key)
-        and slot.admits(giver.key) == slot.admits(slot.key)
-        and not is_alias(slot.key, giver.key, admissible, canonical)
+        and (from_own or giver.episode is not slot.episode)
+        and slot.has_taken(giver.key) == slot.looks[0]
+        and slot.admits(giver.key) == slot.looks[1]
+        and (slot.is_call or not is_alias(slot.key, giver.key, admissible, canonical))
         and not _is_free_choice(slot, giver)
     )
 

@@ -11,7 +11,8 @@ Kind = Literal["policy", "matched", "admissible"]
 
 
 class PairSettings(Settings):
-    env: str = "scienceworld"
+    env: str | None = None
+    """Left out, it is ScienceWorld, unless there are `sources`."""
     env_options: dict[str, Any] = Field(default_factory=dict)
     model: str | None = None
     alternatives: list[Kind] = Field(default=["matched"], min_length=1)
@@ -25,6 +26,44 @@ class PairSettings(Settings):
     max_prompt_tokens: int = Field(default=4096, ge=1)
     simulators: int = Field(default=2, ge=1, le=256)
     seed: int = 0
+    sources: list[str] = Field(default_factory=list)
+    """Logs to read in place of playing `env`: files, folders or Hub data sets."""
+    ood_field: str | None = None
+    ood_values: list[str] = Field(default_factory=list)
+    """Left out, a fifth of the field's values are drawn."""
+    held_out_share: float = Field(default=0.1, ge=0, le=0.4)
+    """For each of `dev` and `id`."""
+    min_score: float | None = None
+    skip_broken: bool = False
+    max_step_chars: int = Field(default=16_000, ge=1)
+    drop_too_long: bool = False
+    max_line_bytes: int = Field(default=64 << 20, ge=1, le=1 << 40)
+    max_file_bytes: int = Field(default=512 << 20, ge=1)
+    """For a file that is not read by line or by row."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_env(cls, values: Any) -> Any:
+        if isinstance(values, dict) and not (values.get("env") or values.get("sources")):
+            return {**values, "env": "scienceworld"}
+        return values
+
+    @field_validator("sources", "ood_values", mode="before")
+    @classmethod
+    def _as_texts(cls, given: Any) -> Any:
+        listed = given if isinstance(given, list | tuple) else [given]
+        return [str(one).lower() if isinstance(one, bool) else str(one) for one in listed]
+
+    @model_validator(mode="after")
+    def _log_settings_have_logs(self) -> Self:
+        if "" in self.sources:
+            raise ValueError("--from is empty. Name a file, a folder or a Hub data set")
+        for name in ("ood_field", "skip_broken", "drop_too_long", "min_score"):
+            if getattr(self, name) and not self.sources:
+                raise ValueError(f"{name!r} applies to logs only. Name them with --from")
+        if self.ood_values and not self.ood_field:
+            raise ValueError("'ood_values' are values of a field. Name it with --ood-field")
+        return self
 
     @model_validator(mode="before")
     @classmethod

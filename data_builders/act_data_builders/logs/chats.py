@@ -1,0 +1,178 @@
+"""From a conversation's turns to an episode's steps."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from act.records import Step
+from act.tool_calls import format_calls
+from act_data_builders.logs import wording
+from act_data_builders.logs.draft import BrokenRecord, Draft, first_of
+from act_data_builders.logs.messages import Turn, dialect, plain_text, read_tools, read_turns
+
+_ASSENT = re.compile(r"(OK|Okay|Sure|Understood|Got it)\b[^\n]{0,120}", re.I)
+_PROMISE = re.compile(r"OK\. I'll follow your instructions[^\n]*")
+_NEW_TASK = re.compile(r"Here is your task\.|Now,? it's your turn|You are in the middle of a room")
+_TASK = re.compile(r"Your task is|Task Description:|Instruction:")
+
+
+def read_chat(messages: list[Any], record: Mapping[str, Any], tools: str | None = None) -> Draft:
+    """`record` may have the system prompt and the tools. `tools` stands in if it has none."""
+    left_out: Counter[str] = Counter()
+    turns = read_turns(messages, left_out)
+    tools = read_tools(first_of(record, "tools", "functions")) or tools
+    if tools is None and any(turn.calls for turn in turns):
+        tools = "[]"
+    start = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    stated = plain_text(first_of(record, "system", "system_prompt"), left_out)
+    system = list(dict.fromkeys([stated, *(turn.text for turn in turns[:start])]))
+    turns = turns[start:]
+    labelled = tools is None and any(
+        turn.role == "assistant" and wording.is_labelled(turn.text) for turn in turns
+    )
+    turns = _without_preamble(turns, system, labelled, left_out)
+    draft = Draft(dialect(messages), [], tools=tools, left_out=left_out)
+    draft.system = "\n\n".join(filter(None, system))
+    if labelled:
+        draft.system = wording.instructions_of(draft.system, left_out)
+    draft.only_talk = tools is None and not labelled
+    add_steps(draft, turns, labelled)
+    return draft
+
+
+def _without_preamble(
+    turns: list[Turn], system: list[str], labelled: bool, left_out: Counter[str]
+) -> list[Turn]:
+    """Moves instructions that were sent as the user's to `system`, and drops worked examples."""
+    roles = [turn.role for turn in turns[:3]]
+    if roles[:2] == ["assistant", "user"] and not (turns[0].calls or labelled):
+        left_out["greetings"] += 1
+        return turns[1:]
+    if roles == ["user", "assistant", "user"] and _is_assent(turns[1], labelled):
+        system.append(turns[0].text)
+        left_out["preambles"] += 1
+        turns = turns[2:]
+    if start := _start_of_task(turns, labelled):
+        left_out["few_shot_turns"] += start
+        turns = turns[start:]
+    if labelled and turns and turns[0].role == "user":
+        counts: Counter[str] = Counter()
+        parts = wording.split_examples(turns[0].text, counts)
+        # With nothing to mark where the examples end, the task could be among them.
+        if parts and parts[1]:
+            system.append(parts[0])
+            turns[0].text = parts[1]
+            left_out += counts
+    return turns
+
+
+def _is_assent(turn: Turn, labelled: bool) -> bool:
+    text = turn.text.strip()
+    if turn.calls or wording.is_labelled(text):
+        return False
+    return bool((_ASSENT if labelled or not turn.loss else _PROMISE).fullmatch(text))
+
+
+def _start_of_task(turns: list[Turn], labelled: bool) -> int:
+    """The user's turn that sets the real task, after any examples in the form of turns."""
+    asked = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+    learned = next((index for index in replies if turns[index].loss), None)
+    if learned is not None and learned != replies[0]:
+        start = max((index for index in asked if index < learned), default=0)
+        # Otherwise the masked turns are the real task's own first steps.
+        if not labelled or _TASK.search(turns[start].text) or _NEW_TASK.search(turns[start].text):
+            return start
+    if not labelled:
+        return 0
+    # A task's wording recurs in later pages, so it marks a start only where those have a label.
+    marked = any(wording.has_observation_label(turns[index].text) for index in asked)
+    for index in reversed(asked):
+        text = turns[index].text
+        sets_task = _TASK.search(text) and (marked or _NEW_TASK.match(text))
+        is_later = replies and replies[0] < index < replies[-1]
+        if is_later and sets_task and not wording.has_observation_label(text):
+            return index
+    return 0
+
+
+def add_steps(draft: Draft, turns: list[Turn], labelled: bool) -> None:
+    """Each reply that acts becomes a step, and sees all that came since the one before."""
+    said: list[str] = []
+    results: list[Turn] = []
+    awaited: list[Any] = []
+    masked, only_thought = set(), False
+    for turn in _merged(turns):
+        if turn.role == "tool" and draft.tools is not None:
+            results.append(turn)
+        elif turn.role != "assistant":
+            text = wording.observation_of(turn.text) if labelled else turn.text
+            if text and not (only_thought and text in ("OK", "OK.")):
+                said.append(text)
+        elif action := _action(turn, labelled, draft.left_out):
+            returned = _in_order(results, awaited, len(draft.steps))
+            if not (turn.loss and turn.weighted):
+                masked.add(len(draft.steps))
+            draft.steps.append(Step("\n".join([*returned, *said]), action, results=returned))
+            said, results, awaited, only_thought = [], [], turn.ids, False
+        else:
+            draft.left_out["turns_without_action"] += 1
+            only_thought = True
+    draft.masked = frozenset(masked)
+    draft.goal = draft.steps[0].observation if draft.steps else ""
+
+
+def _merged(turns: list[Turn]) -> list[Turn]:
+    """Some loggers write a reply's text and each of its calls as messages of their own."""
+    merged: list[Turn] = []
+    for turn in turns:
+        if merged and turn.calls and merged[-1].role == turn.role == "assistant":
+            merged[-1].text += turn.text
+            merged[-1].calls += turn.calls
+            merged[-1].ids += turn.ids
+        else:
+            merged.append(turn)
+    return merged
+
+
+def _action(turn: Turn, labelled: bool, left_out: Counter[str]) -> str:
+    if labelled:
+        return wording.action_of(turn.text, left_out)
+    if not turn.calls:
+        return wording.without_thinking(turn.text, left_out)
+    if turn.text.strip():
+        left_out["thoughts"] += 1
+    try:
+        return format_calls(turn.calls)
+    except TypeError as error:
+        raise BrokenRecord(f"a call's arguments are not JSON ({error})") from None
+
+
+def _in_order(results: list[Turn], awaited: list[Any], reply: int) -> tuple[str, ...]:
+    """One result for each call: by id where the log has distinct ids, and else by position."""
+    if len(results) == 1 < len(awaited) and (listed := _listed(results[0], len(awaited))):
+        return listed
+    if len(results) != len(awaited):
+        raise BrokenRecord(
+            f"the assistant's reply {reply} makes {len(awaited)} tool calls, but {len(results)} "
+            "results follow it"
+        )
+    by_id = {str(result.ids[0]): result.text for result in results}
+    if None in awaited or "None" in by_id or len(by_id) < len(results):
+        return tuple(result.text for result in results)
+    if missing := [name for name in awaited if str(name) not in by_id]:
+        raise BrokenRecord(f"no result answers the tool call {missing[0]!r}")
+    return tuple(by_id[str(name)] for name in awaited)
+
+
+def _listed(result: Turn, count: int) -> tuple[str, ...]:
+    """ShareGPT answers parallel calls with one turn, which holds a JSON list."""
+    try:
+        values = json.loads(result.text)
+    except (ValueError, RecursionError):
+        return ()
+    if result.ids[0] is not None or not isinstance(values, list) or len(values) != count:
+        return ()
+    return tuple(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)

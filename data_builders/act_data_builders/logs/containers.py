@@ -1,0 +1,193 @@
+"""Files, folders, archives and Hub data sets, as a stream of JSON values."""
+
+import codecs
+import gzip
+import io
+import json
+import lzma
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+from act.console import notice
+from act.errors import InputError
+from act_data_builders.logs.draft import BrokenRecord, parse_json
+from act_data_builders.settings import PairSettings
+
+_ARCHIVE = re.compile(r"\.(tar(\.gz|\.xz)?|tgz)$", re.I)
+_LOG = re.compile(r"\.(json|jsonl|ndjson|parquet|txt|log)(\.gz)?$", re.I)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError)
+_BYTES_PER_READ = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A line, a row or a whole file. `value` is a `BrokenRecord` if it could not be decoded."""
+
+    where: str
+    value: Any
+    whole_file: bool = False
+
+
+def read_source(source: str, settings: PairSettings) -> Iterator[Item]:
+    path = Path(source).expanduser()
+    hub = _HUB_NAME.fullmatch(source)
+    if (path / "dataset_dict.json").is_file() or any(path.glob("data-*.arrow")):
+        yield from _data_set(source, path, None)
+    elif path.is_dir():
+        for file in _logs_in(path):
+            yield from _file(file, settings)
+    elif path.exists():
+        yield from _file(path, settings)
+    elif hub and not (_LOG.search(source) or _ARCHIVE.search(source) or path.parent.is_dir()):
+        yield from _data_set(source, hub[1], hub[2])
+    else:
+        raise InputError(
+            f"There is no file or folder {source}. Check the path, or name a Hub data set as "
+            "owner/name."
+        )
+
+
+def _logs_in(folder: Path) -> list[Path]:
+    if (folder / "manifest.json").is_file() and (folder / "episodes.jsonl").is_file():
+        return [folder / "episodes.jsonl"]
+    logs: list[Path] = []
+    others: list[Path] = []
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts):
+            (logs if _LOG.search(path.name) or _ARCHIVE.search(path.name) else others).append(path)
+    if not logs:
+        raise InputError(
+            f"{folder} holds no .json, .jsonl, .parquet, .txt or .log file. Name the log itself."
+        )
+    if others:
+        notice(
+            f"Passed over {len(others):,} files that are not named as logs, such as {others[0]}."
+        )
+    return logs
+
+
+def _file(path: Path, settings: PairSettings) -> Iterator[Item]:
+    try:
+        if not _ARCHIVE.search(path.name):
+            with path.open("rb") as file:
+                yield from _stream(str(path), file, settings)
+            return
+        with tarfile.open(path) as archive:
+            for member in archive:
+                is_log = _LOG.search(member.name) and not Path(member.name).name.startswith(".")
+                if is_log and member.isfile() and (content := archive.extractfile(member)):
+                    yield from _stream(f"{path}:{member.name}", content, settings)
+    except _UNREADABLE as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise InputError(
+            f"Cannot read {path}: {reason}. Check the file, or copy it again."
+        ) from None
+
+
+def _stream(name: str, file: IO[bytes], settings: PairSettings) -> Iterator[Item]:
+    if name.lower().endswith(".gz"):
+        file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix in (".jsonl", ".ndjson"):
+        return _lines(name, file, settings.max_line_bytes)
+    if suffix == ".parquet":
+        return _parquet(name, file)
+    return _whole(name, file, settings)
+
+
+def _lines(name: str, file: IO[bytes], limit: int) -> Iterator[Item]:
+    number = 0
+    while line := file.readline(limit + 1):
+        number += 1
+        where = f"{name}, line {number}"
+        if len(line) > limit:
+            fault = f"the line is longer than {limit:,} bytes (the setting max_line_bytes)"
+            # Reported first, so that the rest of the line is read only if it is to be skipped.
+            yield Item(where, BrokenRecord(fault))
+            while line and not line.endswith(b"\n"):
+                line = file.readline(_BYTES_PER_READ)
+        elif line.removeprefix(codecs.BOM_UTF8).strip():
+            yield Item(where, _decode(line.rstrip())[0])
+
+
+def _decode(content: bytes, is_json: bool = True) -> tuple[Any, int | None]:
+    """The value, or else the fault with its line where that is known."""
+    try:
+        text = content.decode("utf-8-sig")
+        return parse_json(text) if is_json else text, None
+    except UnicodeDecodeError as error:
+        return BrokenRecord("the text is not UTF-8"), content.count(b"\n", 0, error.start) + 1
+    except json.JSONDecodeError as error:
+        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        return BrokenRecord(f"this is not valid JSON ({reason})"), error.lineno
+    except BrokenRecord as error:
+        return error, None
+
+
+def _whole(name: str, file: IO[bytes], settings: PairSettings) -> Iterator[Item]:
+    buffer = io.BytesIO()
+    while block := file.read(_BYTES_PER_READ):
+        buffer.write(block)
+        if buffer.tell() > settings.max_file_bytes:
+            raise InputError(
+                f"{name} is over {settings.max_file_bytes:,} bytes, and would be read whole. Save "
+                "it as JSON Lines (.jsonl), or raise the limit with --set max_file_bytes=N."
+            )
+    content = buffer.getvalue()
+    body = content.removeprefix(codecs.BOM_UTF8).strip()
+    if not body:
+        return
+    is_json = body.startswith((b"{", b"["))
+    # `datasets` and pandas write JSON Lines under the name .json.
+    end = body.find(b"\n") if is_json else -1
+    if end > 0 and not isinstance(_decode(body[:end])[0], BrokenRecord):
+        yield from _lines(name, io.BytesIO(content), settings.max_line_bytes)
+        return
+    value, line = _decode(content, is_json or ".json" in Path(name).suffixes)
+    del buffer, content, body
+    yield Item(f"{name}, line {line}" if line else name, value, whole_file=True)
+
+
+def _parquet(name: str, file: IO[bytes]) -> Iterator[Item]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, start=1):
+            yield Item(f"{name}, row {number}", _without_nulls(row))
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {name} as Parquet: {error} Export it again.") from None
+
+
+def _data_set(source: str, name: str | Path, config: str | None) -> Iterator[Item]:
+    import datasets
+
+    try:
+        if isinstance(name, Path):
+            parts = datasets.load_from_disk(str(name))
+        else:
+            parts = datasets.load_dataset(name, config)
+    # `datasets` passes on the errors of its network, file and Arrow layers, which share no base.
+    except Exception as error:
+        raise InputError(
+            f"{source} is no log file, and cannot be loaded as a data set: {error} Check the name "
+            "(owner/name or owner/name:config), the connection and `hf auth login`."
+        ) from error
+    for split, rows in sorted(parts.items()) if isinstance(parts, dict) else [("data", parts)]:
+        for number, row in enumerate(rows, start=1):
+            yield Item(f"{source}, {split}, row {number}", _without_nulls(row))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, so each tool would gain arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

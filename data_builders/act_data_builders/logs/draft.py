@@ -1,0 +1,92 @@
+"""What a reader makes of one record, and the checks that the readers share."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from act.records import Split, Step
+
+MAX_DEPTH = 100
+_TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep, which is the limit"
+
+
+class BrokenRecord(Exception):
+    """One record cannot be read. The message is a clause, and the caller adds the place."""
+
+
+@dataclass(slots=True)
+class Draft:
+    """An episode that has no id or split yet."""
+
+    format: str
+    steps: list[Step]
+    goal: str = ""
+    system: str = ""
+    tools: str | None = None
+    task: str = ""
+    split: Split | None = None
+    """The split that the log itself names."""
+    outcome: Mapping[str, Any] | None = None
+    """Takes the place of the record's fields as the source of `success` and `score`."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    masked: frozenset[int] = frozenset()
+    """Steps that the log marks as not to be learned."""
+    rejected: tuple[int, str] | None = None
+    """A ready-made pair's step and alternative."""
+    only_talk: bool = False
+    """A chat with neither calls nor labelled actions, which could belong to either kind of log."""
+
+
+def parse_json(text: str) -> Any:
+    """Raises `json.JSONDecodeError` for bad syntax, so that the caller can say where it is."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise BrokenRecord(_TOO_DEEP) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise BrokenRecord("a number has too many digits") from None
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        _check_depth(value)
+    return value
+
+
+def _check_depth(value: Any) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return
+    raise BrokenRecord(_TOO_DEEP)
+
+
+def decoded(value: Any, subject: str) -> Any:
+    """Logs often hold a nested value as its JSON text."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise BrokenRecord(f"{subject} is not valid JSON ({error.msg})") from None
+
+
+def expect(value: Any, kind: type, subject: str) -> Any:
+    if not isinstance(value, kind):
+        wanted = {str: "text", list: "a list", dict: "an object"}[kind]
+        found = "is missing" if value is None else f"is {repr(value)[:40]}"
+        raise BrokenRecord(f"{subject} must be {wanted}, but {found}")
+    return value
+
+
+def first_of(record: Mapping[str, Any], *keys: str) -> Any:
+    """The first of these fields that is not null."""
+    for key in keys:
+        if (value := record.get(key)) is not None:
+            return value
+    return None

@@ -1,0 +1,70 @@
+"""Logs that already list their steps: act's episodes, rollouts and ScienceWorld's gold paths."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from act.pairs import tool_fault
+from act.records import SPLITS, Split, Step, normalise
+from act_data_builders.logs import wording
+from act_data_builders.logs.draft import BrokenRecord, Draft, decoded, expect, first_of
+
+_FOLDS: dict[str, Split] = {"train": "train", "dev": "dev", "test": "id"}
+
+
+def read_steps(record: Mapping[str, Any]) -> Draft:
+    """A record that names one of act's splits is act's own, and is taken as it stands."""
+    own = record.get("split") in SPLITS
+    draft = Draft("act episodes" if own else "lists of steps", [])
+    for number, step in enumerate(expect(record["steps"], list, "'steps'")):
+        step = expect(step, dict, f"step {number}")
+        observation = expect(step.get("observation"), str, f"'observation' of step {number}")
+        action = expect(step.get("action"), str, f"'action' of step {number}")
+        if not own:
+            action = wording.action_of(action, draft.left_out)
+        if not action.strip():
+            draft.left_out["turns_without_action"] += 1
+            continue
+        valid = _texts(first_of(step, "admissible", "valid_actions", "admissible_commands"), number)
+        # A list without the action that was taken is not the complete list.
+        if not own and valid is not None and normalise(action) not in map(normalise, valid):
+            draft.left_out["incomplete_action_lists"] += 1
+            valid = None
+        results = _texts(step.get("results"), number) or ()
+        draft.steps.append(Step(observation, action, valid, results=results))
+    opening = draft.steps[0].observation if draft.steps else ""
+    draft.goal = expect(first_of(record, "goal", "instruction") or opening, str, "'goal'")
+    draft.system = expect(record.get("system") or "", str, "'system'")
+    if own:
+        draft.split, draft.task = record["split"], expect(record.get("task") or "", str, "'task'")
+        draft.goal = expect(record.get("goal", opening), str, "'goal'")
+    if record.get("tools") is not None:
+        decoded(record["tools"], "'tools'")
+        draft.tools = expect(record["tools"], str, "'tools' beside 'steps'")
+    if fault := tool_fault(draft.tools, draft.steps):
+        raise BrokenRecord(fault)
+    return draft
+
+
+def _texts(value: Any, number: int) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    subject = f"the valid actions or results of step {number}"
+    return tuple(expect(text, str, f"each of {subject}") for text in expect(value, list, subject))
+
+
+def read_gold_path(record: Mapping[str, Any]) -> Draft:
+    """Each entry holds the observation that follows its action. The path ends with its task."""
+    goal = expect(record["taskDescription"], str, "'taskDescription'")
+    draft = Draft("ScienceWorld gold paths", [], goal, task=str(record.get("taskName", "")))
+    draft.split = _FOLDS.get(str(record.get("fold")))
+    path = expect(record["path"], list, "'path'")
+    seen = goal
+    for number, entry in enumerate(path, start=1):
+        entry = expect(entry, dict, f"entry {number} of 'path'")
+        draft.steps.append(Step(seen, expect(entry.get("action"), str, f"action {number}")))
+        seen = expect(entry.get("observation"), str, f"observation {number}")
+        draft.outcome = {"score": entry.get("score")}
+        if str(entry.get("isCompleted")).lower() == "true":
+            draft.left_out["steps_after_done"] += len(path) - number
+            break
+    return draft

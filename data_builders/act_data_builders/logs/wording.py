@@ -1,0 +1,118 @@
+"""The conventions of text agents: labelled thoughts and actions, examples and reply formats."""
+
+import re
+from collections import Counter
+
+_FLAGS = re.IGNORECASE | re.MULTILINE
+_ACTION = re.compile(r"^[ \t]*(?:\*\*)?(?:Action|Act)(?: \d+)?:(?:\*\*)?", _FLAGS)
+_INLINE_ACTION = re.compile(r"\b(?:Action|ACTION):")
+_THOUGHT = re.compile(r"\s*(?:\*\*)?(?:(?:Thought|Think)(?: \d+)?:|think\[)", re.I)
+_ANSWER = re.compile(r"^[ \t]*Final Answer:", _FLAGS)
+_OBSERVATION = re.compile(r"^Observation(?: \d+)?:", re.M)
+_EXAMPLES = re.compile(r"\bHere (?:is an|is one|are \w+) examples?\b|^Examples?(?: \d+)?:", _FLAGS)
+_YOUR_TURN = re.compile(
+    r"Now,? it's your turn(?: and here is the task)?[.:]|Here is (?:the|your) task[.:]", re.I
+)
+_PROMPTED = re.compile(r"^> ?\S", re.M)
+_QUOTED_TEMPLATE = re.compile(r'"(?:Thought|Action):[^"]{0,200}"', re.I)
+_TEMPLATE_LINE = re.compile(r"\s*(Thought|Action(?: Input)?|Observation|Final Answer):(.*)", re.I)
+_ABOUT_FORMAT = re.compile(
+    r'"(?:THOUGHT|ACTION)"|(?i:\b(?:following|this) format\W*$|\b(?:reply|respond)\b.{0,80}Action:)'
+)
+_SENTENCE_END = re.compile(r"(?<=[.;])(?= )")
+
+
+def is_labelled(reply: str) -> bool:
+    return bool(_ACTION.search(reply) or _THOUGHT.match(reply) or "</action>" in reply)
+
+
+def without_thinking(reply: str, left_out: Counter[str]) -> str:
+    thought, _, rest = reply.rpartition("</think>")
+    if rest.lstrip().startswith("<think>"):
+        thought, rest = rest, ""
+    if thought.replace("<think>", "").strip():
+        left_out["thoughts"] += 1
+    return rest.strip()
+
+
+def action_of(reply: str, left_out: Counter[str]) -> str:
+    """A reply's action, which is all of it if nothing is labelled, and empty if it only thinks."""
+    reply = without_thinking(reply, left_out)
+    before, opened, tagged = reply.rpartition("</action>")[0].rpartition("<action>")
+    thinks = _THOUGHT.match(reply)
+    if opened:
+        action = tagged.strip()
+    elif label := _ACTION.search(reply) or (thinks and _INLINE_ACTION.search(reply)):
+        before, action = reply[: label.start()], _first_paragraph(reply[label.end() :], left_out)
+    elif thinks:
+        answer = _ANSWER.search(reply)
+        before, action = reply, reply[answer.start() :].strip() if answer else ""
+    else:
+        return reply
+    if _THOUGHT.match(action):
+        before, action = action, ""
+    if before.strip():
+        left_out["thoughts"] += 1
+    return action
+
+
+def _first_paragraph(text: str, left_out: Counter[str]) -> str:
+    """Code, and an `Action Input:`, are part of the action even after a blank line."""
+    text = text.strip()
+    if "```" in text:
+        end = text.rfind("```") + 3 if text.count("```") > 1 else len(text)
+    else:
+        stop = re.search(r"\n[ \t]*\n(?!Action Input:)|\nObservation(?: \d+)?:", text)
+        end = stop.start() if stop else len(text)
+    if text[end:]:
+        left_out["remarks_after_actions"] += 1
+    return text[:end].strip()
+
+
+def has_observation_label(text: str) -> bool:
+    return bool(_OBSERVATION.match(text))
+
+
+def observation_of(text: str) -> str:
+    label = _OBSERVATION.match(text)
+    return (text[label.end() :] if label else text).strip()
+
+
+def split_examples(text: str, left_out: Counter[str]) -> tuple[str, str] | None:
+    """The text before worked examples and the task after them, or None if it has no examples."""
+    start = _EXAMPLES.search(text)
+    if not start:
+        return None
+    ends = list(_YOUR_TURN.finditer(text, start.end()))
+    end = ends[-1].end() if ends else len(text)
+    examples = text[start.end() : end]
+    if not (_ACTION.search(examples) or _PROMPTED.search(examples)):
+        return None
+    left_out["few_shot_passages"] += 1
+    return text[: start.start()].rstrip("-\n "), text[end:].strip()
+
+
+def instructions_of(text: str, left_out: Counter[str]) -> str:
+    """A system prompt without its examples and reply format, which would contradict act's tags."""
+    if parts := split_examples(text, left_out):
+        text = "\n".join(parts)
+    if "action:" not in text.lower():
+        return text.strip()
+    kept: list[str] = []
+    in_template = awaits_placeholder = changed = False
+    for line in _QUOTED_TEMPLATE.sub('"ACTION"', text).split("\n"):
+        label = _TEMPLATE_LINE.match(line)
+        if label and (in_template or label[1].lower() == "thought"):
+            in_template, awaits_placeholder, changed = True, not label[2].strip(), True
+        elif in_template and (awaits_placeholder or not line.strip()):
+            awaits_placeholder = awaits_placeholder and not line.strip()
+        else:
+            sentences = _SENTENCE_END.split(line)
+            others = [sentence for sentence in sentences if not _ABOUT_FORMAT.search(sentence)]
+            in_template = bool(_ABOUT_FORMAT.search(sentences[-1]))
+            changed |= others != sentences
+            if others:
+                kept.append("".join(others))
+    if changed:
+        left_out["reply_formats"] += 1
+    return "\n".join(kept).strip()
