@@ -8,7 +8,7 @@ from functools import cached_property
 
 from act.console import notice
 from act.errors import InputError
-from act.models.chat import ChatEncoder
+from act.models.chat import END_OF_THOUGHT, ChatEncoder
 from act.models.tree import Continuation, Tokens
 from act.prompts import (
     Judge,
@@ -79,6 +79,14 @@ class Prompter:
             )
         return None if truncated else read_reply(reply, state.tools or "[]")
 
+    def reasoned_answer(self, thought: str, action: str) -> Tokens:
+        gap = END_OF_THOUGHT if self.chat.opens_thought else " "
+        return self.chat.reply(thought + gap + tagged(action))
+
+    def read_reasoned(self, reply: str) -> str | None:
+        """Tags inside an unfinished thought are no answer, even if the template opened it."""
+        return parse_action("<think>" + reply if self.chat.opens_thought else reply)
+
     def verdicts(self, state: State, pair: Pair) -> tuple[Continuation, ...]:
         """The expert's action then the alternative as the direct answer, in each of both orders.
 
@@ -109,13 +117,19 @@ class Prompter:
             )
 
     def _require_fit(self, episode: Episode, step: int, question: str, thinking: bool) -> None:
-        bare = self._encode(episode.state(step), question, thinking, dropped=step)
-        self._check(bare, f"The prompt for step {step} of episode {episode.id!r}")
+        state = episode.state(step)
+        try:
+            self._check(self._encode(state, question, thinking, dropped=step))
+            # Some templates refuse some actions, such as parallel calls.
+            for shown in episode.steps[max(step - 1, 0) : step + 1]:
+                self.answer(state, shown.action)
+        except InputError as error:
+            raise InputError(f"At step {step} of episode {episode.id!r}: {error}") from error
 
-    def _check(self, prompt: Tokens, subject: str) -> None:
+    def _check(self, prompt: Tokens) -> None:
         if len(prompt) > self.max_tokens:
             raise InputError(
-                f"{subject} needs {len(prompt)} tokens even without its history, and the limit is "
+                f"A prompt needs {len(prompt)} tokens even without its history, and the limit is "
                 f"{self.max_tokens}. Raise it with --set max_prompt_tokens=N, as far as the "
                 "model's context allows, or shorten the observation."
             )
@@ -155,7 +169,7 @@ class Prompter:
             return self._encode(state, question, thinking, min(blocks * _STEPS_PER_BLOCK, steps))
 
         blocks, prompt = _fewest_dropped(encode, -(-steps // _STEPS_PER_BLOCK), self.max_tokens)
-        self._check(prompt, "A prompt")
+        self._check(prompt)
         self.counts.update(prompts=1, shortened=int(blocks > 0))
         return prompt
 

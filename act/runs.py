@@ -16,6 +16,7 @@ from act.files import append_jsonl, new_folder, read_versioned, write_json
 from act.settings import PromptSettings
 
 FORMAT_VERSION = 1
+PASSED_TO_EVALUATION = (*PromptSettings.model_fields, "judge", "max_reply_tokens")
 _PACKAGES = ("agentic-critical-training", "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
 
@@ -80,10 +81,6 @@ class Run:
     def model(self) -> Path:
         """Appears whole when training ends, so it also marks a finished run."""
         return self.folder / "model"
-
-    @property
-    def prompt_settings(self) -> dict[str, Any]:
-        return {k: v for k, v in self.config.settings.items() if k in PromptSettings.model_fields}
 
     def finished_model(self) -> Path:
         if not self.model.is_dir():

@@ -18,7 +18,7 @@ from act.prompter import Prompter
 from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runs import Run, RunConfig, kind_of, relative
 from act.sampling.local import LocalSampler
-from act.settings import TrainSettings
+from act.settings import PromptSettings, TrainSettings
 from act.training.learner import Learner
 from act.training.loop import run_stage
 from act.training.stage import POLICY
@@ -68,6 +68,8 @@ def train(
         if earlier.model.is_dir():
             notice(f"{out} has already finished.")
             return out
+    if parent is not None and chosen.lora_rank and parent.config.settings.get("lora_rank"):
+        _require_same_adapter(parent, chosen)
 
     source = config.model if parent is None else parent.finished_model()
     chosen, bench = _set_up(source, chosen, pairs)
@@ -106,8 +108,8 @@ def _describe(
 def _inherited(parent: Run | None) -> dict[str, Any]:
     if parent is None:
         return {}
-    lora = {key: value for key, value in parent.config.settings.items() if key.startswith("lora_")}
-    return parent.prompt_settings | lora
+    settings = parent.config.settings.items()
+    return {k: v for k, v in settings if k.startswith("lora_") or k in PromptSettings.model_fields}
 
 
 def _set_up(
@@ -146,6 +148,15 @@ def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
             raise InputError(
                 f"Cannot resume {run.folder}: its {key} was {before[key]!r} and is now "
                 f"{now.get(key)!r}. Restore it, or start a new run."
+            )
+
+
+def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:
+    for key, value in settings.model_dump(mode="json").items():
+        if key.startswith("lora_") and value != parent.config.settings[key]:
+            raise InputError(
+                f"This run continues the adapter of {parent.folder}, whose {key} is "
+                f"{parent.config.settings[key]!r}. Leave {key} unset, or start afresh with --model."
             )
 
 

@@ -21,7 +21,7 @@ from benchmarks.harness import Report, describe, notice, peak_memory
 from benchmarks.workloads import CASES, SHAPES, Setup, shrunk, workload
 
 _DEFAULT_MODEL = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "qwen3-1.7b"}
-_ROWS = {"cpu": (1, 4, 16), "cuda": (16,)}
+_ROWS = {"cpu": (1, 4, 16), "cuda": (32,)}
 
 
 @dataclass
@@ -38,15 +38,15 @@ class Contender:
 def contenders(case: str, device: str, best_rows: int | None) -> list[Contender]:
     """TRL's micro-batch is searched on `groups`, and the cases after it use the best."""
     sizes = _ROWS[device] if case == "groups" or best_rows is None else (best_rows,)
-    if case == "imitation" and device == "cpu":
+    if case == "imitation":
         # Episodes differ in length, and one row at a time needs no padding.
-        sizes = (1,)
+        sizes = (1,) if device == "cpu" else (1, 8)
     found = [Contender("act", {})]
     found += [Contender(f"trl-{rows}-rows", {"rows": rows}, rival=True) for rows in sizes]
     if case == "groups":
         found.append(Contender("trl-leanest", {"rows": 1, "checkpointing": True}))
     if case == "imitation":
-        found.append(Contender("trl-row-a-step", {"rows": sizes[0], "row_a_step": True}))
+        found.append(Contender("trl-row-a-step", {"rows": sizes[-1], "row_a_step": True}))
     return [*found, Contender("act-no-sharing", {"share": False})]
 
 
@@ -61,7 +61,7 @@ def _in_own_process(
         cuda = setup.device.type == "cuda"
         if not cuda:
             side.prepare(setup, shrunk(work), 1, **setting)()
-        run = side.prepare(setup, work, 4 if cuda else 1, **setting)
+        run = side.prepare(setup, work, 1 + cuda * (1 if case == "long" else 3), **setting)
         with peak_memory(setup.device) as peak:
             seconds = run()
     return seconds[cuda:], peak.total_bytes
@@ -123,13 +123,14 @@ def main() -> None:
         entrants = contenders(case, device.type, best_rows)
         fastest = measure(setup, case, entrants, options.rounds, deadline)
         if fastest is not None:
-            fastest.name, best_rows = "trl", fastest.setting["rows"]
+            fastest.name, best_rows = "trl", best_rows or fastest.setting["rows"]
         for one in entrants:
             if one.seconds:
                 report.add(case, one.name, one.seconds, one.peak_bytes, **common, **one.setting)
     report.show(options.json)
-    if not any(row["implementation"] == "act" for row in report.rows):
-        sys.exit("act itself did not run; see the notices above")
+    measured = {row["case"] for row in report.rows if row["implementation"] == "act"}
+    if missing := set(options.case or CASES) - measured:
+        sys.exit(f"act itself did not run {', '.join(sorted(missing))}; see the notices above")
 
 
 if __name__ == "__main__":

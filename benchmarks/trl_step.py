@@ -78,6 +78,8 @@ def trainer(
         "learning_rate": workloads.LEARNING_RATE,
         "bf16": setup.dtype == torch.bfloat16,
         "use_cpu": setup.device.type == "cpu",
+        # The shapes repeat, so the padding that TRL adds on an H100 would only cost it time.
+        "pad_to_multiple_of": None,
         "save_strategy": "no",
         "logging_strategy": "no",
         "report_to": "none",

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 
 from act.models.tree import Continuation, Tokens
 
-CASES = ("groups", "episodes", "long", "imitation")
+CASES = ("groups", "episodes", "imitation", "long")
 SAMPLES_PER_PROMPT = 8
 LORA_RANK, LORA_ALPHA, LEARNING_RATE = 16, 32, 1e-5
 

@@ -11,6 +11,7 @@ from peft import AutoPeftModelForCausalLM
 from act import trainer
 from act.recipes import shipped_recipes
 from act_cli.main import cli
+from act_cli.study import plan_recipe
 from tests import tiny
 
 ROW_KEYS = {"arm", "env", "split", "task", "origin", "metric", "value", "low", "high", "n"}
@@ -74,6 +75,7 @@ def test_runs_are_never_overwritten_and_can_be_moved(toy_pairs, monkeypatch):
     before = Path("runs/critic/metrics.jsonl").read_bytes()
     assert "never overwrites" in act("train --stage critic --out runs/critic", code=2).stderr
     assert Path("runs/critic/metrics.jsonl").read_bytes() == before
+    assert "lora_alpha is 32" in act("train --stage imitation --set lora_alpha=1", code=2).stderr
     shutil.move("runs", "moved/runs")
     monkeypatch.chdir("moved")
     assert "Evaluating runs/critic-2" in act("eval").stderr
@@ -116,6 +118,11 @@ def test_flags_beat_set_which_beats_the_file_however_it_was_saved(toy_pairs):
         ("train --stage imitation --resume", "No unfinished"),
         ("build-pairs --env moon", "Unknown environment 'moon'"),
         ("build-pairs --alternatives clever", "alternatives"),
+        ("train --stage critic --data {pairs} --set lora_targets=*proj", "lora_targets"),
+        ("train --stage critic --data {pairs} --set kl_beta=0.1", "--judge reasoned"),
+        ("train --stage critic --data {pairs} --set epochs=true", "'epochs'"),
+        ("run quickstart --set eval.split=dev", "`splits`"),
+        ("run quickstart --set stages.pairs.stage=critic", "rename"),
         ("run nothing", "quickstart"),
         ("run quickstart --set stages.critic.step=1", "Did you mean 'steps'"),
     ],
@@ -151,6 +158,16 @@ def test_a_recipe_shares_stages_and_ends_on_one_table(tiny_model):
     measured = {(row["arm"], row["split"], row["metric"]) for row in rows}
     assert {("untrained", "id", "judgment_accuracy"), ("both", "ood", "success")} <= measured
     assert config("runs/toy/judge+imitation")["parent"] == "../judge"
+
+
+def test_the_untrained_control_is_asked_as_the_critic_is():
+    Path("r.toml").write_text("""
+        data = { env = "tests.toy_env:Doors" }
+        stages.critic = { show_admissible = false }
+        arms.untrained = { stages = [] }
+    """)
+    settings = plan_recipe("r.toml", Path("out"), {})[1].work.keywords["settings"]
+    assert (settings["judge"], settings["show_admissible"]) == ("reasoned", False)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

@@ -197,9 +197,10 @@ def test_pitfall_15_the_reference_includes_the_starting_adapter():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_pitfall_16_an_adapter_on_the_head_is_refused():
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_pitfall_16_an_adapter_on_the_head_is_refused(target):
     with pytest.raises(InputError, match="lora_targets"):
-        tiny.model(tuning=Tuning(4, targets=["q_proj", "lm_head"]))
+        tiny.model(tuning=Tuning(4, targets=["q_proj", target]), tie_word_embeddings=True)
 
 
 def test_pitfall_16_tied_embeddings_get_both_gradients():
@@ -242,6 +243,12 @@ def test_a_model_that_the_tree_cannot_serve_takes_plain_batches(kind, changes, c
     replies = [reply for example in mixed_examples()[:6] for reply in example.continuations]
     for reply, found in zip(replies, model.score_all(replies, 10_000), strict=True):
         torch.testing.assert_close(found, tiny.own_logprobs(own, reply).float(), atol=1e-4, rtol=0)
+
+
+def test_longrope_is_kept_below_the_length_at_which_its_positions_change():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    assert model.context_tokens == 32
 
 
 def test_an_update_that_is_not_finite_leaves_the_weights_alone():

@@ -77,6 +77,15 @@ def test_a_prompt_is_read_once_and_kept_until_the_weights_change():
     assert_scores_match(tiny.plain(model).module, later, groups, 1)
 
 
+@pytest.mark.parametrize(("kind", "changes"), [MODELS[0], MODELS[-1]])
+def test_checkpointing_leaves_sampling_alone(kind, changes):
+    model = tiny.model(kind, Tuning(0, checkpoint_activations=True), **changes)
+    Learner(model, 100).accumulate([Example((Continuation((3,), (4,)),), Nll())])
+    assert not any(layer.training for layer in model.module.modules())
+    groups = LocalSampler(model).sample(prompts(), Sampling(4))
+    assert_scores_match(tiny.module(kind, **changes), prompts(), groups, 1)
+
+
 def test_the_seed_decides_the_samples():
     sampler = LocalSampler(tiny.model())
     drawn = [sampler.sample([(3, 4)], Sampling(5, seed=seed))[0][0].tokens for seed in (1, 2, 1)]

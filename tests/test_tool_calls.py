@@ -34,7 +34,16 @@ def real_prompter(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "qwen2_5", "qwen3_instruct_2507", "qwen3_coder", "qwen3_5_think", "llama3_1"]
+    "name",
+    [
+        "qwen3",
+        "qwen2_5",
+        "qwen3_instruct_2507",
+        "qwen3_coder",
+        "qwen3_5_think",
+        "qwen3_thinking_2507",
+        "llama3_1",
+    ],
 )
 def test_training_text_is_what_the_users_agent_would_send_and_receive(name):
     made = real_prompter(name)
@@ -60,6 +69,19 @@ def test_qwen3s_own_template_thinks_only_for_the_reasoned_judge():
     made, state = real_prompter("qwen3"), Episode("e", "id", "Go", (Step("a", "b"),)).state(0)
     assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
     assert made.chat.decode(made.judging(state, ("a", "b"), "reasoned")).endswith("assistant\n")
+
+
+def test_a_thought_that_the_template_opened_must_be_closed():
+    made, state = real_prompter("qwen3_thinking_2507"), EPISODE.state(0)
+    assert made.read_reasoned("Maybe <action>x</action>, but wait") is None
+    assert made.read_reasoned(made.chat.decode(made.reasoned_answer("Hm.", "x"))) == "x"
+    assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
+
+
+def test_an_action_that_the_template_refuses_is_found_before_training():
+    parallel = Episode("both", "train", "Rain?", (Step("Rain?", f"{CALL}\n{CALL}"),), tools="[]")
+    with pytest.raises(InputError, match="step 0 of episode 'both'"):
+        real_prompter("llama3_1").require_steps_fit([parallel])
 
 
 def test_a_form_that_cannot_be_read_back_is_refused_not_scored_as_wrong():

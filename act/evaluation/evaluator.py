@@ -27,7 +27,7 @@ from act.methods import method_for
 from act.pairs import PairSet, read_pairs
 from act.prompter import Prompter
 from act.records import Episode
-from act.runs import Run, kind_of
+from act.runs import PASSED_TO_EVALUATION, Run, kind_of
 from act.sampling.local import LocalSampler
 
 FORMAT_VERSION = 1
@@ -55,6 +55,11 @@ def evaluate(
     if data is None:
         raise InputError(f"Evaluating {target} needs a pairs folder. Give one with --data.")
     pairs = read_pairs(Path(data))
+    if run is not None and run.config.data_digest != pairs.digest:
+        notice(
+            f"{target} was trained on other data than {pairs.folder} now holds. act cannot tell "
+            "whether these held-out episodes were among them."
+        )
     chosen = _with_simulator(chosen, pairs)
     episodes = pairs.episodes_in(chosen.split)[: chosen.episodes]
     if not episodes:
@@ -70,7 +75,7 @@ def evaluate(
     )
     outcomes, played = _measure(source, chosen, pairs, episodes)
     arm = arm or ("+".join(run.config.stages) if run else str(target))
-    env = chosen.env or "logs"
+    env = pairs.manifest.get("env_label") or chosen.env or "logs"
     rows = summarise(outcomes, chosen.seed, arm=arm, env=env, split=chosen.split)
     if out is not None:
         folder = unused_name(Path(out, re.sub(r"[^\w.-]+", "_", f"{env}-{chosen.split}")))
@@ -84,8 +89,10 @@ def evaluate(
 def _defaults(run: Run | None) -> dict[str, Any]:
     if run is None:
         return {}
-    judging = {k: v for k, v in run.config.settings.items() if k in ("judge", "max_reply_tokens")}
-    return run.prompt_settings | judging | {"measures": method_for(run.stage).measures}
+    passed = {
+        key: value for key, value in run.config.settings.items() if key in PASSED_TO_EVALUATION
+    }
+    return passed | {"measures": method_for(run.stage).measures}
 
 
 def _with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:

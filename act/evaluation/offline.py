@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol, TypeVar
 
+import torch
+
 from act.agents import Agent
 from act.blind import blind_outcomes
 from act.console import notice, progress
@@ -12,7 +14,7 @@ from act.evaluation.summary import Outcome
 from act.models.language_model import LanguageModel
 from act.pairs import PairSet
 from act.prompter import Prompter
-from act.prompts import both_orders, parse_action
+from act.prompts import both_orders
 from act.records import Episode, Pair, State, normalise
 from act.sampling.protocol import Sampler, Sampling
 
@@ -37,7 +39,8 @@ class DirectJudge:
 
     def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Verdicts]:
         answers = [answer for case in cases for answer in self.prompter.verdicts(*case)]
-        totals = [float(s.sum()) for s in self.model.score_all(answers, self.tokens_per_microbatch)]
+        scores = self.model.score_all(answers, self.tokens_per_microbatch)
+        totals = torch.stack([score.sum() for score in scores]).tolist()
         picks = [
             0.5 if expert == other else float(expert > other)
             for expert, other in zip(totals[0::2], totals[1::2], strict=True)
@@ -58,7 +61,7 @@ class ReasonedJudge:
         picks = []
         for (_, pair, _), (reply,) in zip(asked, groups, strict=True):
             meaning = {normalise(pair.expert): 1.0, normalise(pair.alternative): 0.0}
-            picks.append(meaning.get(normalise(parse_action(reply.text) or "")))
+            picks.append(meaning.get(normalise(self.prompter.read_reasoned(reply.text) or "")))
         return list(zip(picks[0::2], picks[1::2], strict=True))
 
 

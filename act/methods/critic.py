@@ -9,14 +9,21 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from act.console import notice
 from act.methods.method import Method, Stateless, Workbench, plan
 from act.models.tree import Continuation, Tokens
-from act.prompts import Judge, both_orders, parse_action, tagged
+from act.prompts import Judge, both_orders
 from act.records import Pair
 from act.rewards import CORRECT, MALFORMED, action_reward
 from act.sampling.protocol import Sample, Sampling
@@ -27,7 +34,7 @@ from act.training.losses import ExpectedReward, Nll
 from act.training.schedule import Batches
 from act.training.stage import Stage, Update
 
-_WARMUP_THOUGHT = "One of them serves the task better. "
+_WARMUP_THOUGHT = "One of them serves the task better."
 _WARMUP_STEPS = 8
 _WELL_FORMED_ENOUGH = 0.5
 _GROUPS_LOGGED_PER_STEP = 2
@@ -42,9 +49,17 @@ class CriticSettings(TrainSettings):
     kl_beta: NonNegativeFloat = 0.0
     format_steps: NonNegativeInt | None = None
 
+    @model_validator(mode="after")
+    def _direct_samples_nothing(self) -> Self:
+        for name, field in CriticSettings.model_fields.items():
+            sampling = name != "judge" and name not in TrainSettings.model_fields
+            if self.judge == "direct" and sampling and getattr(self, name) != field.default:
+                raise ValueError(f"{name} has no effect on the direct judge. Add --judge reasoned")
+        return self
+
     @property
     def scoring_temperature(self) -> float:
-        return self.temperature if self.judge == "reasoned" else 1.0
+        return self.temperature
 
     def _defaults(self, small: bool) -> dict[str, Any]:
         values = super()._defaults(small)
@@ -78,6 +93,7 @@ class ReasonedCritic:
 
     def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
         self._settings, self._bench = settings, bench
+        self._read = bench.prompter.read_reasoned
         bench.prompter.reserve(settings.max_reply_tokens)
         self._batches, self._grpo_steps = _plan(settings, bench)
         if settings.kl_beta:
@@ -105,13 +121,13 @@ class ReasonedCritic:
             for order in both_orders(pair):
                 prompt = self._prompt(pair, order)
                 for answer in order:
-                    reply = self._bench.prompter.chat.reply(_WARMUP_THOUGHT + tagged(answer))
+                    reply = self._bench.prompter.reasoned_answer(_WARMUP_THOUGHT, answer)
                     examples.append(Example((Continuation(prompt, reply),), Nll(), len(reply)))
         return examples
 
     def _needed_warmup(self) -> int:
         _, groups = self._sample(self._batches.at(0)[:4], step=0)
-        formed = [parse_action(sample.text) is not None for group in groups for sample in group]
+        formed = [self._read(sample.text) is not None for group in groups for sample in group]
         if fmean(formed) >= _WELL_FORMED_ENOUGH:
             return 0
         cut = sum(sample.truncated for group in groups for sample in group)
@@ -170,7 +186,7 @@ class ReasonedCritic:
         valid = self._bench.data.state(pair).admissible
         if valid is None:
             valid = (pair.alternative,) if pair.origin == "admissible" else ()
-        return [action_reward(parse_action(sample.text), pair.expert, valid) for sample in group]
+        return [action_reward(self._read(sample.text), pair.expert, valid) for sample in group]
 
 
 def _build(settings: CriticSettings, bench: Workbench) -> Stage:

@@ -4,6 +4,7 @@ Tensors are (heads, tokens, head size) unless a docstring says otherwise.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -20,6 +22,8 @@ IMPLEMENTATION = "act_tree"
 
 # Small blocks waste the least arithmetic; a GPU needs large ones to hide its launches.
 _QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 2048}
+# cuDNN builds a plan for each new shape, and here nearly every call has one.
+_GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +45,8 @@ class Attention(Protocol):
 def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     """Attention over 4-D tensors, with an additive mask."""
     if layer.softcap is None:
-        return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
+        with sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else nullcontext():
+            return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap
     return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 

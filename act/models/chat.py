@@ -16,6 +16,7 @@ from act.prompts import Message
 _MARK = "\ufdd0"
 _PROBE = "probe-7c1f"
 _ASKING = {"role": "user", "content": "?"}
+END_OF_THOUGHT = "\n</think>\n\n"
 _CACHED_PIECES = 16_384
 
 
@@ -41,6 +42,7 @@ class ChatEncoder:
         declared = {*stop_ids, tokenizer.eos_token_id} - {None}
         self.end_of_turn = self._find_end_of_turn(declared, set(special))
         self.stop_ids = frozenset({*declared, self.end_of_turn[-1]})
+        self.opens_thought = _ends_in_thought(self._render([_ASKING], True, enable_thinking=True))
 
     def prompt(
         self, messages: Sequence[Message], thinking: bool = False, tools: Any = None
@@ -51,11 +53,11 @@ class ChatEncoder:
             system, first, *rest = safe
             safe = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         text = self._render(safe, True, enable_thinking=thinking, tools=self._escape(tools) or None)
-        return self._encode_rendered(text)
+        return self._encode_rendered(text if thinking else _without_thought(text))
 
     def tool_reply(self, message: Message) -> Tokens:
         """An assistant's tool calls as the template writes them, through the end of the turn."""
-        opening = self._render([_ASKING], True, enable_thinking=False)
+        opening = _without_thought(self._render([_ASKING], True, enable_thinking=False))
         whole = self._render([_ASKING, self._escape(message)], enable_thinking=False)
         tokens = self._encode_rendered(whole[common_prefix(opening, whole) :])
         end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
@@ -122,3 +124,12 @@ class ChatEncoder:
         if self.tokenizer.eos_token_id is None:
             raise InputError("The model has no token that ends a turn. Use a chat model.")
         return (self.tokenizer.eos_token_id,)
+
+
+def _ends_in_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
+
+
+def _without_thought(prompt: str) -> str:
+    """Closes the thought of a template that cannot turn thinking off."""
+    return prompt + END_OF_THOUGHT if _ends_in_thought(prompt) else prompt

@@ -27,18 +27,15 @@ class TokenHead:
         return cls(model.get_output_embeddings(), scale, softcap, dtype)
 
     def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores:
-        hidden, weight, bias = self._operands(hidden)
+        hidden, weight = hidden.to(self.dtype), self.linear.weight.to(self.dtype)
+        bias = None if self.linear.bias is None else self.linear.bias.to(self.dtype)
         return linear_logprobs(
             hidden, weight, targets, bias, temperature / self.scale, self.softcap
         )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits, for the few rows of a decoding step."""
-        logits = torch.nn.functional.linear(*self._operands(hidden)).float()
+        """Float32 logits, for the few rows of a decoding step. Call it under autocast."""
+        logits: Tensor = self.linear(hidden).float()
         if self.softcap is not None:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits if self.scale == 1 else logits * self.scale
-
-    def _operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        bias = None if self.linear.bias is None else self.linear.bias.to(self.dtype)
-        return hidden.to(self.dtype), self.linear.weight.to(self.dtype), bias

@@ -46,11 +46,12 @@ class LanguageModel:
         self.device: torch.device = self.causal_lm.device
         self.config = self.causal_lm.config.get_text_config()
         self.head = TokenHead.of(self.causal_lm, dtype)
-        self.context_tokens: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.context_tokens: int | None = _context_tokens(self.config)
         self.forward_arguments = set(inspect.signature(self.causal_lm.forward).parameters)
         self.uses_tree = False
         self.share = True
         self.version = 0
+        self.checkpointed: list[torch.nn.Module] = []
         streamline(module)
 
     def trainable(self) -> list[torch.nn.Parameter]:
@@ -87,7 +88,14 @@ class LanguageModel:
         lengths = [len(continuation.tokens) for continuation in continuations]
         targets = np.concatenate([continuation.tokens for continuation in continuations])
         method = self._score_tree if self.uses_tree else self._score_rows
-        scores, entropy, computed = method(continuations, targets, temperature)
+        # A layer checkpoints only in training mode, in which it would ignore a sampler's cache.
+        for layer in self.checkpointed:
+            layer.training = torch.is_grad_enabled()
+        try:
+            scores, entropy, computed = method(continuations, targets, temperature)
+        finally:
+            for layer in self.checkpointed:
+                layer.training = False
         return Scored(scores.split(lengths), entropy, computed)
 
     @torch.no_grad()
@@ -141,3 +149,12 @@ class LanguageModel:
         chosen = logits[self.tensor(rows), self.tensor(columns)]
         scores = logprobs(chosen, self.tensor(targets), temperature)
         return scores.logprobs, scores.entropy, tokens.numel()
+
+
+def _context_tokens(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, Phi's positions change for the whole batch: a score would depend on its
+        # neighbours.
+        return int(rope["original_max_position_embeddings"])
+    return getattr(config, "max_position_embeddings", None)

@@ -1,5 +1,6 @@
 """Loads a model or an adapter for the hardware at hand, and prepares it for training."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
@@ -91,19 +93,17 @@ def prepare_model(
     module: Any, tokenizer: Any, dtype: torch.dtype, tuning: Tuning | None = None
 ) -> LanguageModel:
     """Wraps a model that is already on its device."""
+    if tuning is not None and tuning.rank:
+        if isinstance(module, PeftModel):
+            notice("The model's adapter goes on training, with its own rank, alpha and targets.")
+        else:
+            module = _add_adapter(module, tuning)
+    _require_plain_head(module)
     if tuning is None or tuning.rank == 0:
+        # Merging into bfloat16 weights would round most of the adapter away.
         if isinstance(module, PeftModel) and (tuning is not None or dtype == torch.float32):
             module = module.merge_and_unload()
         module.requires_grad_(tuning is not None)
-    elif not isinstance(module, PeftModel):
-        module = _add_adapter(module, tuning)
-    elif (rank := module.active_peft_config.r) != tuning.rank:
-        notice(f"The adapter goes on training at its own rank, {rank}, not at {tuning.rank}.")
-    if type(module.get_output_embeddings()) is not torch.nn.Linear:
-        raise InputError(
-            "An adapter on the output head would never train, since the kernel reads the head's "
-            "own weight. Leave the head out of lora_targets, or train it with lora_rank=0."
-        )
     # Dropout stays off, so that the learner sees the distribution that was sampled.
     module.eval()
     stops = module.generation_config.eos_token_id
@@ -115,11 +115,21 @@ def prepare_model(
         # transformers is renaming this method.
         enable = getattr(model.causal_lm, "activation_checkpointing_enable", None)
         (enable or model.causal_lm.gradient_checkpointing_enable)({"use_reentrant": False})
-        for layer in module.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                # A layer checkpoints only in training mode; its children keep dropout off.
-                layer.training = True
+        model.checkpointed = [
+            m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)
+        ]
     return model
+
+
+def _require_plain_head(module: Any) -> None:
+    """The kernel reads the head's own weight, and merging into tied embeddings would change it."""
+    head, embeddings = module.get_output_embeddings(), module.get_input_embeddings()
+    tied = isinstance(embeddings, BaseTunerLayer) and embeddings.weight is head.weight
+    if tied or type(head) is not torch.nn.Linear:
+        raise InputError(
+            "act cannot use an adapter on the output head, or on embeddings tied to it. Leave them "
+            "out of lora_targets, or train them with lora_rank=0."
+        )
 
 
 def _add_adapter(module: Any, tuning: Tuning) -> Any:
@@ -129,7 +139,7 @@ def _add_adapter(module: Any, tuning: Tuning) -> Any:
     )
     try:
         return get_peft_model(module, config)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise InputError(
             f"Cannot adapt {targets!r}: {_first_line(error)}. Correct lora_targets."
         ) from error

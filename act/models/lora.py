@@ -14,7 +14,7 @@ class _OneMatmul(LoraVariant):
     @staticmethod
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         down, up = module.lora_A[active_adapter].weight, module.lora_B[active_adapter].weight
-        narrow = x.flatten(0, -2) @ down.T
+        narrow = torch.nn.functional.linear(x.flatten(0, -2), down)
         alpha = module.scaling[active_adapter]
         return torch.addmm(result.flatten(0, -2), narrow, up.T, alpha=alpha).view_as(result)
 

@@ -40,7 +40,11 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _arms_name_stages(self) -> Self:
+        if taken := {"pairs", "eval"} & self.stages.keys():
+            raise ValueError(f"the folder {min(taken)!r} is act's own, so rename that stage")
         for name, arm in self.arms.items():
+            if "split" in self.eval | arm.eval:
+                raise ValueError("set `splits` at the top of the recipe, not `split` under eval")
             for stage in arm.stages:
                 if stage not in self.stages:
                     raise ValueError(f"the arm {name!r} needs a table [stages.{stage}]")

@@ -15,6 +15,7 @@ from act.evaluation.settings import EvalSettings
 from act.files import require_unused, write_json
 from act.methods import method_for
 from act.recipes import Recipe, load_recipe
+from act.runs import PASSED_TO_EVALUATION
 from act_data_builders import PairSettings, build_pairs
 
 FORMAT_VERSION = 1
@@ -81,8 +82,19 @@ def _evaluations(recipe: Recipe, label: str, out: Path) -> Iterator[Job]:
     arm = recipe.arms[label]
     target = out / "+".join(arm.stages) if arm.stages else recipe.model
     where = None if arm.stages else out / "eval"
+    defaults = {"seed": recipe.seed} | ({} if arm.stages else _as_trained(recipe))
     for split in recipe.splits:
-        settings = merge({"seed": recipe.seed}, recipe.eval, arm.eval, {"split": split})
+        settings = merge(defaults, recipe.eval, arm.eval, {"split": split})
         validate(EvalSettings, settings, f"the evaluation of {label!r}")
         work = partial(act.evaluate, target, out / _PAIRS, settings=settings, out=where, arm=label)
         yield Job(f"Evaluate {label} on {split}", work)
+
+
+def _as_trained(recipe: Recipe) -> dict[str, Any]:
+    """The untrained control is prompted and asked as the recipe's first stages are."""
+    layers = []
+    for name, table in recipe.stages.items():
+        fields = method_for(table.get("stage", name)).settings.model_fields
+        layers.append({"judge": fields["judge"].default} if "judge" in fields else {})
+        layers[-1] |= {key: table[key] for key in PASSED_TO_EVALUATION if key in table}
+    return merge(*reversed(layers))
