@@ -57,6 +57,7 @@ class TrainSettings(ModelSettings):
     lora_rank: NonNegativeInt = 16
     lora_alpha: PositiveFloat = 32
     lora_targets: tuple[str, ...] | str = "all-linear"
+    lora_depth: float = Field(1.0, gt=0, le=1)
     checkpoint_activations: bool = False
     checkpoint_every: NonNegativeInt = 50
 

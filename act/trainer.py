@@ -119,6 +119,7 @@ def _set_up(
         settings.lora_rank,
         settings.lora_alpha,
         settings.lora_targets,
+        settings.lora_depth,
         settings.checkpoint_activations,
     )
     with torch.random.fork_rng(devices=[]):

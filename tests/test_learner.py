@@ -129,6 +129,12 @@ def test_memory_follows_the_microbatch_budget_not_the_episode_length():
     assert held[1] <= 1.2 * held[0] and held[1] <= 1.2 * saved_bytes(model, one_full, 500)
 
 
+def test_a_shallow_adapter_leaves_the_lower_layers_alone():
+    model = tiny.model(tuning=Tuning(4, depth=0.25), num_hidden_layers=12)
+    names = [name for name, weight in model.module.named_parameters() if weight.requires_grad]
+    assert {name.split(".layers.")[1].split(".")[0] for name in names} == {"9", "10", "11"}
+
+
 def test_each_shared_token_is_computed_once():
     draw = random.Random(0)
     prompts = [(i, *tokens(draw, 399)) for i in (3, 4)]

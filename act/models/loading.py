@@ -23,11 +23,12 @@ from act.models.probe import enable_tree
 
 @dataclass(frozen=True)
 class Tuning:
-    """What trains: a LoRA adapter, or with `rank` 0 every weight."""
+    """What trains: a LoRA adapter on the top `depth` of the layers, or with `rank` 0 all."""
 
     rank: int = 16
     alpha: float = 32
     targets: Sequence[str] | str = "all-linear"
+    depth: float = 1.0
     checkpoint_activations: bool = False
 
 
@@ -134,8 +135,14 @@ def _require_plain_head(module: Any) -> None:
 
 def _add_adapter(module: Any, tuning: Tuning) -> Any:
     targets = tuning.targets if isinstance(tuning.targets, str) else list(tuning.targets)
+    layers = module.config.get_text_config().num_hidden_layers
+    lower = "|".join(map(str, range(layers - max(round(layers * tuning.depth), 1))))
     config = LoraConfig(
-        r=tuning.rank, lora_alpha=tuning.alpha, target_modules=targets, task_type="CAUSAL_LM"
+        r=tuning.rank,
+        lora_alpha=tuning.alpha,
+        target_modules=targets,
+        exclude_modules=rf".*\.(layers|h|blocks)\.({lower})\..*" if lower else None,
+        task_type="CAUSAL_LM",
     )
     try:
         return get_peft_model(module, config)

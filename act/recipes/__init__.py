@@ -66,9 +66,9 @@ def load_recipe(name: str | Path, overrides: dict[str, Any] | None = None) -> Re
 
 
 def default_stage_settings(stage: str, data: "PairSet") -> dict[str, Any]:
-    """The quickstart's settings for a stage. Its limit on steps holds for its own data alone."""
+    """The quickstart's settings for a stage. On other data than its own, only the judge."""
     quickstart = load_recipe("quickstart")
     settings = dict(quickstart.stages.get(stage, {}))
     built = data.manifest.get("settings", {})
     own = merge(built, quickstart.data) == built
-    return settings if own else {key: value for key, value in settings.items() if key != "steps"}
+    return settings if own else {key: value for key, value in settings.items() if key == "judge"}
