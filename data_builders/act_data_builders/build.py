@@ -20,6 +20,8 @@ from act_data_builders.hints import Phrasebook
 from act_data_builders.logs import Logs, read_logs
 from act_data_builders.settings import PairSettings
 
+_LEADING_CHARS = 1_000_000
+
 
 def build_pairs(out: Path, settings: PairSettings) -> PairSet:
     """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`."""
@@ -99,7 +101,29 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
         "too_long": logs.too_long,
     }
     _report_logs(logs, manifest, settings)
-    return write_pairs(out, episodes, pairs, manifest)
+    return write_pairs(out, _typed_first(episodes), pairs, manifest)
+
+
+def _typed_first(episodes: Sequence[Episode]) -> list[Episode]:
+    """Brings forward the first episode to fill each optional field, if it lies deep in the file.
+
+    `datasets` infers types from a file's first megabytes, and refuses a field that is empty there
+    and filled later.
+    """
+    first: dict[str, tuple[int, str]] = {}
+    offset = 0
+    for episode in episodes:
+        filled = {
+            "tools": episode.tools is not None,
+            "results": any(step.results for step in episode.steps),
+            "admissible": any(step.admissible for step in episode.steps),
+        }
+        for name in filter(filled.get, filled):
+            first.setdefault(name, (offset, episode.id))
+        if offset < _LEADING_CHARS:
+            offset += len(repr(episode))
+    late = {name for at, name in first.values() if at >= _LEADING_CHARS}
+    return sorted(episodes, key=lambda episode: episode.id not in late)
 
 
 def _manifest(

@@ -24,8 +24,9 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
         ("a.json.gz", "\ufeff" + json.dumps(RECORDS, indent=1)),
         ("a.json", json.dumps({"version": 1, "episodes": RECORDS})),
         ("a.log", "\n".join(LINES)),
+        ("a.jsonl", json.dumps(RECORDS, indent=1)),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_log_reads_the_same_however_it_is_saved(tmp_path, name, text):
     (tmp_path / name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(text.encode()))
@@ -123,6 +124,17 @@ def test_a_damaged_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(gzip.compress(LINES[0].encode())[:-20])
     with pytest.raises(InputError, match=f"Cannot read .*{name}"):
         read(tmp_path / name)
+
+
+def test_a_broken_first_line_of_a_json_file_costs_one_record(tmp_path):
+    (tmp_path / "a.json").write_text("\n".join([LINES[0][:-9], *LINES[1:]]))
+    assert len(read(tmp_path / "a.json", skip_broken=True).episodes) == 5
+
+
+def test_tool_calls_late_in_a_large_log_still_load_with_datasets(tmp_path):
+    talk = [chat(f"{n}" + "x" * 7000, f"Action: go {n}") for n in range(900)]
+    path = str(build(tmp_path, [*talk, openai(1)]).folder / "episodes.jsonl")
+    assert len(datasets.Dataset.from_json(path, cache_dir=str(tmp_path / "cache"))) == 901
 
 
 def test_half_an_emoji_is_replaced_and_counted(tmp_path):

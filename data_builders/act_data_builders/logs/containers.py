@@ -21,6 +21,7 @@ from act_data_builders.settings import PairSettings
 _ARCHIVE = re.compile(r"\.(tar(\.gz|\.xz)?|tgz)$", re.I)
 _LOG = re.compile(r"\.(json|jsonl|ndjson|parquet|txt|log)(\.gz)?$", re.I)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\r?\n\s")
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError)
 _BYTES_PER_READ = 1 << 20
 
@@ -94,7 +95,8 @@ def _stream(name: str, file: IO[bytes], settings: PairSettings) -> Iterator[Item
     if name.lower().endswith(".gz"):
         file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
     suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if suffix in (".jsonl", ".ndjson"):
+    # An indented array is not JSON Lines, whatever the file is called.
+    if suffix in (".jsonl", ".ndjson") and not _ARRAY.match(cast(Any, file).peek(64)):
         return _lines(name, file, settings.max_line_bytes)
     if suffix == ".parquet":
         return _parquet(name, file)
@@ -145,13 +147,21 @@ def _whole(name: str, file: IO[bytes], settings: PairSettings) -> Iterator[Item]
         return
     is_json = body.startswith((b"{", b"["))
     # `datasets` and pandas write JSON Lines under the name .json.
-    end = body.find(b"\n") if is_json else -1
-    if end > 0 and not isinstance(_decode(body[:end])[0], BrokenRecord):
+    if is_json and _has_whole_lines(body):
         yield from _lines(name, io.BytesIO(content), settings.max_line_bytes)
         return
     value, line = _decode(content, is_json or ".json" in Path(name).suffixes)
     del buffer, content, body
     yield Item(f"{name}, line {line}" if line else name, value, whole_file=True)
+
+
+def _has_whole_lines(body: bytes) -> bool:
+    """Both ends are tried, because either line may be the broken one."""
+    if b"\n" not in body:
+        return False
+    first, last = body[: body.find(b"\n")], body[body.rfind(b"\n") + 1 :]
+    lines = (first, last) if last.startswith(b"{") and first.startswith(b"{") else (first,)
+    return any(not isinstance(_decode(line)[0], BrokenRecord) for line in lines)
 
 
 def _parquet(name: str, file: IO[bytes]) -> Iterator[Item]:

@@ -9,6 +9,7 @@ from typing import Any
 from act.records import Split, Step
 
 MAX_DEPTH = 100
+_KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep, which is the limit"
 
 
@@ -78,9 +79,8 @@ def decoded(value: Any, subject: str) -> Any:
 
 def expect(value: Any, kind: type, subject: str) -> Any:
     if not isinstance(value, kind):
-        wanted = {str: "text", list: "a list", dict: "an object"}[kind]
         found = "is missing" if value is None else f"is {repr(value)[:40]}"
-        raise BrokenRecord(f"{subject} must be {wanted}, but {found}")
+        raise BrokenRecord(f"{subject} must be {_KINDS[kind]}, but {found}")
     return value
 
 
