@@ -57,7 +57,7 @@ def messages(
     if not native:
         tools = f"Call a tool as name({{...}}). Tools: {state.tools}" if state.tools else ""
         system = "\n".join(filter(None, (system, tools, _INSTRUCTION)))
-    chat = [{"role": "system", "content": system}] if system else []
+    chat: list[Message] = [{"role": "system", "content": system}] if system else []
     first, *later = *state.history[dropped:], Step(state.observation, "", results=state.results)
     goal = "" if state.goal == first.observation else state.goal
     gap = f"({dropped} earlier steps are not shown.)" if dropped else ""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 Call = tuple[str, dict[str, Any]]
@@ -35,6 +36,7 @@ def parse_calls(action: str) -> list[Call] | None:
     return calls if calls and at == len(action) else None
 
 
+@lru_cache(4096)
 def canonical_calls(action: str) -> str | None:
     """One text for calls that differ only in spacing, order or the spelling of whole numbers."""
     calls = parse_calls(action)

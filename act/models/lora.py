@@ -19,7 +19,7 @@ class _OneMatmul(LoraVariant):
         return torch.addmm(result.flatten(0, -2), narrow, up.T, alpha=alpha).view_as(result)
 
 
-def streamline(module: torch.nn.Module) -> None:
+def streamline(module: Any) -> None:
     """For a model that runs under `LanguageModel.precision`, without dropout, and is not merged."""
     for layer in module.modules():
         if isinstance(layer, BaseTunerLayer):

@@ -55,7 +55,8 @@ def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> lis
     """Validates every setting, and lists the work in order. Arms share their common stages."""
     recipe = load_recipe(name, dict(settings))
     data = validate(PairSettings, {"seed": recipe.seed} | recipe.data, "the recipe's [data]")
-    jobs = [Job(f"Build pairs from {data.env}", partial(build_pairs, out / _PAIRS, data))]
+    origin = ", ".join(map(str, data.sources)) or data.env
+    jobs = [Job(f"Build pairs from {origin}", partial(build_pairs, out / _PAIRS, data))]
     trained = set()
     for label, arm in recipe.arms.items():
         for length in range(1, len(arm.stages) + 1):

@@ -23,8 +23,9 @@ from act_data_builders.settings import PairSettings
 _LEADING_CHARS = 1_000_000
 
 
-def build_pairs(out: Path, settings: PairSettings) -> PairSet:
+def build_pairs(out: str | Path, settings: PairSettings) -> PairSet:
     """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`."""
+    out = Path(out)
     require_unused(out)
     data = _from_logs(out, settings) if settings.sources else _from_simulator(out, settings)
     _report(data, settings)
@@ -137,6 +138,7 @@ def _manifest(
     resolved = dict(options) if isinstance(options, Mapping) else settings.env_options
     return {
         "settings": settings.model_copy(update={"env_options": resolved}).model_dump(mode="json"),
+        "env_label": getattr(env, "label", settings.env),
         "kept": _count(episodes, pairs),
         "dropped": {unit: dict(sorted(counts.items())) for unit, counts in dropped.items()},
     }
