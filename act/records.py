@@ -15,12 +15,14 @@ class Step:
 
     `admissible` is the complete list of valid actions, or None where that is not known. After
     tool calls, `results` has one text a call, and `observation` begins with them, one a line.
+    A `masked` action is only history: it is not paired, imitated or predicted.
     """
 
     observation: str
     action: str
     admissible: tuple[str, ...] | None = None
     results: tuple[str, ...] = ()
+    masked: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,10 @@ class Episode:
     success: bool = True
     end_reason: str = "done"
     tools: str | None = None
+
+    def targets(self) -> list[int]:
+        """The steps to learn from."""
+        return [index for index, step in enumerate(self.steps) if not step.masked]
 
     def state(self, step: int) -> State:
         """The state in which `steps[step]` was taken."""

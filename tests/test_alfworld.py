@@ -14,6 +14,7 @@ from act.envs.alfworld import AlfWorld, catalogue, translate_episode
 from act.envs.alfworld.grammar import describe
 from act.errors import InputError, SimulatorError
 from act.records import SPLITS, Episode, Step
+from act_data_builders import PairSettings, build_pairs
 from tests.test_alfworld_experts import replay, unpack
 
 GAME = "valid_unseen/pick_two_obj_and_place-Pillow-None-Sofa-219/"
@@ -177,3 +178,12 @@ def test_an_episode_translates_both_ways():
     assert new.steps[2].observation == "You move the cd 1 to the desk 1."
     assert new.system == describe("move")
     assert translate_episode(new, "put").steps[1:] == (Step("A desk.", steps[1].action), steps[2])
+
+
+def test_logs_in_the_old_grammar_are_translated_for_the_simulator(roots, tmp_path, monkeypatch):
+    monkeypatch.setenv("ALFWORLD_DATA", str(roots["move"]))
+    log = tmp_path / "log.jsonl"
+    steps = [{"observation": f"Room {n}", "action": f"put cup {n} in/on desk {n}"} for n in (1, 2)]
+    log.write_text("".join(json.dumps({"steps": [step]}) + "\n" for step in steps))
+    data = build_pairs(tmp_path / "pairs", PairSettings(env="alfworld", sources=[str(log)]))
+    assert {pair.expert for pair in data.pairs} == {"move cup 1 to desk 1", "move cup 2 to desk 2"}

@@ -1,4 +1,4 @@
-"""Ten times the episodes cost at most twelve times as long. Run with -m slow -s on an idle machine."""
+"""Ten times the episodes take at most twelve times as long. Run it on an idle machine."""
 
 import time
 

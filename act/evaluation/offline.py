@@ -86,7 +86,7 @@ def judgment_outcomes(judge: PairJudge, data: PairSet, pairs: Sequence[Pair]) ->
 
 
 def action_outcomes(agent: Agent, episodes: Sequence[Episode]) -> Iterator[Outcome]:
-    steps = [(episode, step) for episode in episodes for step in range(len(episode.steps))]
+    steps = [(episode, step) for episode in episodes for step in episode.targets()]
     unanswered = 0
     for batch in _in_batches(steps, "Predicting actions"):
         actions = agent.act([episode.state(step) for episode, step in batch])

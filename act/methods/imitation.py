@@ -14,7 +14,7 @@ class Imitation(Stateless):
         self._prompter = bench.prompter
         episodes = bench.data.episodes_in("train")
         self._prompter.require_steps_fit(episodes)
-        steps = ([(episode, i) for i in range(len(episode.steps))] for episode in episodes)
+        steps = ([(episode, i) for i in episode.targets()] for episode in episodes)
         self._batches, self.steps = plan(steps, settings, bench, "episodes")
 
     def updates(self, step: int) -> Iterator[Update]:

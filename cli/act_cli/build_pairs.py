@@ -9,7 +9,9 @@ from act_cli.options import PATH, gather, setting_options
 
 
 @click.command("build-pairs")
-@click.option("--env", metavar="ENV", help="scienceworld, or package.module:Class.")
+@click.option(
+    "--env", metavar="ENV", help="scienceworld, alfworld, webshop or package.module:Class."
+)
 @click.option(
     "--from",
     "sources",

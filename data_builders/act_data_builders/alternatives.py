@@ -29,13 +29,12 @@ def make_pairs(
     agent: Proposer | None = None,
     phrasebook: Phrasebook | None = None,
     listed: Mapping[str, Sequence[Sequence[str]]] | None = None,
-    masked: Mapping[str, frozenset[int]] | None = None,
     fallbacks: Counter[str] | None = None,
 ) -> tuple[list[Pair], dict[str, Counter[str]]]:
     """The pairs, and counts of the states and alternatives dropped, as `kind/reason`.
 
     `listed` has valid actions by episode and step, and takes the place of `Step.admissible`.
-    `masked` has each episode's steps that get no pair, and `fallbacks` is as in `match`.
+    `fallbacks` is as in `match`.
     """
     canonical = phrasebook.canonical if phrasebook else normalise
     everywhere = [(episode, index) for episode in episodes for index in range(len(episode.steps))]
@@ -46,7 +45,7 @@ def make_pairs(
         if phrasebook and phrasebook.is_clarification(episode.steps[index].observation)
     )
     states = Counter({"ambiguity_prompt": len(skip)})
-    skip |= {(episode.id, i) for episode in episodes for i in (masked or {}).get(episode.id, ())}
+    skip |= {(episode.id, index) for episode, index in everywhere if episode.steps[index].masked}
     states["masked"] = len(skip) - states["ambiguity_prompt"]
     places = [(episode, index) for episode, index in everywhere if (episode.id, index) not in skip]
     count = settings.alternatives_per_state

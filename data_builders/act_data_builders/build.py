@@ -16,7 +16,7 @@ from act.pairs import PairSet, write_pairs
 from act.records import SPLITS, Episode, Pair
 from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
 from act_data_builders.experts import collect_experts
-from act_data_builders.hints import Phrasebook
+from act_data_builders.hints import Phrasebook, Translator
 from act_data_builders.logs import Logs, read_logs
 from act_data_builders.settings import PairSettings
 
@@ -68,6 +68,8 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
             system = env.system
     logs = read_logs(settings)
     episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]
+    if isinstance(env, Translator):
+        episodes = _translated(episodes, env)
     unpaired = [episode for episode in episodes if episode.id not in logs.rejected]
     listed = any(step.admissible for episode in unpaired for step in episode.steps)
     if unpaired and "admissible" in settings.alternatives and not listed:
@@ -78,9 +80,7 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
     pairs: list[Pair] = []
     dropped: dict[str, Counter[str]] = {"states": Counter(), "alternatives": Counter()}
     if unpaired:
-        pairs, dropped = make_pairs(
-            unpaired, settings, agent, phrasebook, None, logs.masked, fallbacks
-        )
+        pairs, dropped = make_pairs(unpaired, settings, agent, phrasebook, None, fallbacks)
     elif settings.model or settings.alternatives != ["matched"]:
         notice("These pairs are ready-made, so --model and --alternatives are not used.")
     given, unusable = given_pairs((e for e in episodes if e.id in logs.rejected), logs.rejected)
@@ -103,6 +103,13 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
     }
     _report_logs(logs, manifest, settings)
     return write_pairs(out, _typed_first(episodes), pairs, manifest)
+
+
+def _translated(episodes: list[Episode], env: Translator) -> list[Episode]:
+    translated = list(map(env.translate, episodes))
+    if changed := sum(new != old for new, old in zip(translated, episodes, strict=True)):
+        notice(f"Translated {changed:,} episodes into the simulator's wording.")
+    return translated
 
 
 def _typed_first(episodes: Sequence[Episode]) -> list[Episode]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from act.envs import Observation
+from act.records import Episode
 
 
 @runtime_checkable
@@ -34,3 +35,10 @@ class Phrasebook(Protocol):
 
     def is_clarification(self, observation: str) -> bool:
         """Whether the text only asks what the last action meant."""
+
+
+@runtime_checkable
+class Translator(Protocol):
+    """Rewords a logged episode as this environment would have shown it."""
+
+    def translate(self, episode: Episode) -> Episode: ...

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from act.errors import InputError
+from act.pairs import read_pairs
 from act.records import Step
 from act.tool_calls import parse_calls
 from tests.logs.samples import SYSTEM, actions, anthropic, build, call, chat, openai, read, write
@@ -83,6 +84,7 @@ def test_masked_turns_are_examples_at_the_start_and_unpaired_later(tmp_path):
     data = build(tmp_path, records)
     assert [(p.expert, p.alternative) for p in data.pairs] == [("go 1", "go 2"), ("go 2", "go 1")]
     assert data.manifest["dropped"]["states"] == {"masked": 2}
+    assert [e.targets() for e in read_pairs(data.folder).episodes.values()] == [[0], [0]]
 
 
 def test_transcripts_in_both_styles(tmp_path):

@@ -8,11 +8,17 @@ from pydantic import Field, field_validator
 
 from act.config import Settings, validate
 from act.envs.alfworld import catalogue
-from act.envs.alfworld.grammar import NOTHING_HAPPENS, Grammar, describe, translate_action
+from act.envs.alfworld.grammar import (
+    NOTHING_HAPPENS,
+    Grammar,
+    describe,
+    translate_action,
+    translate_episode,
+)
 from act.envs.alfworld.process import Worker
 from act.envs.protocol import Observation, Task
 from act.errors import InputError, SimulatorError
-from act.records import Split
+from act.records import Episode, Split
 
 
 class AlfWorldOptions(Settings):
@@ -60,6 +66,9 @@ class AlfWorld:
             raise SimulatorError("ALFWorld has no episode in progress. Call reset first.")
         seen: Observation = self._call("step", action)
         return seen
+
+    def translate(self, episode: Episode) -> Episode:
+        return translate_episode(episode, self._settings.grammar)
 
     def close(self) -> None:
         self.worker.close()

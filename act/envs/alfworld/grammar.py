@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from act.records import Episode, Step
+from act.records import Episode
 
 Grammar = Literal["move", "put"]
 
@@ -52,7 +52,8 @@ def translate_episode(episode: Episode, grammar: Grammar) -> Episode:
     for step in episode.steps:
         valid = None if step.admissible is None else translate_actions(step.admissible, grammar)
         text = translate_reply(step.observation, before, grammar)
-        steps.append(Step(text, translate_action(step.action, grammar), valid))
+        action = translate_action(step.action, grammar)
+        steps.append(replace(step, observation=text, action=action, admissible=valid))
         before = step.action
     is_ours = episode.system in map(describe, PREPOSITION)
     return replace(

@@ -103,7 +103,7 @@ def add_steps(draft: Draft, turns: list[Turn], labelled: bool) -> None:
     said: list[str] = []
     results: list[Turn] = []
     awaited: list[Any] = []
-    masked, only_thought = set(), False
+    only_thought = False
     for turn in _merged(turns):
         if turn.role == "tool" and draft.tools is not None:
             results.append(turn)
@@ -113,14 +113,12 @@ def add_steps(draft: Draft, turns: list[Turn], labelled: bool) -> None:
                 said.append(text)
         elif action := _action(turn, labelled, draft.left_out):
             returned = _in_order(results, awaited, len(draft.steps))
-            if not (turn.loss and turn.weighted):
-                masked.add(len(draft.steps))
-            draft.steps.append(Step("\n".join([*returned, *said]), action, results=returned))
+            seen, masked = "\n".join([*returned, *said]), not (turn.loss and turn.weighted)
+            draft.steps.append(Step(seen, action, results=returned, masked=masked))
             said, results, awaited, only_thought = [], [], turn.ids, False
         else:
             draft.left_out["turns_without_action"] += 1
             only_thought = True
-    draft.masked = frozenset(masked)
     draft.goal = draft.steps[0].observation if draft.steps else ""
 
 

@@ -30,7 +30,6 @@ class Logs:
     episodes: list[Episode] = field(default_factory=list)
     rejected: dict[str, tuple[int, str]] = field(default_factory=dict)
     """The step and alternative of each ready-made pair, by its episode's id."""
-    masked: dict[str, frozenset[int]] = field(default_factory=dict)
     formats: dict[str, Counter[str]] = field(default_factory=dict)
     """The records recognised in each source."""
     dropped_episodes: Counter[str] = field(default_factory=Counter)
@@ -137,8 +136,6 @@ class _Reader:
             Episode(name, "train", goal, steps, mend(task), system, score, tools=tools)
         )
         self.declared[name] = draft.split
-        if draft.masked:
-            logs.masked[name] = draft.masked
         if draft.rejected:
             logs.rejected[name] = draft.rejected[0], mend(draft.rejected[1])
         return True

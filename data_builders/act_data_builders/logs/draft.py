@@ -32,8 +32,6 @@ class Draft:
     outcome: Mapping[str, Any] | None = None
     """Takes the place of the record's fields as the source of `success` and `score`."""
     left_out: Counter[str] = field(default_factory=Counter)
-    masked: frozenset[int] = frozenset()
-    """Steps that the log marks as not to be learned."""
     rejected: tuple[int, str] | None = None
     """A ready-made pair's step and alternative."""
     only_talk: bool = False

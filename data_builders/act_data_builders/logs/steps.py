@@ -30,7 +30,7 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
             draft.left_out["incomplete_action_lists"] += 1
             valid = None
         results = _texts(step.get("results"), number) or ()
-        draft.steps.append(Step(observation, action, valid, results=results))
+        draft.steps.append(Step(observation, action, valid, results, step.get("masked") is True))
     opening = draft.steps[0].observation if draft.steps else ""
     draft.goal = expect(first_of(record, "goal", "instruction") or opening, str, "'goal'")
     draft.system = expect(record.get("system") or "", str, "'system'")
