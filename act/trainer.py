@@ -154,7 +154,7 @@ def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
 
 def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:
     for key, value in settings.model_dump(mode="json").items():
-        if key.startswith("lora_") and value != parent.config.settings[key]:
+        if key.startswith("lora_") and value != parent.config.settings.get(key, value):
             raise InputError(
                 f"This run continues the adapter of {parent.folder}, whose {key} is "
                 f"{parent.config.settings[key]!r}. Leave {key} unset, or start afresh with --model."

@@ -13,7 +13,7 @@ import pytest
 
 from act.envs import Demonstrator, Env, Task
 from act.envs.scienceworld import HELD_OUT, VARIATIONS, ScienceWorld, variations
-from act.envs.scienceworld_text import tidy
+from act.envs.scienceworld_text import teleporting, tidy
 from act.errors import InputError, SimulatorError
 from act.records import SPLITS
 from act_data_builders import PairSettings
@@ -241,3 +241,11 @@ def test_every_task_gives_an_expert_episode(world, name):
     tasks = ScienceWorld(train_tasks=[name]).tasks("train")[:4]
     assert any(demonstrate(world, task, "train", PairSettings()).episode.success for task in tasks)
     assert world.jvm.call("getTaskMaxVariations", name, seconds=10) == VARIATIONS[name]
+
+
+def test_the_teleporting_expert_needs_no_map_and_looks_before_it_focuses():
+    walk = ["open door to hallway", "go to hallway", "open door to outside", "go to outside"]
+    gold = [*walk, "focus on dove", "pick up dove", "go to kitchen", "move dove to red box"]
+    expected = ["teleport to outside", "look around", *gold[4:6], "teleport to kitchen", gold[7]]
+    assert teleporting(gold) == expected
+    assert teleporting([*walk, "look around", "focus on dove"]) == expected[:3]

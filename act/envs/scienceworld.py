@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Sequence
 from itertools import chain, zip_longest
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from scienceworld.constants import JAR_PATH
@@ -13,7 +13,7 @@ from scienceworld.constants import JAR_PATH
 from act.config import Settings, validate
 from act.envs.jvm import Jvm
 from act.envs.protocol import Observation, Task
-from act.envs.scienceworld_text import is_idle, names_objects, parse, tidy
+from act.envs.scienceworld_text import is_idle, names_objects, parse, teleporting, tidy
 from act.errors import InputError, SimulatorError
 from act.records import Split
 
@@ -75,6 +75,7 @@ class ScienceWorldOptions(Settings):
     train_tasks: tuple[str, ...] = Field(min_length=1)
     ood_tasks: tuple[str, ...]
     simplifications: str = "easy"
+    expert: Literal["gold", "teleporting"] = "gold"
     max_steps: int = Field(default=100, ge=1)
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
 
@@ -117,6 +118,9 @@ class ScienceWorldOptions(Settings):
     def _consistent(self) -> Self:
         if both := [name for name in self.ood_tasks if name in self.train_tasks]:
             raise ValueError(f"{both[0]!r} is in train_tasks and ood_tasks. Remove it from one")
+        can_teleport = {"easy", "teleportAction"} & set(self.simplifications.split(","))
+        if self.expert == "teleporting" and not can_teleport:
+            raise ValueError("this expert teleports. Add teleportAction to simplifications")
         if "noElectricalAction" in self.simplifications:
             for name in self.train_tasks + self.ood_tasks:
                 if name.startswith(("power-component", "test-conductivity")):
@@ -146,6 +150,8 @@ class ScienceWorld:
         self._settings = validate(ScienceWorldOptions, options, "scienceworld")
         self.options = self._settings.model_dump(mode="json")
         self.max_steps = self._settings.max_steps
+        if self._settings.expert == "teleporting":
+            self.system = self.system.replace("go to", "teleport to")
         self.jvm = Jvm(JAR_PATH, "scienceworld.runtime.pythonapi.PythonInterface")
         self._playing = False
         self._steps = 0
@@ -188,7 +194,7 @@ class ScienceWorld:
         self._load(task, gold_path=True)
         actions: list[str] = self._call("getGoldActionSequence")
         self._untouched = task
-        return actions
+        return teleporting(actions) if self._settings.expert == "teleporting" else actions
 
     def is_needless(self, action: str) -> bool:
         """Whether the action would open an open door, or repeat the look that a reset gives."""

@@ -66,3 +66,22 @@ def names_objects(rest: str, referents: Sequence[Sequence[str]]) -> bool:
     names = ("|".join(re.escape(normalise(name)) for name in one) for one in referents)
     pattern = " (?:to|in|into|on|with) ".join(f"(?:{name})(?: (?:in|on) .+)?" for name in names)
     return re.fullmatch(pattern, rest) is not None
+
+
+def teleporting(gold_path: Sequence[str]) -> list[str]:
+    """The path with each walk as one teleport, and a look before focusing in an unseen room.
+
+    A gold path knows the map and what each room holds. This one needs no map, and shows the
+    objects that it chooses among.
+    """
+    path: list[str] = []
+    for action in gold_path:
+        verb, rest = parse(action)
+        arrived = bool(path) and parse(path[-1])[0] == "go"
+        if verb == "go":
+            path[len(path) - arrived :] = [f"teleport to {rest}"]
+        elif verb == "focus" and arrived:
+            path += ["look around", action]
+        elif not (verb == "open" and rest.startswith("door to ")):
+            path.append(action)
+    return path

@@ -36,7 +36,7 @@ from act.training.stage import Stage, Update
 
 _WARMUP_THOUGHT = "One of them serves the task better."
 _WARMUP_STEPS = 8
-_WELL_FORMED_ENOUGH = 0.5
+_WELL_FORMED_ENOUGH = 0.75
 _GROUPS_LOGGED_PER_STEP = 2
 
 
