@@ -14,7 +14,7 @@ CASES = ("groups", "episodes", "imitation", "long")
 SAMPLES_PER_PROMPT = 8
 LORA_RANK, LORA_ALPHA, LEARNING_RATE = 16, 32, 1e-5
 
-# (prompt, reply) tokens at each step of the first eight training episodes of the quickstart, in
+# (prompt, reply) tokens at each step of eight ScienceWorld gold paths of the quickstart's tasks, in
 # SmolLM2's tokenizer. Time depends on lengths and sharing alone, so the ids are drawn at random.
 _SYSTEM_TOKENS = 81
 # fmt: off

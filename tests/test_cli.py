@@ -51,6 +51,7 @@ def test_the_five_commands_on_real_scienceworld():
         word in table for word in ("critic+imitation", "action_accuracy", "success", "score")
     )
 
+    assert [path.name for path in Path().iterdir()] == ["runs"]
     assert config("runs/critic")["settings"]["judge"] == "direct"
     played = Path("runs/imitation/eval/scienceworld-id/episodes.jsonl").read_text().splitlines()
     assert [json.loads(line)["goal"][:12] for line in played] == ["Your task is"] * 2
