@@ -8,7 +8,9 @@ from typing import Any
 from act.tool_calls import Call, format_calls
 
 # Hermes, Qwen and Llama name the tool inside an object; newer Mistral models, before it.
-_JSON_CALL = re.compile(r'\{\s*"name"\s*:|\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]')
+_JSON_CALL = re.compile(
+    r'\{\s*"(?:name|arguments|parameters)"\s*:|\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]'
+)
 _XML_NAME = re.compile(r"([^<>]+)>\n?")
 _DECODER = json.JSONDecoder()
 
@@ -28,7 +30,7 @@ def _json_calls(text: str) -> Iterator[Call]:
     at = 0
     while found := _JSON_CALL.search(text, at):
         value, at = _DECODER.raw_decode(text, found.end() if found[1] else found.start())
-        name = found[1] or value["name"]
+        name = found[1] or value.get("name")
         arguments = value if found[1] else value.get("arguments", value.get("parameters"))
         if isinstance(name, str) and isinstance(arguments, dict):
             yield name, arguments
@@ -53,8 +55,19 @@ def _elements(text: str, tag: str) -> Iterator[tuple[str, str]]:
         yield name[1], inside[name.end() :].removesuffix("\n")
 
 
+def _kinds(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type", [])
+    options = schema.get("anyOf") or schema.get("oneOf") or []
+    return set(map(str, named if isinstance(named, list) else [named])).union(*map(_kinds, options))
+
+
 def _typed(text: str, schema: Any) -> Any:
-    if isinstance(schema, dict) and schema.get("type") == "string":
+    kinds = _kinds(schema)
+    if "null" in kinds and text in ("null", "None"):
+        return None
+    if kinds - {"null"} == {"string"}:
         return text
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)

@@ -46,3 +46,29 @@ def test_each_breach_is_named(monkeypatch, member, value, breach):
     assert check_env("examples.safe:Safe") == []
     monkeypatch.setattr(Safe, member, value)
     assert any(breach in found for found in check_env("examples.safe:Safe"))
+
+
+SHUFFLED = """
+import random
+from act.envs import Observation, Task
+
+class Env:
+    system, max_steps = "Say go.", 3
+    def __init__(self):
+        self.ids = random.sample(range(100), 100)
+    def tasks(self, split):
+        part = {"train": self.ids[:80], "id": self.ids[80:]}.get(split, [])
+        return [Task(str(n)) for n in part]
+    def reset(self, task):
+        return Observation("Here.", goal="Go.")
+    def step(self, action):
+        return Observation("Here.")
+    def close(self):
+        pass
+"""
+
+
+def test_conformance_finds_splits_that_differ_between_instances(tmp_path, monkeypatch):
+    (tmp_path / "shuffled_env.py").write_text(SHUFFLED)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "same tasks" in check_env("shuffled_env:Env")[0]

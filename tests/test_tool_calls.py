@@ -115,3 +115,19 @@ def test_calls_round_trip_and_damaged_ones_never_raise():
         native = "".join(json.dumps({"name": name, "arguments": given}) for name, given in calls)
         assert read_reply(native, "[]") == action
         assert read_reply(native[: draw.randrange(len(native))], "[]") != action
+
+
+def test_a_reply_with_arguments_before_the_name():
+    reply = '<tool_call>\n{"arguments": {"q": "a"}, "name": "search"}\n</tool_call>'
+    assert read_reply(reply, "[]") == 'search({"q": "a"})'
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}]
+)
+def test_an_optional_string_stays_a_string(schema):
+    tools = json.dumps([{"function": {"name": "f", "parameters": {"properties": {"zip": schema}}}}])
+    reply = (
+        "<tool_call>\n<function=f>\n<parameter=zip>\n94110\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert read_reply(reply, tools) == 'f({"zip": "94110"})'

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from act.envs import Demonstrator, Env, Observation, Task, open_env
@@ -45,6 +45,11 @@ def check_env(
                 listed[split] = tasks = _tasks(env.tasks(split))
                 if list(env.tasks(split)) != tasks:
                     breaches.append(f"tasks({split!r}) must give the same order every time.")
+        with checking("A second instance"), closing(open_env(name, options)) as other:
+            if any(
+                list(other.tasks(split)) != listed[split] for split in SPLITS if split in listed
+            ):
+                breaches.append("Every instance must list the same tasks. Seed any shuffle.")
         ids = Counter(task.id for tasks_of in listed.values() for task in tasks_of)
         if repeated := [key for key, count in ids.items() if count > 1]:
             breaches.append(f"Task ids must be unique over all splits: {repeated[0]!r} is not.")

@@ -69,6 +69,10 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
     logs = read_logs(settings)
     episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]
     if isinstance(env, Translator):
+        for episode in (e for e in episodes if e.id in logs.rejected):
+            index, action = logs.rejected[episode.id]
+            alone = replace(episode, steps=(replace(episode.steps[index], action=action),))
+            logs.rejected[episode.id] = index, env.translate(alone).steps[0].action
         episodes = _translated(episodes, env)
     unpaired = [episode for episode in episodes if episode.id not in logs.rejected]
     listed = any(step.admissible for episode in unpaired for step in episode.steps)

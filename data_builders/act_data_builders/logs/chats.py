@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from act.records import Step
@@ -18,25 +18,28 @@ _NEW_TASK = re.compile(r"Here is your task\.|Now,? it's your turn|You are in the
 _TASK = re.compile(r"Your task is|Task Description:|Instruction:")
 
 
-def read_chat(messages: list[Any], record: Mapping[str, Any], tools: str | None = None) -> Draft:
-    """`record` may have the system prompt and the tools. `tools` stands in if it has none."""
+def read_chat(messages: list[Any], record: Mapping[str, Any], rival: Sequence[Any] = ()) -> Draft:
+    """`record` may have the system prompt and tools. A `rival` chat is read in the same style."""
     left_out: Counter[str] = Counter()
     turns = read_turns(messages, left_out)
-    tools = read_tools(first_of(record, "tools", "functions")) or tools
-    if tools is None and any(turn.calls for turn in turns):
-        tools = "[]"
+    listed = read_tools(first_of(record, "tools", "functions"))
+    replies = [t for t in (*turns, *read_turns(list(rival), Counter())) if t.role == "assistant"]
+    calls = any(turn.calls for turn in replies)
+    # An agent that has tools can reply in prose, so there it takes more to mark a reply as ReAct.
+    marks = wording.begins_with_label if listed else wording.is_labelled
+    labelled = not calls and any(marks(turn.text) for turn in replies)
+    tools = None if labelled else listed or ("[]" if calls else None)
     start = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
     stated = plain_text(first_of(record, "system", "system_prompt"), left_out)
     system = list(dict.fromkeys([stated, *(turn.text for turn in turns[:start])]))
     turns = turns[start:]
-    labelled = tools is None and any(
-        turn.role == "assistant" and wording.is_labelled(turn.text) for turn in turns
-    )
     turns = _without_preamble(turns, system, labelled, left_out)
     draft = Draft(dialect(messages), [], tools=tools, left_out=left_out)
     draft.system = "\n\n".join(filter(None, system))
     if labelled:
         draft.system = wording.instructions_of(draft.system, left_out)
+        if listed:
+            draft.system = f"{draft.system}\nTools: {listed}".strip()
     draft.only_talk = tools is None and not labelled
     add_steps(draft, turns, labelled)
     return draft

@@ -14,7 +14,8 @@ from act_data_builders.logs.containers import read_source
 from act_data_builders.logs.draft import BrokenRecord, Draft, first_of
 from act_data_builders.logs.formats import ALFRED, Record, find_records, read_record
 from act_data_builders.logs.outcomes import judge
-from act_data_builders.logs.splits import assign, held_out_values, identify
+from act_data_builders.logs.splits import assign, held_out_values, identify, join_prefixes
+from act_data_builders.logs.steps import named_split
 from act_data_builders.settings import PairSettings
 
 _PLACES_LISTED = 20
@@ -135,7 +136,7 @@ class _Reader:
         logs.episodes.append(
             Episode(name, "train", goal, steps, mend(task), system, score, tools=tools)
         )
-        self.declared[name] = draft.split
+        self.declared[name] = named_split(fields)
         if draft.rejected:
             logs.rejected[name] = draft.rejected[0], mend(draft.rejected[1])
         return True
@@ -189,6 +190,7 @@ class _Reader:
                     self.declared[episode.id] = None
         identities = [identify(episode, self.declared[episode.id]) for episode in logs.episodes]
         logs.noted["repeated_episodes"] = len(identities) - len({one.whole for one in identities})
+        identities, logs.noted["prefixes_of_longer_episodes"] = join_prefixes(identities)
         kept: list[Episode] = []
         sizes: Counter[str] = Counter()
         for episode, split in zip(logs.episodes, assign(identities, settings), strict=True):

@@ -8,7 +8,7 @@ import lzma
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -66,11 +66,13 @@ def _logs_in(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} holds no .json, .jsonl, .parquet, .txt or .log file. Name the log itself."
         )
-    if others:
-        notice(
-            f"Passed over {len(others):,} files that are not named as logs, such as {others[0]}."
-        )
+    _passed_over(others)
     return logs
+
+
+def _passed_over(files: Sequence[object]) -> None:
+    if files:
+        notice(f"Passed over {len(files):,} files that are not named as logs, such as {files[0]}.")
 
 
 def _file(path: Path, settings: PairSettings) -> Iterator[Item]:
@@ -80,10 +82,15 @@ def _file(path: Path, settings: PairSettings) -> Iterator[Item]:
                 yield from _stream(str(path), file, settings)
             return
         with tarfile.open(path) as archive:
+            others = []
             for member in archive:
-                is_log = _LOG.search(member.name) and not Path(member.name).name.startswith(".")
-                if is_log and member.isfile() and (content := archive.extractfile(member)):
+                if not member.isfile() or Path(member.name).name.startswith("."):
+                    continue
+                if not _LOG.search(member.name):
+                    others.append(f"{path}:{member.name}")
+                elif content := archive.extractfile(member):
                     yield from _stream(f"{path}:{member.name}", content, settings)
+            _passed_over(others)
     except _UNREADABLE as error:
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise InputError(

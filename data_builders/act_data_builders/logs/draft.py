@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from act.records import Split, Step
+from act.records import Step
 
 MAX_DEPTH = 100
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
@@ -27,8 +27,6 @@ class Draft:
     system: str = ""
     tools: str | None = None
     task: str = ""
-    split: Split | None = None
-    """The split that the log itself names."""
     outcome: Mapping[str, Any] | None = None
     """Takes the place of the record's fields as the source of `success` and `score`."""
     left_out: Counter[str] = field(default_factory=Counter)

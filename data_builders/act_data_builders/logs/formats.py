@@ -53,7 +53,7 @@ def _records(where: str, value: Any, outer: dict[str, Any], may_group: bool) -> 
         task = {"taskName": value.get("taskName", ""), "taskIdx": value.get("taskIdx")}
         yield from _records(where, value["goldActionSequences"], task, False)
     elif may_group and not _reader(value) and (keys := _groups(value)):
-        shared = {key: item for key, item in value.items() if key not in keys}
+        shared = {key: value[key] for key in value.keys() - keys}
         for key in keys:
             is_many = isinstance(value[key], list) and not is_chat(value[key])
             named = {"task_type": key} if is_many else {"id": key}
@@ -112,14 +112,25 @@ def _read_conversation(fields: Mapping[str, Any]) -> Draft:
     key = next((key for key in _CHATS if is_chat(fields.get(key))), None)
     key = key or next(key for key in _CHATS if key in fields)
     messages = expect(decoded(fields[key], repr(key)), list, repr(key))
-    # A log of API requests keeps the last reply apart from the messages that were sent.
+    return read_chat([*messages, *_response(fields, messages)], fields)
+
+
+def _response(fields: Mapping[str, Any], messages: list[Any]) -> list[Any]:
+    """A log of API requests keeps the last reply apart from the messages that were sent."""
     response = fields.get("response", fields)
+    if isinstance(response, dict) and response is not fields:
+        response = first_of(response, "body", "message") or response
     if isinstance(response, dict) and response.get("choices"):
         choice = expect(expect(response["choices"], list, "'choices'")[0], dict, "a choice")
-        messages = [*messages, choice.get("message")]
-    elif is_chat([response]) and response is not fields:
-        messages = [*messages, response]
-    return read_chat(messages, fields)
+        return [choice.get("message")]
+    if response is fields or response is None:
+        return []
+    if is_chat([response]):
+        return [response]
+    if is_chat(messages[-1:]) and first_of(messages[-1], "role", "from") in ("assistant", "gpt"):
+        return []
+    subject = "a 'response' without 'choices' or 'message'"
+    return [{"role": "assistant", "content": expect(response, str, subject)}]
 
 
 def _unknown(subject: str) -> str:

@@ -16,6 +16,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
 _TOOL_NAME = re.compile(r"[^\s(){}]+")
+_ARGUMENTS = ("arguments", "input", "args", "parameters")
 
 
 @dataclass(slots=True)
@@ -61,10 +62,14 @@ def _turns(message: dict[str, Any], left_out: Counter[str]) -> list[Turn]:
         left_out["few_shot_turns"] += 1
         return []
     if not message.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}:
-        # A tool that returns nothing has no content, once nulls are gone.
-        expect("" if _ROLES[speaker] == "tool" else None, str, "'content'")
+        # An empty result or reply has no content, once nulls are gone.
+        is_empty = _ROLES[speaker] == "tool" or message == {"role": "assistant"}
+        expect("" if is_empty else None, str, "'content'")
     content = first_of(message, "content", "value", "refusal")
     turn = Turn(_ROLES[speaker], "")
+    is_tagged = isinstance(content, str) and content.lstrip().startswith("<tool_response>")
+    if is_tagged and turn.role in ("tool", "user"):
+        return _tagged_results(content, message.get("tool_call_id"))
     if turn.role == "tool":
         return [Turn("tool", _result(content, left_out), ids=[message.get("tool_call_id")])]
     turn.loss, turn.weighted = message.get("loss") is not False, message.get("weight") != 0
@@ -130,7 +135,10 @@ def _add_call(turn: Turn, call: Any) -> None:
     if not _TOOL_NAME.fullmatch(name):
         raise BrokenRecord(f"the tool name {name[:40]!r} is empty, or has a space or bracket")
     subject = f"the arguments of {name[:40]}"
-    arguments = decoded(first_of(function, "arguments", "input") or {}, f"the text of {subject}")
+    given = first_of(function, *_ARGUMENTS)
+    if given is None and any(isinstance(value, dict) and value for value in function.values()):
+        raise BrokenRecord(f"{subject} are under none of the keys {', '.join(_ARGUMENTS)}")
+    arguments = decoded(given or {}, f"the text of {subject}")
     turn.calls.append((name, expect({} if arguments is None else arguments, dict, subject)))
     turn.ids.append(call.get("id"))
 
@@ -140,6 +148,13 @@ def _take_tagged_calls(turn: Turn) -> None:
     turn.text, *tagged = turn.text.split("<tool_call>")
     for text in tagged:
         _add_call(turn, decoded(text.partition("</tool_call>")[0], "the text in <tool_call>"))
+
+
+def _tagged_results(text: str, call_id: Any) -> list[Turn]:
+    blocks = [part.partition("</tool_response>") for part in text.split("<tool_response>")[1:]]
+    answered = call_id if len(blocks) == 1 else None
+    results = [Turn("tool", inside.strip(), ids=[answered]) for inside, _, _ in blocks]
+    return results + [Turn("user", after.strip()) for _, _, after in blocks if after.strip()]
 
 
 def read_tools(definitions: Any) -> str | None:

@@ -15,9 +15,7 @@ _SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
 def read_preference(record: Mapping[str, Any]) -> Draft:
     """The chosen conversation, with the rejected action at the step where the two part."""
     chats = [_conversation(record, side) for side in ("chosen", "rejected")]
-    chosen, rejected = (read_chat(chat, record) for chat in chats)
-    if chosen.tools != rejected.tools:
-        chosen, rejected = (read_chat(chat, record, tools="[]") for chat in chats)
+    chosen, rejected = read_chat(chats[0], record, chats[1]), read_chat(chats[1], record, chats[0])
     chosen.format, chosen.outcome = "ready-made pairs", {"success": True}
     if len(chosen.steps) < len(rejected.steps) and _replies(chats[0]) >= _replies(chats[1]):
         raise BrokenRecord("'chosen' has no action")

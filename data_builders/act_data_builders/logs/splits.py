@@ -4,33 +4,51 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from act.errors import InputError
 from act.records import SPLITS, Episode, Split, normalise
 from act_data_builders.settings import PairSettings
 
 _OOD_SHARE = 0.2
+_HASH_BYTES = 16
 # A split gets its first group of episodes from this many, and its second from twice as many.
 _GROUPS_NEEDED: dict[Split, int] = {"id": 3, "dev": 6}
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """Hashes of an episode's opening and of all of it, and the split that it must go to."""
+    """Hashes of an episode's opening, of all of it and, end to end, of each shorter prefix."""
 
     opening: bytes
     whole: bytes
+    prefixes: bytes
     declared: Split | None
 
 
 def identify(episode: Episode, declared: Split | None) -> Identity:
+    """`declared` is the split that the episode must go to."""
     digest = hashlib.sha256(json.dumps([episode.goal, episode.steps[0].observation]).encode())
-    opening = digest.digest()
-    digest.update(
-        json.dumps([(s.observation, normalise(s.action)) for s in episode.steps]).encode()
-    )
-    return Identity(opening, digest.digest(), declared)
+    opening, running = digest.digest(), []
+    for step in episode.steps:
+        digest.update(repr((step.observation, normalise(step.action))).encode())
+        running.append(digest.digest()[:_HASH_BYTES])
+    return Identity(opening, running.pop(), b"".join(running), declared)
+
+
+def join_prefixes(identities: Sequence[Identity]) -> tuple[list[Identity], int]:
+    """Makes an episode that only begins another its twin, and counts them.
+
+    A log with a line for each request holds every prefix of a conversation.
+    """
+    wholes = {one.whole for one in identities}
+    longer: dict[bytes, bytes] = {}
+    for one in sorted(identities, key=lambda one: (len(one.prefixes), one.whole)):
+        starts = range(0, len(one.prefixes), _HASH_BYTES)
+        prefixes = (one.prefixes[start : start + _HASH_BYTES] for start in starts)
+        longer |= {prefix: one.whole for prefix in prefixes if prefix in wholes}
+    joined = [replace(one, whole=longer.get(one.whole, one.whole)) for one in identities]
+    return joined, sum(one.whole in longer for one in identities)
 
 
 def held_out_values(values: set[str], settings: PairSettings) -> list[str]:

@@ -8,12 +8,18 @@ from act.records import SPLITS, Split, Step, normalise
 from act_data_builders.logs import wording
 from act_data_builders.logs.draft import BrokenRecord, Draft, decoded, expect, first_of
 
-_FOLDS: dict[str, Split] = {"train": "train", "dev": "dev", "test": "id"}
+_FOLDS: dict[str, Split] = {name: name for name in SPLITS}
+_FOLDS |= {"val": "dev", "valid": "dev", "validation": "dev", "test": "id"}
+
+
+def named_split(record: Mapping[str, Any]) -> Split | None:
+    return _FOLDS.get(str(first_of(record, "split", "fold")).lower())
 
 
 def read_steps(record: Mapping[str, Any]) -> Draft:
-    """A record that names one of act's splits is act's own, and is taken as it stands."""
-    own = record.get("split") in SPLITS
+    """act's own episodes are taken as they stand."""
+    own = record.get("split") in SPLITS and "end_reason" in record
+    unanswered = ""
     draft = Draft("act episodes" if own else "lists of steps", [])
     for number, step in enumerate(expect(record["steps"], list, "'steps'")):
         step = expect(step, dict, f"step {number}")
@@ -23,7 +29,9 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
             action = wording.action_of(action, draft.left_out)
         if not action.strip():
             draft.left_out["turns_without_action"] += 1
+            unanswered = _joined(unanswered, observation)
             continue
+        observation, unanswered = _joined(unanswered, observation), ""
         valid = _texts(first_of(step, "admissible", "valid_actions", "admissible_commands"), number)
         # A list without the action that was taken is not the complete list.
         if not own and valid is not None and normalise(action) not in map(normalise, valid):
@@ -35,7 +43,7 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
     draft.goal = expect(first_of(record, "goal", "instruction") or opening, str, "'goal'")
     draft.system = expect(record.get("system") or "", str, "'system'")
     if own:
-        draft.split, draft.task = record["split"], expect(record.get("task") or "", str, "'task'")
+        draft.task = expect(record.get("task") or "", str, "'task'")
         draft.goal = expect(record.get("goal", opening), str, "'goal'")
     if record.get("tools") is not None:
         decoded(record["tools"], "'tools'")
@@ -43,6 +51,14 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
     if fault := tool_fault(draft.tools, draft.steps):
         raise BrokenRecord(fault)
     return draft
+
+
+def _joined(unanswered: str, observation: str) -> str:
+    """What was seen before a thought is still there to act on, and `OK.` adds nothing."""
+    if not unanswered:
+        return observation
+    is_new = observation.strip() not in ("", "OK", "OK.", unanswered.strip())
+    return f"{unanswered}\n{observation}" if is_new else unanswered
 
 
 def _texts(value: Any, number: int) -> tuple[str, ...] | None:
@@ -56,7 +72,6 @@ def read_gold_path(record: Mapping[str, Any]) -> Draft:
     """Each entry holds the observation that follows its action. The path ends with its task."""
     goal = expect(record["taskDescription"], str, "'taskDescription'")
     draft = Draft("ScienceWorld gold paths", [], goal, task=str(record.get("taskName", "")))
-    draft.split = _FOLDS.get(str(record.get("fold")))
     path = expect(record["path"], list, "'path'")
     seen = goal
     for number, entry in enumerate(path, start=1):

@@ -1,18 +1,25 @@
 """ReAct transcripts: `> action` lines, or `Action:` and `Observation:` labels."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from act_data_builders.logs import wording
 from act_data_builders.logs.chats import add_steps
-from act_data_builders.logs.draft import Draft
+from act_data_builders.logs.draft import BrokenRecord, Draft
 from act_data_builders.logs.messages import Turn
 
 _PROMPT = re.compile(r"^> ?(?=\S)(.*)$", re.M)
 _LABEL = re.compile(r"^(Thought|Action|Observation)(?: \d+)?:", re.M)
 _RULE = re.compile(r"-{5,}|={5,}")
 _RESET = re.compile(r"Action: reset")
+_FINISH = re.compile(r"\s*finish\b", re.I)
+_DOUBTFUL_RULE = (
+    "this rule could begin an episode, or be part of an observation (put a blank line before one "
+    "that divides, or a space before one that is text)"
+)
 _SCORE = re.compile(r"^Observation: Your score \(min 0\.0, max 1\.0\): (\d+(?:\.\d+)?)", re.M)
 # WebShop's runner prints an episode's number before it, and running averages after it.
 _FIGURES = re.compile(r"[\d. ]*")
@@ -26,20 +33,49 @@ def _has_labels(text: str) -> bool:
     return any(label[1] == "Action" for label in _LABEL.finditer(text))
 
 
-def split_transcripts(text: str) -> Iterator[tuple[int, str]]:
-    """Each episode of a text file with its first line. A rule or a reset divides them."""
+def split_transcripts(text: str) -> Iterator[tuple[int, str | BrokenRecord]]:
+    """Each episode of a text file with its first line, or the fault that leaves it in doubt."""
     lines = text.replace("\r\n", "\n").split("\n")
     # Where resets mark the episodes, a rule may be part of a page.
-    divider = _RESET if any(_RESET.fullmatch(line.strip()) for line in lines) else _RULE
-    starts = [index for index, line in enumerate(lines) if divider.fullmatch(line.strip())]
+    starts = [index for index, line in enumerate(lines) if _RESET.fullmatch(line.strip())]
+    starts, doubtful = (starts, set()) if starts else _dividers(lines)
     for start, end in zip([0, *starts], [*starts, len(lines)], strict=True):
         filled = [
             index
             for index in range(start, end)
             if not (_RULE.fullmatch(lines[index].strip()) or _FIGURES.fullmatch(lines[index]))
         ]
-        if filled:
+        if rule := next((index for index in range(start, end) if index in doubtful), 0):
+            yield rule + 1, BrokenRecord(_DOUBTFUL_RULE)
+        elif filled:
             yield filled[0] + 1, "\n".join(lines[filled[0] : filled[-1] + 1])
+
+
+def _dividers(lines: list[str]) -> tuple[list[int], set[int]]:
+    """The lines that begin an episode, and the rules that could as well be observed text.
+
+    A rule packed inside an observation is in doubt, unless the file's opening word follows it, or
+    the same rule clearly divides elsewhere.
+    """
+    opening = next((line.split()[0] for line in lines if re.search(r"[^\W\d]", line)), "")
+    has_examples = (wording.split_examples("\n".join(lines), Counter()) or ("", ""))[1]
+    questions, rules, clear = [], [], set()
+    observing = finished = False
+    for index, (line, after) in enumerate(pairwise([*lines, ""])):
+        if _RULE.fullmatch(line.rstrip()):
+            rules.append(index)
+            packed = observing and lines[index - 1].strip() and after.strip()
+            if finished or not packed or after.startswith(opening):
+                clear.add(line.rstrip())
+            observing &= line.rstrip() not in clear
+        elif finished and line.startswith("Question:") and not has_examples:
+            questions.append(index)
+            observing = finished = False
+        elif label := _LABEL.match(line):
+            observing = label[1] == "Observation"
+            finished = finished if observing else bool(_FINISH.match(line, label.end()))
+    doubtful = {index for index in rules if lines[index].rstrip() not in clear}
+    return sorted({*questions, *rules} - doubtful), doubtful
 
 
 def read_transcript(text: str) -> Draft:

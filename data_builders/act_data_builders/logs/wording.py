@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import dropwhile
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _ACTION = re.compile(r"^[ \t]*(?:\*\*)?(?:Action|Act)(?: \d+)?:(?:\*\*)?", _FLAGS)
@@ -22,8 +23,21 @@ _ABOUT_FORMAT = re.compile(
 _SENTENCE_END = re.compile(r"(?<=[.;])(?= )")
 
 
+def begins_with_label(reply: str) -> bool:
+    reply = reply.rpartition("</think>")[2].lstrip()
+    return bool(_ACTION.match(reply) or _THOUGHT.match(reply))
+
+
 def is_labelled(reply: str) -> bool:
-    return bool(_ACTION.search(reply) or _THOUGHT.match(reply) or "</action>" in reply)
+    """An `Action:` line with unlabelled text both before and after it is only prose."""
+    if begins_with_label(reply) or "</action>" in reply:
+        return True
+    label = _ACTION.search(reply)
+    if label is None:
+        return False
+    rest = reply[label.end() :].strip()
+    after = rest[len(_first_paragraph(rest, Counter())) :].strip()
+    return not after or has_observation_label(after)
 
 
 def without_thinking(reply: str, left_out: Counter[str]) -> str:
@@ -92,10 +106,23 @@ def split_examples(text: str, left_out: Counter[str]) -> tuple[str, str] | None:
     return text[: start.start()].rstrip("-\n "), text[end:].strip()
 
 
+def _without_unclosed_examples(text: str) -> str:
+    """With no mark at their end, examples stop at the first paragraph that has no label."""
+    before, examples = re.split(f"(?={_EXAMPLES.pattern})", text, maxsplit=1, flags=_FLAGS)
+    paragraphs = re.split(r"\n[ \t]*\n", examples)
+    labels = (_ACTION, _PROMPTED, _OBSERVATION, _EXAMPLES)
+    acting = (i for i, one in enumerate(paragraphs) if _ACTION.search(one) or _PROMPTED.search(one))
+    rest = dropwhile(
+        lambda one: _THOUGHT.match(one) or any(label.search(one) for label in labels),
+        paragraphs[next(acting, 0) :],
+    )
+    return "\n\n".join([before.rstrip("-\n "), *rest])
+
+
 def instructions_of(text: str, left_out: Counter[str]) -> str:
     """A system prompt without its examples and reply format, which would contradict act's tags."""
     if parts := split_examples(text, left_out):
-        text = "\n".join(parts)
+        text = "\n".join(parts) if parts[1] else _without_unclosed_examples(text)
     if "action:" not in text.lower():
         return text.strip()
     kept: list[str] = []
