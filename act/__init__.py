@@ -7,12 +7,13 @@ from act.errors import ActError, InputError, SimulatorError
 
 if TYPE_CHECKING:
     from act.evaluation.evaluator import evaluate
+    from act.reporting import report
     from act.trainer import train
 
-__all__ = ["ActError", "InputError", "SimulatorError", "evaluate", "train"]
+__all__ = ["ActError", "InputError", "SimulatorError", "evaluate", "report", "train"]
 
-# These import PyTorch, which `act --help` must not wait for.
-_LAZY = {"evaluate": "act.evaluation.evaluator", "train": "act.trainer"}
+# These import PyTorch or pandas, which `act --help` must not wait for.
+_LAZY = {"evaluate": "act.evaluation.evaluator", "report": "act.reporting", "train": "act.trainer"}
 
 
 def __getattr__(name: str) -> Any:

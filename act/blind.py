@@ -16,29 +16,31 @@ from sklearn.model_selection import GroupKFold
 from act.pairs import PairSet
 from act.records import Pair, normalise
 
+SHORTCUTS = ("words", "length", "taken", "admissible")
 _INVERSE_PENALTIES = (0.01, 0.1, 1.0, 10.0)
 _FOLDS = 3
 # A margin this small is the solver's rounding, and says nothing about the pair.
 _TIE = 1e-6
 
 
-def blind_outcomes(data: PairSet, pairs: Sequence[Pair]) -> list[float]:
+def blind_outcomes(data: PairSet, pairs: Sequence[Pair], only: str | None = None) -> list[float]:
     """For each pair 1 if the blind judge picks the expert, 0 if not, and 0.5 for a tie.
 
     The judge is a logistic regression on the difference between the two candidates' features,
-    fitted on `train`. With nothing to fit on, every pair is a tie.
+    fitted on `train`. With nothing to fit on, every pair is a tie. `only` keeps the
+    features of one of `SHORTCUTS`.
     """
     train = data.pairs_in("train")
     if not train or not pairs:
         return [0.5] * len(pairs)
     vectorizer = DictVectorizer()
-    fitted = vectorizer.fit_transform(_differences(data, train))
+    fitted = vectorizer.fit_transform(_differences(data, train, only))
     weights = _fit(fitted, _choose_penalty(fitted, [pair.episode_id for pair in train]))
-    outcomes: list[float] = _judge(vectorizer.transform(_differences(data, pairs)), weights)
+    outcomes: list[float] = _judge(vectorizer.transform(_differences(data, pairs, only)), weights)
     return outcomes
 
 
-def _differences(data: PairSet, pairs: Sequence[Pair]) -> list[Counter[str]]:
+def _differences(data: PairSet, pairs: Sequence[Pair], only: str | None) -> list[Counter[str]]:
     first_taken: dict[str, dict[str, int]] = {}
     rows = []
     for pair in pairs:
@@ -52,18 +54,18 @@ def _differences(data: PairSet, pairs: Sequence[Pair]) -> list[Counter[str]]:
         for action, add in ((pair.expert, row.update), (pair.alternative, row.subtract)):
             action = normalise(action)
             add(_features(action, first.get(action, pair.step) < pair.step, action in admissible))
-        rows.append(row)
+        rows.append(Counter({k: v for k, v in row.items() if k.startswith(only or "")}))
     return rows
 
 
 def _features(action: str, taken: bool, admissible: bool) -> dict[str, Any]:
     words = re.findall(r"\w+", action)
     return {
-        **{f"word:{word}": 1.0 for word in words},
+        **{f"words:{word}": 1.0 for word in words},
         **{f"words:{one} {two}": 1.0 for one, two in pairwise(["^", *words, "$"])},
         f"length:{min(len(words), 16)}": 1.0,
-        "words": math.log1p(len(words)),
-        "characters": math.log1p(len(action)),
+        "length in words": math.log1p(len(words)),
+        "length in characters": math.log1p(len(action)),
         # Scaled up, so that a penalty suited to thousands of words does not mute these two.
         "taken": 3.0 * taken,
         "admissible": 3.0 * admissible,

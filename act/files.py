@@ -22,6 +22,22 @@ def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    """For files that act appends to. A last line that a kill left unfinished is no row."""
+    rows = []
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    rows += [json.loads(line)] if line.strip() else []
+                except ValueError as error:
+                    if line.endswith(b"\n"):
+                        raise InputError(f"{path}, line {number} is damaged: {error}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    return rows
+
+
 def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:
     """Reads a JSON object whose `format_version` is at most `newest`."""
     try:

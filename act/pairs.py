@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,10 +45,14 @@ class PairSet:
     @cached_property
     def digest(self) -> str:
         """A hash of the episodes and pairs, whatever the layout of the files that held them."""
-        digest = hashlib.sha256()
-        for row in (*_rows(_EPISODE, self.episodes.values()), *_rows(_PAIR, self.pairs)):
-            digest.update(json.dumps(row, sort_keys=True).encode())
-        return digest.hexdigest()
+        return _digest(_rows(_EPISODE, self.episodes.values()), _rows(_PAIR, self.pairs))
+
+    @cached_property
+    def held_out_digest(self) -> str:
+        """As `digest`, without `train`, so it stays the same when new alternatives are mined."""
+        episodes = (episode for episode in self.episodes.values() if episode.split != "train")
+        pairs = (pair for pair in self.pairs if pair.split != "train")
+        return _digest(_rows(_EPISODE, episodes), _rows(_PAIR, pairs))
 
     def episodes_in(self, split: Split) -> list[Episode]:
         """The split's episodes, in the order of the environment's tasks."""
@@ -61,6 +66,12 @@ class PairSet:
 
     def state(self, pair: Pair) -> State:
         return self.episodes[pair.episode_id].state(pair.step)
+
+    def describe(self, pair: Pair) -> dict[str, Any]:
+        """The pair with its goal and last observation, for a person to read."""
+        episode = self.episodes[pair.episode_id]
+        seen = {"goal": episode.goal, "observation": episode.steps[pair.step].observation}
+        return {**_PAIR.dump_python(pair), **seen}
 
 
 def write_pairs(
@@ -130,6 +141,13 @@ def _lists_objects(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _digest(*tables: Iterable[Mapping[str, Any]]) -> str:
+    digest = hashlib.sha256()
+    for row in chain(*tables):
+        digest.update(json.dumps(row, sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def _rows(adapter: TypeAdapter[R], records: Iterable[R]) -> Iterator[dict[str, Any]]:

@@ -11,9 +11,11 @@ from act.errors import InputError
 from act.models.chat import END_OF_THOUGHT, ChatEncoder
 from act.models.tree import Continuation, Tokens
 from act.prompts import (
+    THINK_FIRST,
     Judge,
     action_message,
     both_orders,
+    explanation_request,
     messages,
     parse_action,
     question_about,
@@ -52,8 +54,11 @@ class Prompter:
             )
         self.max_tokens = min(self.max_tokens, self.context_tokens - reply_tokens)
 
-    def acting(self, state: State) -> Tokens:
-        return self._fit(state, "", thinking=False)
+    def acting(self, state: State, think: bool = False) -> Tokens:
+        return self._fit(state, THINK_FIRST if think else "", think)
+
+    def explaining(self, state: State, pair: Pair, consequences: tuple[str, str]) -> Tokens:
+        return self._fit(state, explanation_request(pair, consequences), thinking=False)
 
     def judging(self, state: State, candidates: tuple[str, str], judge: Judge) -> Tokens:
         return self._fit(state, question_about(candidates, judge), thinking=judge == "reasoned")
@@ -68,15 +73,17 @@ class Prompter:
             return self.chat.tool_reply(message)
         return self.chat.reply(message["content"])
 
-    def read(self, state: State, reply: str, truncated: bool) -> str | None:
+    def read(self, state: State, reply: str, truncated: bool, think: bool = False) -> str | None:
         """The action that a reply to `acting` takes, if any."""
         if not self._native(state):
-            return parse_action(reply)
+            return self.read_reasoned(reply) if think else parse_action(reply)
         if not self._reads_calls:
             raise InputError(
                 "act can train this model's form of tool calls, but cannot read it back. Measure "
                 "it with --set 'measures=[\"judgment\"]', and build pairs without its proposals."
             )
+        if think:
+            reply = reply.rpartition("</think>")[2]
         return None if truncated else read_reply(reply, state.tools or "[]")
 
     def reasoned_answer(self, thought: str, action: str) -> Tokens:
@@ -96,11 +103,11 @@ class Prompter:
         answers = [self.chat.text(tagged(action)) for action in (pair.expert, pair.alternative)]
         return tuple(Continuation(prompt, answer) for prompt in prompts for answer in answers)
 
-    def require_steps_fit(self, episodes: Iterable[Episode]) -> None:
+    def require_steps_fit(self, episodes: Iterable[Episode], think: bool = False) -> None:
         """Raises now for a state that would not fit in the middle of a run."""
         for episode in episodes:
             for step in range(len(episode.steps)):
-                self._require_fit(episode, step, "", thinking=False)
+                self._require_fit(episode, step, THINK_FIRST if think else "", think)
 
     def require_pairs_fit(
         self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge

@@ -22,6 +22,12 @@ _QUESTIONS: dict[Judge, str] = {
         f"Reason about what each would achieve, then copy the better one into {OPEN}...{CLOSE}."
     ),
 }
+THINK_FIRST = "Reason about what to do next, then act."
+_WHY_BETTER = (
+    "The right action here is: {}\nIt leads to: {}\n\nAnother action is: {}\nIt leads to: {}\n\n"
+    "In a few sentences, reason from the goal to why the first serves it better. Write as if you "
+    "had yet to choose, and do not give the action in tags."
+)
 
 
 def tagged(action: str) -> str:
@@ -43,6 +49,10 @@ def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
 
 def question_about(candidates: tuple[str, str], judge: Judge) -> str:
     return _QUESTIONS[judge].format(*candidates)
+
+
+def explanation_request(pair: Pair, consequences: tuple[str, str]) -> str:
+    return _WHY_BETTER.format(pair.expert, consequences[0], pair.alternative, consequences[1])
 
 
 def messages(

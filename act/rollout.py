@@ -1,8 +1,9 @@
 """Plays an agent through environments, one batch of decisions at a time."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from act.agents import Agent
 from act.console import notice
@@ -13,6 +14,8 @@ from act.records import Episode, Split, State, Step
 
 ENVIRONMENT_FAILURE = "environment_failure"
 
+T = TypeVar("T")
+
 
 @dataclass
 class _Game:
@@ -22,6 +25,7 @@ class _Game:
     goal: str = ""
     seen: Observation | None = None
     steps: list[Step] = field(default_factory=list)
+    notes: list[Any] = field(default_factory=list)
     end_reason: str | None = None
 
     def state(self) -> State:
@@ -67,11 +71,28 @@ class _Game:
 
 def play(agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split) -> Iterator[Episode]:
     """Yields one episode a task, as each ends. A simulator's failure gets one more try."""
+
+    def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
+        return [(action, None) for action in agent.act(states)]
+
+    return (episode for episode, _ in play_noted(decide, pool, tasks, split))
+
+
+def play_noted(
+    decide: Callable[[Sequence[State]], Sequence[tuple[str | None, T]]],
+    pool: EnvPool,
+    tasks: Sequence[Task],
+    split: Split,
+) -> Iterator[tuple[Episode, list[T]]]:
+    """As `play`. Each decision is an action and a note, and an episode comes with its notes."""
     waiting = deque((task, True) for task in tasks)
     idle = list(pool.envs)
     games: list[_Game] = []
     while games or waiting:
-        actions = agent.act([game.state() for game in games]) if games else []
+        decisions = decide([game.state() for game in games]) if games else []
+        actions = [action for action, _ in decisions]
+        for game, (_, note) in zip(games, decisions, strict=True):
+            game.notes.append(note)
         while idle and waiting:
             games.append(_Game(idle.pop(), *waiting.popleft()))
             actions.append(None)
@@ -83,5 +104,5 @@ def play(agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split) -> It
             if game.end_reason == ENVIRONMENT_FAILURE and game.retry:
                 waiting.append((game.task, False))
             else:
-                yield game.episode(split)
+                yield game.episode(split), game.notes
         games = [game for game in games if game.end_reason is None]

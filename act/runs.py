@@ -16,7 +16,7 @@ from act.files import append_jsonl, new_folder, read_versioned, write_json
 from act.settings import PromptSettings
 
 FORMAT_VERSION = 1
-PASSED_TO_EVALUATION = (*PromptSettings.model_fields, "judge", "max_reply_tokens")
+PASSED_TO_EVALUATION = (*PromptSettings.model_fields, "judge", "think", "max_reply_tokens")
 _PACKAGES = ("agentic-critical-training", "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
 
@@ -34,6 +34,7 @@ class RunConfig(BaseModel):
     parent: str | None = None
     data: str
     data_digest: str
+    held_out_digest: str
     settings: dict[str, Any]
 
 

@@ -10,6 +10,7 @@ from act.config import Settings
 if TYPE_CHECKING:
     from act.models.language_model import LanguageModel
     from act.models.loading import Tuning
+    from act.prompter import Prompter
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -36,6 +37,12 @@ class ModelSettings(PromptSettings):
         from act.models.loading import load_model
 
         return load_model(source, self.device, self.dtype, tuning)
+
+    def prompter(self, model: "LanguageModel") -> "Prompter":
+        from act.prompter import Prompter
+
+        limits = self.max_prompt_tokens, model.context_tokens
+        return Prompter(model.chat, *limits, self.show_admissible)
 
     def microbatch(self, model: "LanguageModel") -> int:
         """By default, the longest prompt with room for the replies that share it."""

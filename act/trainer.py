@@ -14,7 +14,6 @@ from act.methods import method_for
 from act.methods.method import Workbench
 from act.models.loading import Tuning
 from act.pairs import PairSet, read_pairs
-from act.prompter import Prompter
 from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runs import Run, RunConfig, kind_of, relative
 from act.sampling.local import LocalSampler
@@ -73,16 +72,17 @@ def train(
 
     source = config.model if parent is None else parent.finished_model()
     chosen, bench = _set_up(source, chosen, pairs)
-    job = method.build(chosen, bench)
-    config.settings = chosen.model_dump(mode="json")
-    run = earlier or Run.create(out, config)
-    policy = bench.learner.model
-    notice(
-        f"Training {stage} for {job.steps} steps on {pairs.folder}, from "
-        f"{parent.folder if parent else source}, into {out} ({policy.device.type}, "
-        f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
-    )
-    run_stage(job, {POLICY: bench.learner}, chosen, run)
+    with bench.held:
+        job = method.build(chosen, bench)
+        config.settings = chosen.model_dump(mode="json")
+        run = earlier or Run.create(out, config)
+        policy = bench.learner.model
+        notice(
+            f"Training {stage} for {job.steps} steps on {pairs.folder}, from "
+            f"{parent.folder if parent else source}, into {out} ({policy.device.type}, "
+            f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
+        )
+        run_stage(job, {POLICY: bench.learner}, chosen, run)
     bench.prompter.report()
     with new_folder(run.model) as partial:
         policy.save(partial)
@@ -101,6 +101,7 @@ def _describe(
         parent=relative(parent.folder, out) if parent else None,
         data=relative(pairs.folder, out),
         data_digest=pairs.digest,
+        held_out_digest=pairs.held_out_digest,
         settings={},
     )
 
@@ -134,10 +135,7 @@ def _set_up(
         settings.max_gradient_norm,
     )
     sampler = LocalSampler(model, settings.samples_per_batch)
-    prompter = Prompter(
-        model.chat, settings.max_prompt_tokens, model.context_tokens, settings.show_admissible
-    )
-    return settings, Workbench(pairs, learner, sampler, prompter)
+    return settings, Workbench(pairs, learner, sampler, settings.prompter(model))
 
 
 def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
@@ -162,5 +160,5 @@ def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:
 
 
 def _summary(settings: TrainSettings) -> str:
-    shown = settings.model_dump(include={"judge", "lora_rank", "learning_rate"})
+    shown = settings.model_dump(include={"judge", "mode", "lora_rank", "learning_rate"})
     return ", ".join(f"{key}={value}" for key, value in shown.items())

@@ -32,3 +32,25 @@ def toy_pairs(tmp_path_factory):
         env="tests.toy_env:Doors", env_options=options, episodes=12, train_episodes=48
     )
     return build_pairs(tmp_path_factory.mktemp("toy") / "pairs", settings).folder
+
+
+@pytest.fixture(scope="session")
+def agent(tiny_model, toy_pairs, tmp_path_factory):
+    """A run that has learnt the toy environment by imitation."""
+    import act
+    from tests.tiny import FAST
+
+    settings = FAST | {"steps": 150, "episodes_per_step": 6}
+    out = tmp_path_factory.mktemp("agent") / "run"
+    return act.train("imitation", toy_pairs, out, model=tiny_model, settings=settings)
+
+
+@pytest.fixture(scope="session")
+def novice(tiny_model, toy_pairs, tmp_path_factory):
+    """A run that keeps the format, and often picks the wrong key."""
+    import act
+    from tests.tiny import FAST
+
+    settings = FAST | {"steps": 40, "episodes_per_step": 6}
+    out = tmp_path_factory.mktemp("novice") / "run"
+    return act.train("imitation", toy_pairs, out, model=tiny_model, settings=settings)

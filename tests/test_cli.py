@@ -11,7 +11,6 @@ from peft import AutoPeftModelForCausalLM
 from act import trainer
 from act.recipes import shipped_recipes
 from act_cli.main import cli
-from act_cli.study import plan_recipe
 from tests import tiny
 
 ROW_KEYS = {"arm", "env", "split", "task", "origin", "metric", "value", "low", "high", "n"}
@@ -124,6 +123,12 @@ def test_flags_beat_set_which_beats_the_file_however_it_was_saved(toy_pairs):
         ("train --stage critic --data {pairs} --set epochs=true", "'epochs'"),
         ("run quickstart --set eval.split=dev", "`splits`"),
         ("run quickstart --set stages.pairs.stage=critic", "rename"),
+        ("run quickstart --set arms.critic.versus=['nobody']", "must name other arms"),
+        ("run quickstart --set stages.imitation.tokens_of=critic+imitation", "without tokens_of"),
+        ("run quickstart --set stages.imitation.mine=3", "`mine` must be true"),
+        ("inspect nowhere", "nowhere"),
+        ("report nowhere", "no study, run or evaluation"),
+        ("report nowhere --out r.pdf", ".html"),
         ("run nothing", "quickstart"),
         ("run quickstart --set stages.critic.step=1", "Did you mean 'steps'"),
     ],
@@ -159,16 +164,6 @@ def test_a_recipe_shares_stages_and_ends_on_one_table(tiny_model):
     measured = {(row["arm"], row["split"], row["metric"]) for row in rows}
     assert {("untrained", "id", "judgment_accuracy"), ("both", "ood", "success")} <= measured
     assert config("runs/toy/judge+imitation")["parent"] == "../judge"
-
-
-def test_the_untrained_control_is_asked_as_the_critic_is():
-    Path("r.toml").write_text("""
-        data = { env = "tests.toy_env:Doors" }
-        stages.critic = { show_admissible = false }
-        arms.untrained = { stages = [] }
-    """)
-    settings = plan_recipe("r.toml", Path("out"), {})[1].work.keywords["settings"]
-    assert (settings["judge"], settings["show_admissible"]) == ("reasoned", False)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

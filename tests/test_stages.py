@@ -14,8 +14,7 @@ from act.methods.critic import CriticSettings, ReasonedCritic
 from act.pairs import read_pairs
 from act.trainer import _set_up
 from act.training.learner import Learner
-
-FAST = {"lora_rank": 0, "learning_rate": 3e-3, "show_admissible": False, "dtype": "fp32"}
+from tests.tiny import FAST
 
 
 def metrics(run):
@@ -25,13 +24,6 @@ def metrics(run):
 def totals(run, **settings):
     rows = act.evaluate(run, settings=settings)
     return {row["metric"]: row["value"] for row in rows if not row["task"] and not row["origin"]}
-
-
-@pytest.fixture(scope="module")
-def agent(tiny_model, toy_pairs, tmp_path_factory):
-    settings = FAST | {"steps": 150, "episodes_per_step": 6}
-    out = tmp_path_factory.mktemp("agent") / "run"
-    return act.train("imitation", toy_pairs, out, model=tiny_model, settings=settings)
 
 
 def test_imitation_learns_to_win(agent):
@@ -78,6 +70,7 @@ def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_p
     [
         ("imitation", {"lora_rank": 4}),
         ("critic", {"judge": "direct"}),
+        ("dpo", {}),
         ("critic", {"lora_rank": 4, "kl_beta": 0.1, "format_steps": 1, "max_reply_tokens": 12}),
     ],
 )

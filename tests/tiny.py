@@ -24,6 +24,8 @@ Give each action as <action>...</action>. Open the red door. Enter the blue door
 door. You see doors and keys: black. You take open enter lock. Valid actions; Which is better?
 Which is the better next action? Reason about what each would achieve, then copy the better one
 into. One of them serves the task better.\ntake\nopen\nenter\nlock\nab"""
+# Settings under which a tiny model learns the toy environment in seconds.
+FAST = {"lora_rank": 0, "learning_rate": 3e-3, "show_admissible": False, "dtype": "fp32"}
 _SIZES = {
     "hidden_size": 64,
     "intermediate_size": 96,

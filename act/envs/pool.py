@@ -1,12 +1,16 @@
 """Several instances of one environment, driven side by side."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from act.envs import Env, open_env
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,21 @@ class EnvPool:
 
     envs: list[Env]
     map: Callable[..., Iterator[Any]]
+
+    def each(self, work: Callable[[Env, T], R], items: Iterable[T]) -> Iterator[R]:
+        """Each item's result, in order, worked out in whichever environment is free."""
+        free: SimpleQueue[Env] = SimpleQueue()
+        for env in self.envs:
+            free.put(env)
+
+        def borrowing(item: T) -> R:
+            env = free.get_nowait()
+            try:
+                return work(env, item)
+            finally:
+                free.put(env)
+
+        return self.map(borrowing, items)
 
 
 @contextmanager

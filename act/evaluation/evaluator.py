@@ -1,9 +1,8 @@
 """Evaluates a run or a model on one split, and stores what the figures come from."""
 
-import re
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,19 @@ from act.console import notice
 from act.envs import open_env
 from act.errors import InputError
 from act.evaluation.live import live_outcomes, play_split
-from act.evaluation.offline import (
-    DirectJudge,
-    PairJudge,
-    ReasonedJudge,
-    action_outcomes,
-    judgment_outcomes,
-)
-from act.evaluation.settings import EvalSettings
-from act.evaluation.summary import Outcome, summarise
-from act.files import append_jsonl, new_folder, unused_name, write_json
+from act.evaluation.offline import DirectJudge, ReasonedJudge, action_outcomes, judgment_outcomes
+from act.evaluation.questions import label_of, read_questions
+from act.evaluation.settings import QUESTIONS, EvalSettings
+from act.evaluation.stored import Evaluation, Measured
+from act.evaluation.summary import summarise
+from act.files import unused_name
 from act.methods import method_for
 from act.pairs import PairSet, read_pairs
-from act.prompter import Prompter
-from act.records import Episode
-from act.runs import PASSED_TO_EVALUATION, Run, kind_of
+from act.recipes import folder_name
+from act.records import Pair
+from act.runs import PASSED_TO_EVALUATION, Run, kind_of, model_source
 from act.sampling.local import LocalSampler
 
-FORMAT_VERSION = 1
 # By default a reply may be this much longer than the expert's longest.
 _SPARE_ACTION_TOKENS = 16
 
@@ -48,42 +42,63 @@ def evaluate(
     `data` defaults to the run's pairs folder. The outcomes go to a new folder inside `out`, which
     defaults to the run's `eval/`; for a model without `out`, nothing is stored.
     """
+    result = measure(target, data, settings or {}, arm)
+    if out is None and kind_of(target) == "run":
+        out = Path(target, "eval")
+    if out is not None:
+        name = folder_name(f"{result.config['env']}-{result.config['split']}")
+        result.store(unused_name(Path(out, name)))
+    return result.rows
+
+
+def measure(
+    target: str | Path, data: str | Path | None, settings: Mapping[str, Any], arm: str | None
+) -> Evaluation:
     run = Run.open(Path(target)) if kind_of(target) == "run" else None
-    chosen = validate(EvalSettings, merge(_defaults(run), settings or {}), "evaluation")
-    if run is not None:
-        data, out = data or run.data, out or run.folder / "eval"
+    # Every run gets questions on the same terms, whatever limits it was trained under.
+    defaults = {} if settings.get("questions") else _defaults(run)
+    chosen = validate(EvalSettings, merge(defaults, settings), "evaluation")
+    if chosen.questions:
+        measured, digest = _on_questions(target, chosen.questions, chosen)
+        env, split = label_of(chosen.questions), QUESTIONS
+    else:
+        pairs = _pairs_for(target, run, data)
+        chosen = _with_simulator(chosen, pairs)
+        measured, digest = _on_split(target, chosen, pairs), pairs.held_out_digest
+        env, split = pairs.manifest.get("env_label") or chosen.env or "logs", chosen.split
+    arm = arm or ("+".join(run.config.stages) if run else str(target))
+    rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
+    config = {"target": str(target), "env": env, "split": split, "items_digest": digest}
+    return Evaluation(config | {"settings": chosen.model_dump(mode="json")}, measured, rows)
+
+
+def _pairs_for(target: str | Path, run: Run | None, data: str | Path | None) -> PairSet:
+    data = data or (run.data if run else None)
     if data is None:
         raise InputError(f"Evaluating {target} needs a pairs folder. Give one with --data.")
     pairs = read_pairs(Path(data))
-    if run is not None and run.config.data_digest != pairs.digest:
+    if run is not None and run.config.held_out_digest != pairs.held_out_digest:
         notice(
-            f"{target} was trained on other data than {pairs.folder} now holds. act cannot tell "
-            "whether these held-out episodes were among them."
+            f"{target} was trained beside other held-out data than {pairs.folder} now holds. act "
+            "cannot tell whether it has seen these episodes."
         )
-    chosen = _with_simulator(chosen, pairs)
-    episodes = pairs.episodes_in(chosen.split)[: chosen.episodes]
-    if not episodes:
-        raise InputError(
-            f"{pairs.folder} has no {chosen.split} episodes. Evaluate another split, or build "
-            "pairs that have this one."
-        )
-    source = run.finished_model() if run else target
-    how = f", with the {chosen.judge} judge" if "judgment" in chosen.measures else ""
+    return pairs
+
+
+def _on_questions(target: str | Path, source: str, settings: EvalSettings) -> tuple[Measured, str]:
+    # math-verify loads SymPy's parsers, which nothing else needs.
+    from act.evaluation.reasoning import question_outcomes
+
+    questions = read_questions(source)
+    asked = questions[: settings.episodes]
     notice(
-        f"Evaluating {target} on the {chosen.split} split of {pairs.folder}: "
-        f"{', '.join(chosen.measures)}{how}."
+        f"Evaluating {target} on {len(asked):,} of the {len(questions):,} questions in {source}."
     )
-    outcomes, played = _measure(source, chosen, pairs, episodes)
-    arm = arm or ("+".join(run.config.stages) if run else str(target))
-    env = pairs.manifest.get("env_label") or chosen.env or "logs"
-    rows = summarise(outcomes, chosen.seed, arm=arm, env=env, split=chosen.split)
-    if out is not None:
-        folder = unused_name(Path(out, re.sub(r"[^\w.-]+", "_", f"{env}-{chosen.split}")))
-        record = {"target": str(target), "data_digest": pairs.digest}
-        _store(
-            folder, record | {"settings": chosen.model_dump(mode="json")}, outcomes, played, rows
-        )
-    return rows
+    model = settings.load(model_source(target))
+    sampler, prompter = LocalSampler(model, settings.samples_per_batch), settings.prompter(model)
+    outcomes, replies = question_outcomes(sampler, prompter, asked, settings.max_reply_tokens)
+    digest = hashlib.sha256(ascii(questions).encode()).hexdigest()
+    return Measured(outcomes, replies=replies), digest
 
 
 def _defaults(run: Run | None) -> dict[str, Any]:
@@ -114,59 +129,62 @@ def _with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
     return settings.model_copy(update={"env": env, "env_options": options, "measures": measures})
 
 
-def _measure(
-    source: str | Path, settings: EvalSettings, data: PairSet, episodes: Sequence[Episode]
-) -> tuple[list[Outcome], list[Episode]]:
-    model = settings.load(source)
-    sampler = LocalSampler(model, settings.samples_per_batch)
-    prompter = Prompter(
-        model.chat, settings.max_prompt_tokens, model.context_tokens, settings.show_admissible
+def _on_split(target: str | Path, settings: EvalSettings, data: PairSet) -> Measured:
+    episodes = data.episodes_in(settings.split)[: settings.episodes]
+    if not episodes:
+        raise InputError(
+            f"{data.folder} has no {settings.split} episodes. Evaluate another split, or build "
+            "pairs that have this one."
+        )
+    source = model_source(target)
+    how = f", with the {settings.judge} judge" if "judgment" in settings.measures else ""
+    notice(
+        f"Evaluating {target} on the {settings.split} split of {data.folder}: "
+        f"{', '.join(settings.measures)}{how}."
     )
+    model = settings.load(source)
+    sampler, prompter = LocalSampler(model, settings.samples_per_batch), settings.prompter(model)
     action_tokens = settings.max_action_tokens or _SPARE_ACTION_TOKENS + max(
         len(prompter.answer(episode.state(0), step.action))
         for episode in episodes
         for step in episode.steps
     )
+    action_tokens += settings.think * settings.max_reply_tokens
     prompter.reserve(action_tokens)
-    agent = PolicyAgent(sampler, prompter, action_tokens)
-    outcomes: list[Outcome] = []
-    played: list[Episode] = []
+    agent = PolicyAgent(sampler, prompter, action_tokens, think=settings.think)
+    measured = Measured()
     if "judgment" in settings.measures:
-        chosen = {episode.id for episode in episodes}
-        pairs = [pair for pair in data.pairs_in(settings.split) if pair.episode_id in chosen]
-        judge: PairJudge = DirectJudge(model, prompter, settings.microbatch(model))
+        judge: DirectJudge | ReasonedJudge
+        judge = DirectJudge(model, prompter, settings.microbatch(model))
         if settings.judge == "reasoned":
             prompter.reserve(settings.max_reply_tokens)
             judge = ReasonedJudge(sampler, prompter, settings.max_reply_tokens)
+        chosen = {episode.id for episode in episodes}
+        pairs = [pair for pair in data.pairs_in(settings.split) if pair.episode_id in chosen]
         prompter.require_pairs_fit(data.episodes, pairs, settings.judge)
         if pairs:
-            outcomes += judgment_outcomes(judge, data, pairs)
+            measured = _judged(judge, data, pairs)
         else:
             notice(f"These {len(episodes)} episodes have no pairs, so judgment is not measured.")
     if "action" in settings.measures:
-        prompter.require_steps_fit(episodes)
-        outcomes += action_outcomes(agent, episodes)
+        prompter.require_steps_fit(episodes, settings.think)
+        measured.outcomes += action_outcomes(agent, episodes)
     if "live" in settings.measures and settings.env is not None:
-        count = settings.episodes or len(episodes)
-        played = play_split(
+        count = settings.live_episodes or settings.episodes or len(episodes)
+        measured.episodes = play_split(
             agent, settings.env, settings.env_options, settings.split, count, settings.simulators
         )
-        outcomes += live_outcomes(played)
+        measured.outcomes += live_outcomes(measured.episodes)
     prompter.report()
-    return outcomes, played
+    return measured
 
 
-def _store(
-    folder: Path,
-    config: Mapping[str, Any],
-    outcomes: Sequence[Outcome],
-    played: Sequence[Episode],
-    rows: Sequence[Mapping[str, Any]],
-) -> None:
-    with new_folder(folder) as partial:
-        write_json(partial / "config.json", {"format_version": FORMAT_VERSION, **config})
-        write_json(partial / "summary.json", {"format_version": FORMAT_VERSION, "rows": rows})
-        append_jsonl(partial / "outcomes.jsonl", map(asdict, outcomes))
-        if played:
-            append_jsonl(partial / "episodes.jsonl", map(asdict, played))
-    notice(f"Wrote {folder}.")
+def _judged(judge: DirectJudge | ReasonedJudge, data: PairSet, pairs: Sequence[Pair]) -> Measured:
+    outcomes = list(judgment_outcomes(judge, data, pairs))
+    values = [outcome.value for outcome in outcomes if outcome.metric == "judgment_accuracy"]
+    written = judge.replies if isinstance(judge, ReasonedJudge) else []
+    replies = [
+        data.describe(pair) | {"replies": written[2 * i : 2 * i + 2], "value": value}
+        for i, (pair, value) in enumerate(zip(pairs, values, strict=True))
+    ]
+    return Measured(outcomes, replies=replies)

@@ -1,7 +1,7 @@
 """Metrics that need no simulator: judging pairs, and predicting the expert's next action."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Protocol, TypeVar
 
@@ -50,14 +50,18 @@ class DirectJudge:
 
 @dataclass(frozen=True)
 class ReasonedJudge:
+    """`replies` collects what it wrote, two texts a pair."""
+
     sampler: Sampler
     prompter: Prompter
     max_reply_tokens: int
+    replies: list[str] = field(default_factory=list)
 
     def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Verdicts]:
         asked = [(state, pair, order) for state, pair in cases for order in both_orders(pair)]
         prompts = [self.prompter.judging(state, order, "reasoned") for state, _, order in asked]
         groups = self.sampler.sample(prompts, Sampling(self.max_reply_tokens, temperature=0))
+        self.replies.extend(reply.text for (reply,) in groups)
         picks = []
         for (_, pair, _), (reply,) in zip(asked, groups, strict=True):
             meaning = {normalise(pair.expert): 1.0, normalise(pair.alternative): 0.0}
@@ -69,7 +73,7 @@ def judgment_outcomes(judge: PairJudge, data: PairSet, pairs: Sequence[Pair]) ->
     """A reply that names neither candidate is wrong, and takes no part in the position rate."""
     verdicts = [
         verdict
-        for batch in _in_batches(pairs, "Judging pairs")
+        for batch in in_batches(pairs, "Judging pairs")
         for verdict in judge.judge([(data.state(pair), pair) for pair in batch])
     ]
     if unanswered := sum(pick is None for verdict in verdicts for pick in verdict):
@@ -88,7 +92,7 @@ def judgment_outcomes(judge: PairJudge, data: PairSet, pairs: Sequence[Pair]) ->
 def action_outcomes(agent: Agent, episodes: Sequence[Episode]) -> Iterator[Outcome]:
     steps = [(episode, step) for episode in episodes for step in episode.targets()]
     unanswered = 0
-    for batch in _in_batches(steps, "Predicting actions"):
+    for batch in in_batches(steps, "Predicting actions"):
         actions = agent.act([episode.state(step) for episode, step in batch])
         unanswered += actions.count(None)
         for (episode, step), action in zip(batch, actions, strict=True):
@@ -101,7 +105,7 @@ def action_outcomes(agent: Agent, episodes: Sequence[Episode]) -> Iterator[Outco
         )
 
 
-def _in_batches(items: Sequence[T], label: str) -> Iterator[Sequence[T]]:
+def in_batches(items: Sequence[T], label: str) -> Iterator[Sequence[T]]:
     with progress(label, len(items)) as advance:
         for start in range(0, len(items), _ITEMS_PER_CALL):
             batch = items[start : start + _ITEMS_PER_CALL]

@@ -51,8 +51,13 @@ def _interval(outcomes: pd.DataFrame, graded: bool, seed: int) -> tuple[float, f
         # One episode says nothing about how episodes vary.
         low, high = 0, 1
     else:
-        generator = np.random.default_rng(seed)
-        draws = (generator.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-        means = [sums[draw].sum() / counts[draw].sum() for draw in draws]
-        low, high = np.quantile(means, [0.025, 0.975])
+        low, high = bootstrap(sums, counts, seed)
+    return float(low), float(high)
+
+
+def bootstrap(sums: Any, counts: Any, seed: int) -> tuple[float, float]:
+    """The percentile interval of a mean, from each episode's sum and count of values."""
+    generator = np.random.default_rng(seed)
+    draws = (generator.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([sums[d].sum() / counts[d].sum() for d in draws], [0.025, 0.975])
     return float(low), float(high)

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 STAGES = {
     "critic": "act.methods.critic",
     "imitation": "act.methods.imitation",
+    "action-rl": "act.methods.action_rl",
+    "early-experience": "act.methods.early_experience",
+    "dpo": "act.methods.dpo",
+    "choice": "act.methods.choice",
 }
 
 

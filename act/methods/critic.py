@@ -7,46 +7,31 @@ paper: it takes the exact gradient of the expected reward, with no sampling and 
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 from statistics import fmean
 from typing import Any, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import NonNegativeInt, model_validator
 
 from act.console import notice
-from act.methods.method import Method, Stateless, Workbench, plan
+from act.methods.method import Method, Stateless, Workbench, plan_pairs
+from act.methods.sampled import SampledSettings, prepare, reinforce
 from act.models.tree import Continuation, Tokens
 from act.prompts import Judge, both_orders
 from act.records import Pair
-from act.rewards import CORRECT, MALFORMED, action_reward
-from act.sampling.protocol import Sample, Sampling
+from act.rewards import judgment_reward
+from act.sampling.protocol import Sample
 from act.settings import TrainSettings
 from act.training.example import Example
-from act.training.grpo import grpo_examples
 from act.training.losses import ExpectedReward, Nll
-from act.training.schedule import Batches
 from act.training.stage import Stage, Update
 
 _WARMUP_THOUGHT = "One of them serves the task better."
 _WARMUP_STEPS = 8
 _WELL_FORMED_ENOUGH = 0.75
-_GROUPS_LOGGED_PER_STEP = 2
 
 
-class CriticSettings(TrainSettings):
+class CriticSettings(SampledSettings):
     judge: Judge = "reasoned"
-    samples_per_prompt: int = Field(8, ge=2)
-    max_reply_tokens: PositiveInt = 2048
-    temperature: PositiveFloat = 1.0
-    clip_epsilon: float = Field(0.2, gt=0, lt=1)
-    kl_beta: NonNegativeFloat = 0.0
     format_steps: NonNegativeInt | None = None
 
     @model_validator(mode="after")
@@ -57,30 +42,16 @@ class CriticSettings(TrainSettings):
                 raise ValueError(f"{name} has no effect on the direct judge. Add --judge reasoned")
         return self
 
-    @property
-    def scoring_temperature(self) -> float:
-        return self.temperature
-
     def _defaults(self, small: bool) -> dict[str, Any]:
-        values = super()._defaults(small)
-        if self.judge == "reasoned":
-            values |= {"states_per_episode": 4, "episodes_per_step": 16, "learning_rate": 2e-5}
-            if small:
-                values |= {"episodes_per_step": 2, "learning_rate": 2e-4, "max_reply_tokens": 128}
-        return values
-
-
-def _plan(settings: CriticSettings, bench: Workbench) -> tuple[Batches[Pair], int]:
-    pairs = bench.data.pairs_in("train")
-    bench.prompter.require_pairs_fit(bench.data.episodes, pairs, settings.judge)
-    by_episode = (list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id))
-    return plan(by_episode, settings, bench, "pairs")
+        if self.judge == "direct":
+            return TrainSettings._defaults(self, small)
+        return super()._defaults(small)
 
 
 class DirectCritic(Stateless):
     def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
         self._bench = bench
-        self._batches, self.steps = _plan(settings, bench)
+        self._batches, self.steps = plan_pairs(settings, bench, "direct")
 
     def updates(self, step: int) -> Iterator[Update]:
         data, prompter = self._bench.data, self._bench.prompter
@@ -94,10 +65,8 @@ class ReasonedCritic:
     def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
         self._settings, self._bench = settings, bench
         self._read = bench.prompter.read_reasoned
-        bench.prompter.reserve(settings.max_reply_tokens)
-        self._batches, self._grpo_steps = _plan(settings, bench)
-        if settings.kl_beta:
-            bench.learner.fix_reference()
+        prepare(settings, bench)
+        self._batches, self._grpo_steps = plan_pairs(settings, bench, "reasoned")
         given = settings.format_steps
         self.load_state_dict({"format_steps": self._needed_warmup() if given is None else given})
 
@@ -142,51 +111,20 @@ class ReasonedCritic:
         pairs = self._batches.at(step)
         prompts, groups = self._sample(pairs, step)
         rewards = [self._rewards(pair, group) for pair, group in zip(pairs, groups, strict=True)]
-        epsilon, beta = self._settings.clip_epsilon, self._settings.kl_beta
-        examples = grpo_examples(self._bench.learner, prompts, groups, rewards, epsilon, beta)
-        flat = [reward for group in rewards for reward in group]
-        samples = [sample for group in groups for sample in group]
-        metrics = {
-            "reward": fmean(flat),
-            "dead_groups": fmean(len(set(group)) == 1 for group in rewards),
-            "correct": fmean(reward == CORRECT for reward in flat),
-            "malformed": fmean(reward == MALFORMED for reward in flat),
-            "truncated": fmean(sample.truncated for sample in samples),
-            "reply_tokens": fmean(len(sample.tokens) for sample in samples),
-        }
-        logged = [
-            {
-                "episode_id": pairs[i].episode_id,
-                "step": pairs[i].step,
-                "expert": pairs[i].expert,
-                "prompt": self._bench.prompter.chat.decode(prompts[i]),
-                "replies": [sample.text for sample in groups[i]],
-                "rewards": rewards[i],
-            }
-            for i in range(min(len(pairs), _GROUPS_LOGGED_PER_STEP))
-        ]
-        return Update(examples, metrics=metrics, samples=logged)
+        about = [{"episode_id": p.episode_id, "step": p.step, "expert": p.expert} for p in pairs]
+        return reinforce(self._settings, self._bench, prompts, groups, rewards, about)
 
     def _sample(self, pairs: Sequence[Pair], step: int) -> tuple[list[Tokens], list[list[Sample]]]:
-        settings = self._settings
-        draws = random.Random(f"{settings.seed}/judge/{step}")
+        draws = random.Random(f"{self._settings.seed}/judge/{step}")
         prompts = [self._prompt(pair, draws.choice(both_orders(pair))) for pair in pairs]
-        sampling = Sampling(
-            settings.max_reply_tokens,
-            settings.samples_per_prompt,
-            settings.temperature,
-            seed=draws.getrandbits(63),
-        )
-        return prompts, self._bench.sampler.sample(prompts, sampling)
+        return prompts, self._bench.sampler.sample(prompts, self._settings.sampling(draws))
 
     def _prompt(self, pair: Pair, order: tuple[str, str]) -> Tokens:
         return self._bench.prompter.judging(self._bench.data.state(pair), order, "reasoned")
 
     def _rewards(self, pair: Pair, group: Sequence[Sample]) -> list[float]:
-        valid = self._bench.data.state(pair).admissible
-        if valid is None:
-            valid = (pair.alternative,) if pair.origin == "admissible" else ()
-        return [action_reward(self._read(sample.text), pair.expert, valid) for sample in group]
+        state = self._bench.data.state(pair)
+        return [judgment_reward(self._read(sample.text), pair, state) for sample in group]
 
 
 def _build(settings: CriticSettings, bench: Workbench) -> Stage:

@@ -1,28 +1,47 @@
 """Imitation: maximise the likelihood of the expert's action, averaged over reply tokens."""
 
 from collections.abc import Iterator
+from typing import Self
 
-from act.methods.method import Method, Stateless, Workbench, plan
+from pydantic import PositiveInt, model_validator
+
+from act.methods.method import Method, Stateless, Workbench, plan_states
 from act.settings import TrainSettings
 from act.training.example import Example
 from act.training.losses import Nll
 from act.training.stage import Update
 
 
+class ImitationSettings(TrainSettings):
+    tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.tokens and self.steps:
+            raise ValueError("steps and tokens both set the run's length. Give one of them")
+        return self
+
+
 class Imitation(Stateless):
-    def __init__(self, settings: TrainSettings, bench: Workbench) -> None:
+    def __init__(self, settings: ImitationSettings, bench: Workbench) -> None:
         self._prompter = bench.prompter
-        episodes = bench.data.episodes_in("train")
-        self._prompter.require_steps_fit(episodes)
-        steps = ([(episode, i) for i in episode.targets()] for episode in episodes)
-        self._batches, self.steps = plan(steps, settings, bench, "episodes")
+        self._batches, self.steps = plan_states(settings, bench)
+        if settings.tokens:
+            self.steps = spent = 0
+            while spent < settings.tokens:
+                spent += bench.learner.cost(self._examples(self.steps))
+                self.steps += 1
+            self._prompter.counts.clear()
 
     def updates(self, step: int) -> Iterator[Update]:
+        yield Update(self._examples(step))
+
+    def _examples(self, step: int) -> list[Example]:
         replies = [
             self._prompter.demonstration(episode.state(i), episode.steps[i].action)
             for episode, i in self._batches.at(step)
         ]
-        yield Update([Example((reply,), Nll(), len(reply.tokens)) for reply in replies])
+        return [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
 
 
-METHOD = Method(TrainSettings, Imitation, measures=("action", "live"))
+METHOD = Method(ImitationSettings, Imitation, measures=("action", "live"))

@@ -1,12 +1,17 @@
 """What a method declares, and what it is given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, TypeVar
 
+from act.envs.pool import EnvPool, open_pool
 from act.errors import InputError
 from act.pairs import PairSet
 from act.prompter import Prompter
+from act.prompts import Judge
+from act.records import Episode, Pair
 from act.sampling.protocol import Sampler
 from act.settings import TrainSettings
 from act.training.learner import Learner
@@ -18,12 +23,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Workbench:
-    """The data, and the policy's learner, sampler and prompter."""
+    """The data, and the policy's learner, sampler and prompter. `held` closes with the run."""
 
     data: PairSet
     learner: Learner
     sampler: Sampler
     prompter: Prompter
+    held: ExitStack = field(default_factory=ExitStack)
+
+    def simulators(self, count: int, user: str) -> EnvPool:
+        if self.data.env is None:
+            raise InputError(
+                f"{user} needs a simulator, and {self.data.folder} names none. "
+                "Build the pairs with --env."
+            )
+        return self.held.enter_context(open_pool(self.data.env, self.data.env_options, count))
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,25 @@ def plan(
             "Build it again from more episodes."
         )
     return batches, settings.steps or settings.epochs * batches.steps_per_epoch
+
+
+def plan_states(
+    settings: TrainSettings, bench: Workbench, think: bool = False
+) -> tuple[Batches[tuple[Episode, int]], int]:
+    episodes = bench.data.episodes_in("train")
+    bench.prompter.require_steps_fit(episodes, think)
+    places = ([(episode, i) for i in episode.targets()] for episode in episodes)
+    return plan(places, settings, bench, "episodes")
+
+
+def plan_pairs(
+    settings: TrainSettings, bench: Workbench, judge: Judge | None = None
+) -> tuple[Batches[Pair], int]:
+    pairs = bench.data.pairs_in("train")
+    if judge:
+        bench.prompter.require_pairs_fit(bench.data.episodes, pairs, judge)
+    by_episode = (list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id))
+    return plan(by_episode, settings, bench, "pairs")
 
 
 class Stateless:

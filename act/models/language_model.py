@@ -83,6 +83,13 @@ class LanguageModel:
         enough = _ENOUGH_FOR_A_CPU if self.device.type == "cpu" else tokens
         return pack(inputs, tokens, self.uses_tree and self.share, enough)
 
+    def cost(self, continuations: Sequence[Continuation]) -> int:
+        """The tokens that `score` would compute."""
+        inputs = [one.inputs for one in continuations]
+        if self.uses_tree:
+            return len(PrefixTree.build(inputs, self.share))
+        return len(inputs) * max(map(len, inputs))
+
     def score(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Scored:
         """Scores one micro-batch, with gradients where they are enabled."""
         lengths = [len(continuation.tokens) for continuation in continuations]

@@ -1,5 +1,6 @@
 """Recipes: data, arms and evaluations in one TOML file."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -23,6 +24,8 @@ class Arm(Settings):
     """A chain of entries of `stages`; an empty one is the untrained model."""
 
     stages: tuple[Name, ...]
+    seeds: tuple[Seed, ...] | None = Field(None, min_length=1)
+    versus: tuple[str, ...] = ()
     eval: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -32,23 +35,41 @@ class Recipe(Settings):
     format_version: Literal[1] = 1
     model: str = DEFAULT_MODEL
     seed: Seed = 0
+    seeds: tuple[Seed, ...] | None = Field(None, min_length=1)
+    primary: Literal["action_accuracy", "success", "score", "judgment_accuracy"] = "action_accuracy"
     data: dict[str, Any]
     stages: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     arms: dict[str, Arm] = Field(min_length=1)
     splits: tuple[Literal["dev", "id", "ood"], ...] = Field(("id", "ood"), min_length=1)
     eval: dict[str, Any] = Field(default_factory=dict)
+    questions: dict[Name, dict[str, Any]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _arms_name_stages(self) -> Self:
+    def _names_resolve(self) -> Self:
         if taken := {"pairs", "eval"} & self.stages.keys():
             raise ValueError(f"the folder {min(taken)!r} is act's own, so rename that stage")
+        if len({folder_name(name).lower() for name in self.arms}) < len(self.arms):
+            raise ValueError("two arms would share a folder, so let their letters or digits differ")
         for name, arm in self.arms.items():
-            if "split" in self.eval | arm.eval:
-                raise ValueError("set `splits` at the top of the recipe, not `split` under eval")
+            if {"split", "questions"} & (self.eval | arm.eval).keys():
+                raise ValueError("set `splits` and `questions` at the recipe's top, not under eval")
             for stage in arm.stages:
                 if stage not in self.stages:
                     raise ValueError(f"the arm {name!r} needs a table [stages.{stage}]")
+            for other in arm.versus:
+                if other not in self.arms or other == name:
+                    raise ValueError(f"the `versus` of {name!r} must name other arms")
+        for name, table in self.questions.items():
+            if not table.get("source"):
+                raise ValueError(f"[questions.{name}] needs a `source`")
         return self
+
+    def seeds_of(self, arm: Arm) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(arm.seeds or self.seeds or (self.seed,)))
+
+
+def folder_name(label: str) -> str:
+    return re.sub(r"[^\w+-]+", "_", label) or "_"
 
 
 def shipped_recipes() -> list[str]:

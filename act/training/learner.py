@@ -72,6 +72,14 @@ class Learner:
             "scored_tokens": scored_tokens,
         }
 
+    def cost(self, examples: Sequence[Example]) -> int:
+        """The `computed_tokens` that an update would report."""
+        groups = [one.continuations for one in examples if one.weight and one.continuations]
+        return sum(
+            self.model.cost([c for i in members for c in groups[i]])
+            for members in self.model.microbatches(groups, self.tokens_per_microbatch)
+        )
+
     def score(self, continuations: Sequence[Continuation]) -> list[Tensor]:
         """Token log-probabilities, without gradients."""
         return self.model.score_all(continuations, self.tokens_per_microbatch, self.temperature)

@@ -65,6 +65,18 @@ class ExpectedReward:
         return 1 - right.detach() - (right - right.detach()) / spread
 
 
+@dataclass(frozen=True)
+class Preference:
+    """DPO: -log σ(β(Δ - Δ_ref)), with Δ the first reply's log-probability less the second's."""
+
+    reference_margin: Tensor
+    beta: float
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        margin = logprobs[0].sum() - logprobs[1].sum()
+        return -torch.nn.functional.logsigmoid(self.beta * (margin - self.reference_margin))
+
+
 def _bounded_exp(log_ratio: Tensor) -> Tensor:
     bounded = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
     return bounded.exp() * (1 + (log_ratio - bounded))

@@ -29,6 +29,7 @@ from act_cli.options import PATH, gather, setting_options
 @click.option(
     "--ood-field", metavar="FIELD", help="Hold out some values of this field of the logs."
 )
+@click.option("--mine", metavar="DIR", help="Give these pairs new alternatives from --model.")
 @click.option("--skip-broken", is_flag=True, help="Leave out and count lines that cannot be read.")
 @click.option("--out", type=PATH, metavar="DIR", help="A new folder.  [default: runs/pairs]")
 @setting_options
@@ -52,7 +53,7 @@ def build_pairs(
     from act_cli.workspace import new_output
 
     values = gather(**options, sources=list(sources) or None, skip_broken=skip_broken or None)
-    if "env" not in values and not values.get("sources"):
+    if "env" not in values and not (values.get("sources") or values.get("mine")):
         quickstart = load_recipe("quickstart").data
         if "episodes" in values:
             del quickstart["train_episodes"]

@@ -17,6 +17,11 @@ from act_cli.options import PATH, gather, setting_options
 @click.option("--data", type=PATH, metavar="DIR", help="A pairs folder.  [default: the run's]")
 @click.option("--episodes", type=int, metavar="N", help="[default: as many as the pairs have]")
 @click.option("--agent", type=click.Choice(["policy"]), help="Who acts.  [default: policy]")
+@click.option(
+    "--questions",
+    metavar="FILE",
+    help="Measure general reasoning instead: a GSM8K, MATH or multiple-choice file.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 @setting_options
 def evaluate(
@@ -46,6 +51,8 @@ def evaluate(
         target = str(run.folder)
     out = None
     if kind_of(target) != "run":
-        data, out = data or latest_pairs(), ROOT / "eval" / re.sub(r"\W+", "-", target).strip("-")
+        out = ROOT / "eval" / re.sub(r"\W+", "-", target).strip("-")
+        if not settings.get("questions"):
+            data = data or latest_pairs()
     rows = act.evaluate(target, data, settings=settings, out=out)
     (print_json if as_json else print_results)(rows)

@@ -11,7 +11,9 @@ from act.errors import ActError, InputError
 from act_cli.build_pairs import build_pairs
 from act_cli.doctor import doctor
 from act_cli.eval import evaluate
+from act_cli.inspect import inspect
 from act_cli.play import play
+from act_cli.report import report
 from act_cli.run import run
 from act_cli.train import train
 
@@ -34,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build_pairs, train, evaluate, run, play, doctor],
+    commands=[build_pairs, inspect, train, evaluate, run, report, play, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="agentic-critical-training")

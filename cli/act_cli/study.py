@@ -1,101 +1,114 @@
-"""Carries out a recipe. It lives here because it needs both the builders and the trainer."""
+"""Carries out a recipe, from wherever an earlier attempt stopped."""
 
 import gc
+import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import act
-from act.config import merge, validate
+from filelock import FileLock, Timeout
+
 from act.console import notice
-from act.evaluation.settings import EvalSettings
-from act.files import require_unused, write_json
-from act.methods import method_for
-from act.recipes import Recipe, load_recipe
-from act.runs import PASSED_TO_EVALUATION
-from act_data_builders import PairSettings, build_pairs
-
-FORMAT_VERSION = 1
-_PAIRS = "pairs"
-
-
-@dataclass(frozen=True)
-class Job:
-    """An evaluation's `work` returns its rows."""
-
-    description: str
-    work: Callable[[], Any]
+from act.errors import InputError
+from act.files import new_folder
+from act.runs import kind_of
+from act.studies import JobRecord, Study
+from act_cli.study_plan import Plan, plan_recipe
 
 
 def run_recipe(
     recipe: str | Path, out: str | Path, *, settings: Mapping[str, Any] | None = None
 ) -> list[dict[str, Any]]:
-    """Runs a shipped recipe or a TOML file in the new folder `out`, and returns the result rows."""
+    """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
+
+    Work that `out` already holds is kept, and refused if the recipe now asks for it differently.
+    """
     out = Path(out)
-    require_unused(out)
-    jobs = plan_recipe(recipe, out, settings or {})
-    rows: list[dict[str, Any]] = []
-    for number, job in enumerate(jobs, 1):
-        notice(f"[{number}/{len(jobs)}] {job.description}")
+    plan = plan_recipe(recipe, out, settings or {})
+    study = plan.study()
+    if kind_of(out) != "study":
+        with new_folder(out) as partial:
+            study.save(partial)
+    lock = FileLock(out / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another `act run` is working in {out}. Wait, or change --out.") from None
+    try:
+        study.jobs = _kept_jobs(plan, Study.open(out))
+        study.save(out)
+        _work(plan, study)
+        return study.write_summary(out)
+    finally:
+        lock.release()
+
+
+def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
+    kept = {name: job for name, job in earlier.jobs.items() if (plan.out / name).exists()}
+    for name, job in plan.jobs.items():
+        if name not in kept:
+            continue
+        before, now = kept[name].definition, json.loads(json.dumps(job.definition))
+        faults = [
+            f"its {key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            for key in sorted(before.keys() | now.keys())
+            if before.get(key) != now.get(key)
+        ]
+        faults += [
+            f"the work before it, {n}, is gone" for n in now.get("inputs", ()) if n not in kept
+        ]
+        if faults:
+            raise InputError(
+                f"Cannot reuse {plan.out / name}: {faults[0]}. "
+                "Restore that, remove this folder, or choose a new --out."
+            )
+    if kept and earlier.primary != plan.recipe.primary:
+        raise InputError(
+            f"The primary metric of {plan.out} was fixed as {earlier.primary} before its results "
+            "were known. Restore it, or choose a new --out."
+        )
+    return kept
+
+
+def _work(plan: Plan, study: Study) -> None:
+    if done := sum(job.marker.exists() for job in plan.jobs.values()):
+        notice(f"{done} of {len(plan.jobs)} jobs in {plan.out} are finished, and are skipped.")
+    for number, (name, job) in enumerate(plan.jobs.items(), 1):
+        if job.marker.exists():
+            continue
+        notice(f"[{number}/{len(plan.jobs)}] {job.description}")
+        record = study.jobs.setdefault(name, JobRecord(definition=job.definition))
+        study.save(plan.out)
         started = time.monotonic()
-        result = job.work()
-        if isinstance(result, list):
-            rows += result
-            write_json(out / "summary.json", {"format_version": FORMAT_VERSION, "rows": rows})
+        try:
+            job.work()
+        finally:
+            seconds = time.monotonic() - started
+            record.seconds += seconds
+            study.save(plan.out)
         # A model holds reference cycles, and must be gone before the next one loads.
         gc.collect()
-        notice(f"Took {time.monotonic() - started:.0f} s.")
-    return rows
+        notice(f"Took {seconds:.0f} s.{time_left(plan, study)}")
 
 
-def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> list[Job]:
-    """Validates every setting, and lists the work in order. Arms share their common stages."""
-    recipe = load_recipe(name, dict(settings))
-    data = validate(PairSettings, {"seed": recipe.seed} | recipe.data, "the recipe's [data]")
-    origin = ", ".join(map(str, data.sources)) or data.env
-    jobs = [Job(f"Build pairs from {origin}", partial(build_pairs, out / _PAIRS, data))]
-    trained = set()
-    for label, arm in recipe.arms.items():
-        for length in range(1, len(arm.stages) + 1):
-            if (chain := arm.stages[:length]) not in trained:
-                trained.add(chain)
-                jobs.append(_training(recipe, chain, out))
-        jobs += _evaluations(recipe, label, out)
-    return jobs
-
-
-def _training(recipe: Recipe, chain: tuple[str, ...], out: Path) -> Job:
-    settings = {"seed": recipe.seed} | recipe.stages[chain[-1]]
-    stage = str(settings.pop("stage", chain[-1]))
-    validate(method_for(stage).settings, settings, f"the recipe's [stages.{chain[-1]}]")
-    before = "+".join(chain[:-1])
-    start = {"init": out / before} if before else {"model": recipe.model}
-    work = partial(
-        act.train, stage, out / _PAIRS, out / "+".join(chain), settings=settings, **start
-    )
-    return Job(f"Train {chain[-1]} from {before or recipe.model}", work)
-
-
-def _evaluations(recipe: Recipe, label: str, out: Path) -> Iterator[Job]:
-    arm = recipe.arms[label]
-    target = out / "+".join(arm.stages) if arm.stages else recipe.model
-    where = None if arm.stages else out / "eval"
-    defaults = {"seed": recipe.seed} | ({} if arm.stages else _as_trained(recipe))
-    for split in recipe.splits:
-        settings = merge(defaults, recipe.eval, arm.eval, {"split": split})
-        validate(EvalSettings, settings, f"the evaluation of {label!r}")
-        work = partial(act.evaluate, target, out / _PAIRS, settings=settings, out=where, arm=label)
-        yield Job(f"Evaluate {label} on {split}", work)
-
-
-def _as_trained(recipe: Recipe) -> dict[str, Any]:
-    """The untrained control is prompted and asked as the recipe's first stages are."""
-    layers = []
-    for name, table in recipe.stages.items():
-        fields = method_for(table.get("stage", name)).settings.model_fields
-        layers.append({"judge": fields["judge"].default} if "judge" in fields else {})
-        layers[-1] |= {key: table[key] for key in PASSED_TO_EVALUATION if key in table}
-    return merge(*reversed(layers))
+def time_left(plan: Plan, study: Study) -> str:
+    """Each job to come is taken to last as long as the finished ones that are most like it."""
+    taken = defaultdict(list)
+    waiting = [job for job in plan.jobs.values() if not job.marker.exists()]
+    for name, job in plan.jobs.items():
+        if job.marker.exists() and name in study.jobs:
+            for length in range(1, len(job.kind) + 1):
+                taken[job.kind[:length]].append(study.jobs[name].seconds)
+    guesses = []
+    for job in waiting:
+        kinds = (job.kind[:length] for length in range(len(job.kind), 0, -1))
+        guesses += [fmean(taken[kind]) for kind in kinds if kind in taken][:1]
+    if not guesses:
+        return ""
+    unknown = len(waiting) - len(guesses)
+    besides = f", besides {unknown} jobs unlike any so far" if unknown else ""
+    return f" About {timedelta(seconds=round(sum(guesses)))} left{besides}."

@@ -1,8 +1,9 @@
 """Result rows on standard output."""
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich import box
@@ -10,9 +11,14 @@ from rich.console import Console
 from rich.table import Table
 
 from act.console import printable
+from act.evaluation.settings import place_of
+
+if TYPE_CHECKING:
+    from act_data_builders.audit import Audit
 
 Row = Mapping[str, Any]
 
+_SAMPLE_CHARS = 300
 _CAPTION = "In brackets: 95% intervals over episodes."
 
 
@@ -33,16 +39,41 @@ def print_results(rows: Sequence[Row]) -> None:
 def print_comparison(rows: Sequence[Row]) -> None:
     """The totals of several arms, with the splits side by side."""
     totals = [row for row in rows if row["task"] is None and row["origin"] is None]
-    splits = list(dict.fromkeys(row["split"] for row in totals))
+    splits = list(dict.fromkeys(map(place_of, totals)))
     cells: dict[str, dict[str, dict[str, str]]] = {}
     for row in totals:
-        cells.setdefault(row["metric"], {}).setdefault(row["arm"], {})[row["split"]] = _figure(row)
+        cells.setdefault(row["metric"], {}).setdefault(row["arm"], {})[place_of(row)] = _figure(row)
     lines = [
         ["" if index else metric, arm, *(figures.get(split, "") for split in splits)]
         for metric, arms in cells.items()
         for index, (arm, figures) in enumerate(arms.items())
     ]
     _print(None, ["metric", "arm", *splits], lines)
+
+
+def print_differences(summary: Mapping[str, Any]) -> None:
+    """Those of a study's primary metric, if it compares any arms."""
+    lines = [
+        [row["arm"], row["versus"], place_of(row), _figure(row), row["verdict"]]
+        for row in summary["differences"]
+        if row["metric"] == summary["primary"]
+    ]
+    if lines:
+        columns = ["arm", "versus", "split", "difference", "verdict"]
+        _print(f"Paired differences in {summary['primary']}", columns, lines)
+
+
+def print_audit(audit: "Audit") -> None:
+    rows = [row for row in [*audit.rows, *audit.pooled] if row["task"] is None]
+    print_comparison([row | {"arm": row["origin"] or "all pairs", "origin": None} for row in rows])
+    lines = [f"{name}: {json.dumps(count)}" for name, count in audit.counts.items()]
+    for sample in audit.samples:
+        lines += ["", f"{sample['episode_id']}, step {sample['step']} ({sample['origin']})"]
+        for key in ("goal", "observation", "expert", "alternative"):
+            lines.append(f"  {key}: {textwrap.shorten(sample[key], _SAMPLE_CHARS)}")
+    lines.append("")
+    lines += [f"Warning: {one['message']} {one['remedy']}" for one in audit.warnings]
+    click.echo(printable("\n".join(lines if audit.warnings else [*lines, "No warnings."])))
 
 
 def _figure(row: Row) -> str:

@@ -12,13 +12,14 @@ from act.envs import Demonstrator, Env, open_env
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
 from act.files import require_unused
-from act.pairs import PairSet, write_pairs
+from act.pairs import PairSet, read_pairs, write_pairs
 from act.records import SPLITS, Episode, Pair
 from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
 from act_data_builders.experts import collect_experts
 from act_data_builders.hints import Phrasebook, Translator
 from act_data_builders.logs import Logs, read_logs
 from act_data_builders.settings import PairSettings
+from act_data_builders.verify import AS_GOOD, verify_pairs
 
 _LEADING_CHARS = 1_000_000
 
@@ -27,7 +28,8 @@ def build_pairs(out: str | Path, settings: PairSettings) -> PairSet:
     """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`."""
     out = Path(out)
     require_unused(out)
-    data = _from_logs(out, settings) if settings.sources else _from_simulator(out, settings)
+    build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
+    data = build(out, settings)
     _report(data, settings)
     return data
 
@@ -50,14 +52,55 @@ def _from_simulator(out: Path, settings: PairSettings) -> PairSet:
     phrasebook = env if isinstance(env, Phrasebook) else None
     pairs, dropped = make_pairs(experts.episodes, settings, agent, phrasebook, experts.listed)
     dropped = {"episodes": experts.dropped_episodes, "steps": experts.dropped_steps, **dropped}
-    if not pairs:
-        raise InputError(
-            f"No state got an alternative ({_listing(dropped['states'] + dropped['alternatives'])})"
-            ". Raise --episodes, or choose other --alternatives."
-        )
-    manifest = _manifest(settings, env, experts.episodes, pairs, dropped)
+    pairs, verified = _verified(experts.episodes, pairs, settings, dropped)
+    _require_pairs(pairs, dropped, "Raise --episodes, or choose other --alternatives.")
+    manifest = _manifest(settings, env, experts.episodes, pairs, dropped) | verified
     manifest |= {"idle_steps_kept": experts.idle_steps_kept, "failures": experts.failures}
     return write_pairs(out, experts.episodes, pairs, manifest)
+
+
+def _mined(out: Path, settings: PairSettings) -> PairSet:
+    """The held-out pairs stay as they are, so that the rounds can be compared."""
+    assert settings.mine is not None
+    before = read_pairs(Path(settings.mine))
+    settings = settings.model_copy(update={"env": before.env, "env_options": before.env_options})
+    if settings.verify and before.env is None:
+        raise InputError(f"'verify' needs a simulator, and {before.folder} names none.")
+    env = None
+    if before.env:
+        with closing(open_env(before.env, before.env_options)) as env:
+            pass
+    train = before.episodes_in("train")
+    phrasebook = env if isinstance(env, Phrasebook) else None
+    pairs, dropped = make_pairs(train, settings, _load_agent(settings), phrasebook)
+    pairs, verified = _verified(train, pairs, settings, dropped)
+    _require_pairs(pairs, dropped, "Raise temperature or alternatives_per_state.")
+    pairs += [pair for pair in before.pairs if pair.split != "train"]
+    episodes = list(before.episodes.values())
+    manifest = _manifest(settings, env, episodes, pairs, dropped) | verified
+    return write_pairs(out, episodes, pairs, manifest)
+
+
+def _verified(
+    episodes: Sequence[Episode],
+    pairs: list[Pair],
+    settings: PairSettings,
+    dropped: Mapping[str, Counter[str]],
+) -> tuple[list[Pair], dict[str, Any]]:
+    """The pairs to keep, and what the manifest gains. Adds to `dropped`."""
+    if not (settings.verify and settings.env and pairs):
+        return pairs, {}
+    with open_pool(settings.env, settings.env_options, settings.simulators) as pool:
+        pairs, counts = verify_pairs(pool, {episode.id: episode for episode in episodes}, pairs)
+    as_good = Counter({f"{kind}/{AS_GOOD}": count[AS_GOOD] for kind, count in counts.items()})
+    dropped["alternatives"].update(+as_good)
+    return pairs, {"verified": counts}
+
+
+def _require_pairs(pairs: Sequence[Pair], dropped: Mapping[str, Counter[str]], remedy: str) -> None:
+    if not pairs:
+        reasons = _listing(dropped["states"] + dropped["alternatives"])
+        raise InputError(f"No state got an alternative ({reasons}). {remedy}")
 
 
 def _from_logs(out: Path, settings: PairSettings) -> PairSet:
@@ -90,12 +133,12 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
     given, unusable = given_pairs((e for e in episodes if e.id in logs.rejected), logs.rejected)
     pairs += given
     dropped["alternatives"] += unusable
-    if not pairs:
-        raise InputError(
-            f"No state got an alternative ({_listing(dropped['states'] + dropped['alternatives'])})"
-            ". A pair needs two different actions in one split: add episodes, or sample "
-            "alternatives with --alternatives policy --model MODEL."
-        )
+    _require_pairs(
+        pairs,
+        dropped,
+        "A pair needs two different actions in one split: add episodes, or sample alternatives "
+        "with --alternatives policy --model MODEL.",
+    )
     dropped = {"episodes": logs.dropped_episodes, "text": +logs.left_out, **dropped}
     manifest = _manifest(settings, env, episodes, pairs, dropped) | {
         "formats": logs.formats,

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from queue import SimpleQueue
 
 from act.console import progress
 from act.envs import Demonstrator, Env, Task
@@ -68,18 +67,12 @@ def collect_experts(pool: EnvPool, settings: PairSettings) -> Experts:
             f"{settings.env} lists the task {repeated[0]!r} twice. Make ids unique over all splits."
         )
     wanted = {split: len(tasks[split][: settings.episodes_for(split)]) for split in SPLITS}
-    free: SimpleQueue[Env] = SimpleQueue()
-    for env in pool.envs:
-        free.put(env)
 
-    def play(split: Split, task: Task) -> Replay | SimulatorError:
-        env = free.get_nowait()
+    def play(split: Split, env: Env, task: Task) -> Replay | SimulatorError:
         try:
             return demonstrate(env, task, split, settings)
         except SimulatorError as error:
             return error
-        finally:
-            free.put(env)
 
     experts, errors = Experts(), 0
     with progress("Expert episodes", sum(wanted.values())) as advance:
@@ -87,7 +80,8 @@ def collect_experts(pool: EnvPool, settings: PairSettings) -> Experts:
             waiting, missing = tasks[split], wanted[split]
             while missing and waiting:
                 batch, waiting = waiting[:missing], waiting[missing:]
-                for task, result in zip(batch, pool.map(partial(play, split), batch), strict=True):
+                results = pool.each(partial(play, split), batch)
+                for task, result in zip(batch, results, strict=True):
                     errors = errors + 1 if isinstance(result, SimulatorError) else 0
                     if errors == min(_ERRORS_IN_A_ROW, len(ids)):
                         raise SimulatorError(f"{errors} tasks failed in a row. The last: {result}")

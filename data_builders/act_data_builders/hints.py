@@ -42,3 +42,11 @@ class Translator(Protocol):
     """Rewords a logged episode as this environment would have shown it."""
 
     def translate(self, episode: Episode) -> Episode: ...
+
+
+@runtime_checkable
+class Replanner(Protocol):
+    """Lets `verify` finish an episode from anywhere, where it would replay the expert's rest."""
+
+    def replan(self) -> Sequence[str]:
+        """A short way to win from the present state, or nothing if there is none."""

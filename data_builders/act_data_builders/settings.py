@@ -26,6 +26,10 @@ class PairSettings(Settings):
     max_prompt_tokens: int = Field(default=4096, ge=1)
     simulators: int = Field(default=2, ge=1, le=256)
     seed: int = 0
+    verify: bool = False
+    """Plays each alternative, and drops its pair if it is as good as the expert's action."""
+    mine: str | None = None
+    """A pairs folder whose training episodes get new alternatives."""
     sources: list[str] = Field(default_factory=list)
     """Logs to read in place of playing `env`: files, folders or Hub data sets."""
     ood_field: str | None = None
@@ -44,7 +48,7 @@ class PairSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _default_env(cls, values: Any) -> Any:
-        if isinstance(values, dict) and not (values.get("env") or values.get("sources")):
+        if isinstance(values, dict) and not any(map(values.get, ("env", "sources", "mine"))):
             return {**values, "env": "scienceworld"}
         return values
 
@@ -55,12 +59,20 @@ class PairSettings(Settings):
         return [str(one).lower() if isinstance(one, bool) else str(one) for one in listed]
 
     @model_validator(mode="after")
-    def _log_settings_have_logs(self) -> Self:
+    def _one_origin(self) -> Self:
         if "" in self.sources:
             raise ValueError("--from is empty. Name a file, a folder or a Hub data set")
         for name in ("ood_field", "skip_broken", "drop_too_long", "min_score"):
             if getattr(self, name) and not self.sources:
                 raise ValueError(f"{name!r} applies to logs only. Name them with --from")
+        if self.verify and self.sources:
+            raise ValueError("'verify' replays a simulator's own tasks, so it cannot check logs")
+        if self.mine:
+            for name in ("env", "env_options", "sources", "episodes", "train_episodes"):
+                if getattr(self, name):
+                    raise ValueError(f"--mine takes its episodes from {self.mine}. Remove {name!r}")
+            if not self.model:
+                raise ValueError("--mine samples a model's mistakes. Give one with --model")
         if self.ood_values and not self.ood_field:
             raise ValueError("'ood_values' are values of a field. Name it with --ood-field")
         return self

@@ -78,6 +78,9 @@ class AlfWorld:
         actions = self._call("expert", self._prepare(task), self._settings.expert)
         return [translate_action(action, self._settings.grammar) for action in actions]
 
+    def replan(self) -> Sequence[str]:
+        return [translate_action(action, self._settings.grammar) for action in self._call("plan")]
+
     def is_needless(self, action: str) -> bool:
         return action in ("look", "inventory")
 

@@ -1,4 +1,4 @@
-"""The worker process: answers `start`, `reset`, `step` and `expert` until its owner goes."""
+"""The worker process: answers `start`, `reset`, `step`, `plan` and `expert` for its owner."""
 
 import os
 import sys
@@ -20,7 +20,8 @@ def serve(connection: Connection) -> None:
         from act.envs.alfworld.game import Game
 
         game = Game()
-        methods.update(reset=game.begin, step=game.play, expert=partial(demonstrate, game))
+        methods.update(reset=game.begin, step=game.play, plan=game.plan)
+        methods.update(expert=partial(demonstrate, game))
 
     methods["start"] = start
     while True:

@@ -1,0 +1,131 @@
+"""Arms over several seeds, and paired differences between them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from act.evaluation.stored import Stored
+from act.evaluation.summary import Outcome, bootstrap, summarise
+
+Row = dict[str, Any]
+Item = tuple[str, int | None, str | None, int]
+"""An episode, a step and a kind of alternative, and which of that step's pairs it is."""
+Scores = dict[int, dict[Item, Outcome]]
+"""One metric's outcomes, by seed."""
+
+BETTER, WORSE, UNDECIDED = "better", "worse", "no measurable difference"
+# The others describe the data or a bias, so more of them is not better.
+COMPARED = ("action_accuracy", "success", "score", "judgment_accuracy", "accuracy")
+UNSEEDED = -1
+"""The seed of an arm that trains nothing, and so stands beside every seed of another."""
+_SIGN_FLIPS = 10_000
+_SIGNIFICANCE = 0.05
+
+
+@dataclass
+class ArmResults:
+    """By seed: the evaluations, and the folders of the runs that led to them, first to last."""
+
+    name: str
+    versus: tuple[str, ...] = ()
+    evaluations: dict[int, list[Stored]] = field(default_factory=dict)
+    runs: dict[int, list[Path]] = field(default_factory=dict)
+
+    def scores(self) -> dict[tuple[str, str, str], tuple[str, Scores]]:
+        """By env, split and metric, with the digest of the items. A later evaluation wins."""
+        found: dict[tuple[str, str, str], tuple[str, Scores]] = {}
+        for seed, evaluations in self.evaluations.items():
+            for stored in evaluations:
+                for metric, items in _by_item(stored.outcomes).items():
+                    key = stored.env, stored.split, metric
+                    found[key] = stored.items, found.get(key, ("", {}))[1] | {seed: items}
+        return found
+
+
+def arm_rows(arm: ArmResults, seed: int) -> Iterator[Row]:
+    """Result rows of the outcomes averaged over seeds. Totals gain each seed's own value."""
+    for (env, split, _), (_, scores) in arm.scores().items():
+        pooled = _averaged(scores, list(scores))
+        total, *parts = summarise(pooled.values(), seed, arm=arm.name, env=env, split=split)
+        by_seed = {str(s): fmean(items[key].value for key in pooled) for s, items in scores.items()}
+        by_seed.pop(str(UNSEEDED), None)
+        yield from (total | {"seeds": by_seed}, *parts)
+
+
+def differences(arms: Sequence[ArmResults], seed: int) -> Iterator[Row]:
+    """Each arm less each of its `versus`, wherever both were measured on the same items."""
+    scores = {arm.name: arm.scores() for arm in arms}
+    for arm in arms:
+        for other in arm.versus:
+            for key, (items, ours) in scores[arm.name].items():
+                same, theirs = scores[other].get(key, (None, {}))
+                if key[2] in COMPARED and items == same and (found := _paired(ours, theirs, seed)):
+                    where = dict(zip(("env", "split", "metric"), key, strict=True))
+                    yield {"arm": arm.name, "versus": other, **where, **found}
+
+
+def _paired(ours: Scores, theirs: Scores, seed: int) -> Row | None:
+    """Over the seeds that both have, or else over all of each side's."""
+    seeds = sorted(ours.keys() & theirs.keys())
+    first, second = _averaged(ours, seeds or list(ours)), _averaged(theirs, seeds or list(theirs))
+    items = [key for key in first if key in second]
+    if not items:
+        return None
+    by_episode = defaultdict(list)
+    for key in items:
+        by_episode[key[0]].append(first[key].value - second[key].value)
+    sums = np.array([sum(gaps) for gaps in by_episode.values()])
+    counts = np.array([len(gaps) for gaps in by_episode.values()])
+    value = float(sums.sum() / len(items))
+    low, high = bootstrap(sums, counts, seed) if len(sums) > 1 else (-1.0, 1.0)
+    by_seed = {
+        str(s): fmean(ours.get(s, first)[k].value - theirs.get(s, second)[k].value for k in items)
+        for s in seeds or sorted({*ours, *theirs})
+        if s != UNSEEDED
+    }
+    p_value = _sign_flip(sums, seed)
+    seeds_agree = all(gap * value > 0 for gap in by_seed.values())
+    measurable = p_value < _SIGNIFICANCE and low * high > 0 and seeds_agree
+    figures = {"value": value, "low": low, "high": high, "n": len(items), "p_value": p_value}
+    verdict = (BETTER if value > 0 else WORSE) if measurable else UNDECIDED
+    return figures | {"seeds": by_seed, "verdict": verdict}
+
+
+def _sign_flip(sums: Any, seed: int) -> float:
+    """How often swapping the two arms within episodes gives a difference as large.
+
+    A bootstrap alone is too sure of itself when few episodes differ.
+    """
+    sums = sums[sums != 0]
+    generator = np.random.default_rng(seed)
+    flipped = np.zeros(_SIGN_FLIPS)
+    for gap in sums:
+        flipped += generator.choice([-gap, gap], _SIGN_FLIPS)
+    as_large = (abs(flipped) >= abs(sums.sum()) - 1e-9).sum()
+    return float((as_large + 1) / (_SIGN_FLIPS + 1))
+
+
+def _by_item(outcomes: Sequence[Outcome]) -> dict[str, dict[Item, Outcome]]:
+    found: dict[str, dict[Item, Outcome]] = defaultdict(dict)
+    seen: Counter[object] = Counter()
+    for one in outcomes:
+        place = one.episode_id, one.step, one.origin
+        seen[one.metric, place] += 1
+        found[one.metric][*place, seen[one.metric, place]] = one
+    return found
+
+
+def _averaged(
+    scores: Mapping[int, Mapping[Item, Outcome]], seeds: list[int]
+) -> dict[Item, Outcome]:
+    """The items that every seed has. A simulator's failure can leave one out."""
+    return {
+        key: replace(outcome, value=fmean(scores[seed][key].value for seed in seeds))
+        for key, outcome in scores[seeds[0]].items()
+        if all(key in scores[seed] for seed in seeds)
+    }

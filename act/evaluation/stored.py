@@ -1,0 +1,83 @@
+"""An evaluation's folder."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from act.console import notice
+from act.errors import InputError
+from act.evaluation.summary import Outcome
+from act.files import append_jsonl, new_folder, read_jsonl, read_versioned, write_json
+from act.records import Episode
+
+FORMAT_VERSION = 1
+_REMEDY = "Give a folder that `act eval` wrote."
+
+
+@dataclass
+class Measured:
+    """`replies` has a row for each pair judged or question answered."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+    replies: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    config: dict[str, Any]
+    measured: Measured
+    rows: list[dict[str, Any]]
+
+    def store(self, folder: Path) -> None:
+        version = {"format_version": FORMAT_VERSION}
+        with new_folder(folder) as partial:
+            write_json(partial / "config.json", version | self.config)
+            write_json(partial / "summary.json", version | {"rows": self.rows})
+            append_jsonl(partial / "outcomes.jsonl", map(asdict, self.measured.outcomes))
+            if self.measured.episodes:
+                append_jsonl(partial / "episodes.jsonl", map(asdict, self.measured.episodes))
+            if self.measured.replies:
+                append_jsonl(partial / "replies.jsonl", self.measured.replies)
+        notice(f"Wrote {folder}.")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Evaluations with equal `items` measured the same held-out data, and can be paired."""
+
+    folder: Path
+    target: str
+    env: str
+    split: str
+    items: str
+    settings: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Stored":
+        config = read_versioned(folder / "config.json", FORMAT_VERSION, _REMEDY)
+        try:
+            where = config["target"], config["env"], config["split"]
+            return cls(folder, *where, config["items_digest"], config["settings"])
+        except KeyError as error:
+            raise InputError(f"{folder / 'config.json'} has no {error}. {_REMEDY}") from None
+
+    @cached_property
+    def outcomes(self) -> list[Outcome]:
+        path = self.folder / "outcomes.jsonl"
+        try:
+            return [Outcome(**row) for row in read_jsonl(path)]
+        except TypeError as error:
+            raise InputError(f"{path} has a row that is no outcome: {error}. {_REMEDY}") from None
+
+    def rows_of(self, name: str) -> list[dict[str, Any]]:
+        """Those of `episodes` or `replies`, which not every evaluation has."""
+        path = self.folder / f"{name}.jsonl"
+        return read_jsonl(path) if path.exists() else []
+
+
+def stored_in(folder: Path) -> list[Stored]:
+    """The evaluations directly inside `folder`, oldest first."""
+    found = sorted(folder.glob("[!.]*/outcomes.jsonl"), key=lambda p: (p.stat().st_mtime_ns, p))
+    return [Stored.open(path.parent) for path in found]

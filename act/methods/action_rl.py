@@ -1,0 +1,150 @@
+"""GRPO on actions.
+
+`offline` is the first version of the paper's: one action at an expert's state, rewarded for
+matching the expert. `online` plays whole episodes, and is rewarded by the environment.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from act.errors import SimulatorError
+from act.methods.method import Method, Stateless, Workbench, plan, plan_states
+from act.methods.sampled import (
+    GROUPS_LOGGED_PER_STEP,
+    SampledSettings,
+    prepare,
+    reinforce,
+    sample_metrics,
+)
+from act.models.tree import Tokens
+from act.prompter import MAX_ACTION_TOKENS
+from act.prompts import CLOSE
+from act.records import Episode, State
+from act.rewards import action_reward
+from act.rollout import ENVIRONMENT_FAILURE, play_noted
+from act.sampling.protocol import Sample, Sampling
+from act.training.advantages import group_advantages
+from act.training.grpo import Credit, clipped_examples
+from act.training.stage import Stage, Update
+
+Turn = tuple[Tokens, Sample]
+
+
+class ActionRlSettings(SampledSettings):
+    mode: Literal["offline", "online"] = "offline"
+    think: bool = False
+    simulators: PositiveInt = 8
+
+    def action_sampling(self, step: int, turn: int = 0) -> Sampling:
+        # A thought may mention the closing tag.
+        draws = random.Random(f"{self.seed}/act/{step}/{turn}")
+        return self.sampling(draws, None if self.think else CLOSE)
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        short = {} if self.think else {"max_reply_tokens": MAX_ACTION_TOKENS}
+        return super()._defaults(small) | short
+
+
+class OfflineActionRl(Stateless):
+    def __init__(self, settings: ActionRlSettings, bench: Workbench) -> None:
+        self._settings, self._bench = settings, bench
+        self._batches, self.steps = plan_states(settings, bench, settings.think)
+
+    def updates(self, step: int) -> Iterator[Update]:
+        settings, prompter = self._settings, self._bench.prompter
+        places = self._batches.at(step)
+        states = [episode.state(i) for episode, i in places]
+        about = [{"episode_id": e.id, "step": i, "expert": e.steps[i].action} for e, i in places]
+        prompts = [prompter.acting(state, settings.think) for state in states]
+        groups = self._bench.sampler.sample(prompts, settings.action_sampling(step))
+        rewards = [
+            [
+                action_reward(
+                    prompter.read(state, sample.text, sample.truncated, settings.think),
+                    episode.steps[i].action,
+                    state.admissible or (),
+                )
+                for sample in group
+            ]
+            for (episode, i), state, group in zip(places, states, groups, strict=True)
+        ]
+        yield reinforce(settings, self._bench, prompts, groups, rewards, about)
+
+
+class OnlineActionRl(Stateless):
+    """A group is several episodes of one task. Every turn gets its episode's advantage."""
+
+    def __init__(self, settings: ActionRlSettings, bench: Workbench) -> None:
+        self._settings, self._bench = settings, bench
+        self._pool = bench.simulators(settings.simulators, "Online action-rl")
+        tasks = self._pool.envs[0].tasks("train")[: len(bench.data.episodes_in("train"))]
+        self._batches, self.steps = plan(([task] for task in tasks), settings, bench, "tasks")
+
+    def updates(self, step: int) -> Iterator[Update]:
+        settings = self._settings
+        groups = self._play(step)
+        credits, scores = [], []
+        for group in groups:
+            scores.append([episode.score for episode, _ in group])
+            for (_, turns), advantage in zip(group, group_advantages(scores[-1]), strict=True):
+                credits += [Credit(*turn, advantage, 1 / len(turns)) for turn in turns]
+        episodes = [episode for group in groups for episode, _ in group]
+        asked = len(self._batches.at(step)) * settings.samples_per_prompt
+        metrics = {
+            "reward": fmean(episode.score for episode in episodes),
+            "dead_groups": fmean(len(set(group)) == 1 for group in scores),
+            "success": fmean(episode.success for episode in episodes),
+            "environment_failures": asked - len(episodes),
+            **sample_metrics([credit.sample for credit in credits]),
+        }
+        logged = [
+            {
+                "episode_id": group[0][0].id,
+                "actions": [[taken.action for taken in episode.steps] for episode, _ in group],
+                "rewards": rewards,
+            }
+            for group, rewards in zip(groups[:GROUPS_LOGGED_PER_STEP], scores, strict=False)
+        ]
+        learner = self._bench.learner
+        examples = clipped_examples(learner, credits, settings.clip_epsilon, settings.kl_beta)
+        yield Update(examples, metrics=metrics, samples=logged)
+
+    def _play(self, step: int) -> list[list[tuple[Episode, list[Turn]]]]:
+        """Episodes by task, without those that the simulator broke."""
+        settings, prompter = self._settings, self._bench.prompter
+        turn = 0
+
+        def decide(states: Sequence[State]) -> list[tuple[str | None, Turn]]:
+            nonlocal turn
+            turn += 1
+            prompts = [prompter.acting(state, settings.think) for state in states]
+            sampling = replace(settings.action_sampling(step, turn), count=1)
+            drawn = self._bench.sampler.sample(prompts, sampling)
+            return [
+                (prompter.read(state, one.text, one.truncated, settings.think), (prompt, one))
+                for state, prompt, (one,) in zip(states, prompts, drawn, strict=True)
+            ]
+
+        count = settings.samples_per_prompt
+        tasks = [task for task in self._batches.at(step) for _ in range(count)]
+        groups = defaultdict(list)
+        for episode, turns in play_noted(decide, self._pool, tasks, "train"):
+            if turns and episode.end_reason != ENVIRONMENT_FAILURE:
+                groups[episode.id].append((episode, turns))
+        if not groups:
+            raise SimulatorError(f"The simulator failed in every episode of step {step + 1}.")
+        return list(groups.values())
+
+
+def _build(settings: ActionRlSettings, bench: Workbench) -> Stage:
+    prepare(settings, bench)
+    return (OnlineActionRl if settings.mode == "online" else OfflineActionRl)(settings, bench)
+
+
+METHOD = Method(ActionRlSettings, _build, measures=("action", "live"))

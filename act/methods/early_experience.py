@@ -1,0 +1,132 @@
+"""Early Experience's self-reflection (arXiv 2510.08558), a baseline.
+
+Both actions of a pair are played, and a model explains from what followed why the expert's is
+better. Unlike the paper, explanation and action are imitated under the prompt that asks for
+reasoning, and the bare action under the plain one, so that one prompt never has two kinds of reply.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic import PositiveInt
+
+from act.console import notice, progress
+from act.envs import Env
+from act.errors import ActError, SimulatorError
+from act.methods.method import Method, Workbench, plan_states
+from act.models.tree import Continuation, Tokens
+from act.prompter import Prompter
+from act.prompts import OPEN
+from act.records import Pair
+from act.replay import replay, tasks_of
+from act.sampling.local import LocalSampler
+from act.sampling.protocol import Sampling
+from act.settings import TrainSettings
+from act.training.example import Example
+from act.training.losses import Nll
+from act.training.stage import Update
+
+_PAIRS_PER_CALL = 32
+_LOGGED_PER_STEP = 2
+
+
+class EarlyExperienceSettings(TrainSettings):
+    explainer: str | None = None
+    max_reply_tokens: PositiveInt = 512
+    simulators: PositiveInt = 8
+
+
+class EarlyExperience:
+    """Explanations are written once, before the first update, and travel in the checkpoints."""
+
+    def __init__(self, settings: EarlyExperienceSettings, bench: Workbench) -> None:
+        self._settings, self._bench = settings, bench
+        bench.prompter.reserve(settings.max_reply_tokens)
+        self._batches, self.steps = plan_states(settings, bench, think=True)
+        self._pool = bench.simulators(settings.simulators, "early-experience")
+        self._tasks = tasks_of(self._pool.envs[0], bench.data.episodes_in("train"))
+        self._explained: dict[str, list[str]] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"explained": self._explained}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._explained = state["explained"]
+
+    def updates(self, step: int) -> Iterator[Update]:
+        if self._explained is None:
+            self._explained = self._explain_all()
+        prompter = self._bench.prompter
+        replies, logged = [], []
+        for episode, i in self._batches.at(step):
+            state, action = episode.state(i), episode.steps[i].action
+            replies.append(prompter.demonstration(state, action))
+            for text in self._explained.get(f"{i}/{episode.id}", ()):
+                prompt = prompter.acting(state, think=True)
+                replies.append(Continuation(prompt, prompter.reasoned_answer(text, action)))
+                logged.append({"episode_id": episode.id, "step": i, "explanation": text})
+        examples = [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
+        metrics = {"explanations": len(logged)}
+        yield Update(examples, metrics=metrics, samples=logged[:_LOGGED_PER_STEP])
+
+    def _explain_all(self) -> dict[str, list[str]]:
+        settings, data = self._settings, self._bench.data
+        steps = range(min(self.steps, self._batches.steps_per_epoch))
+        visited = {(episode.id, i) for step in steps for episode, i in self._batches.at(step)}
+        pairs = [p for p in data.pairs_in("train") if (p.episode_id, p.step) in visited]
+        sampler, prompter = self._bench.sampler, self._bench.prompter
+        if settings.explainer:
+            model = settings.load(settings.explainer)
+            sampler = LocalSampler(model, settings.samples_per_batch)
+            prompter = settings.prompter(model)
+            prompter.reserve(settings.max_reply_tokens)
+        sampling = Sampling(settings.max_reply_tokens, temperature=0, stop=OPEN)
+        explained, lost = defaultdict(list), Counter[str]()
+        with progress("Explaining pairs", len(pairs)) as advance:
+            for start in range(0, len(pairs), _PAIRS_PER_CALL):
+                batch = pairs[start : start + _PAIRS_PER_CALL]
+                asked = self._questions(batch, prompter)
+                lost["the simulator failed"] += len(batch) - len(asked)
+                replies = sampler.sample(list(asked.values()), sampling)
+                for pair, (reply,) in zip(asked, replies, strict=True):
+                    text = reply.text.partition(OPEN)[0].strip()
+                    if reply.truncated or not text:
+                        lost["hit max_reply_tokens" if reply.truncated else "empty"] += 1
+                    else:
+                        explained[f"{pair.step}/{pair.episode_id}"].append(text)
+                advance(len(batch))
+        reasons = ", ".join(f"{count} {reason}" for reason, count in (+lost).items())
+        if not explained:
+            raise ActError(
+                f"None of {len(pairs)} pairs got an explanation ({reasons}). Raise "
+                "max_reply_tokens, or name an abler model with --set explainer=MODEL."
+            )
+        if reasons:
+            notice(f"{lost.total()} of {len(pairs)} pairs got no explanation: {reasons}.")
+        return dict(explained)
+
+    def _questions(self, pairs: Sequence[Pair], prompter: Prompter) -> dict[Pair, Tokens]:
+        found = self._pool.each(self._consequences, pairs)
+        return {
+            pair: prompter.explaining(self._bench.data.state(pair), pair, seen)
+            for pair, seen in zip(pairs, found, strict=True)
+            if seen is not None
+        }
+
+    def _consequences(self, env: Env, pair: Pair) -> tuple[str, str] | None:
+        """What follows the expert's action, and what follows the alternative."""
+        steps = self._bench.data.episodes[pair.episode_id].steps
+        before = [step.action for step in steps[: pair.step]]
+        after = partial(replay, env, self._tasks[pair.episode_id])
+        try:
+            other = after([*before, pair.alternative]).seen.text
+            if pair.step + 1 < len(steps):
+                return steps[pair.step + 1].observation, other
+            return after([*before, pair.expert]).seen.text, other
+        except SimulatorError:
+            return None
+
+
+METHOD = Method(EarlyExperienceSettings, EarlyExperience, measures=("action", "live"))

@@ -1,0 +1,27 @@
+"""Results as a page, as Markdown or as CSV."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from act.console import printable
+from act.errors import InputError
+from act.reporting.exports import as_csv, as_markdown
+from act.reporting.findings import gather
+from act.reporting.page import as_html
+
+_FORMATS = {".html": as_html, ".md": as_markdown, ".csv": as_csv}
+
+
+def report(paths: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
+    """Reports on studies, runs or evaluations in the file `out`, whose suffix is the format."""
+    folders = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    if not folders:
+        raise InputError("There is nothing to report on. Name a study, a run or an evaluation.")
+    out = Path(out or folders[0] / "report.html")
+    render = _FORMATS.get(out.suffix.lower())
+    if render is None:
+        raise InputError(f"Cannot tell the format of {out}. End it in {', '.join(_FORMATS)}.")
+    text = printable(render(gather(folders)))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(text, encoding="utf-8")
+    return out

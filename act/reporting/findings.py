@@ -1,0 +1,144 @@
+"""Reads studies, runs and evaluations into what a report says."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from act.errors import InputError
+from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
+from act.evaluation.settings import QUESTIONS
+from act.evaluation.stored import Stored, stored_in
+from act.files import read_jsonl
+from act.runs import Run, kind_of
+from act.studies import Study
+
+METRIC_NAMES = {
+    "action_accuracy": "Next-action accuracy",
+    "success": "Live success",
+    "score": "Live score",
+    "judgment_accuracy": "Judgment accuracy",
+    "blind_accuracy": "Blind accuracy",
+    "first_position_rate": "First-position rate",
+    "accuracy": "General reasoning",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`primary` is None where no study fixed one. `notes` are what a reader must know first."""
+
+    title: str
+    arms: list[ArmResults]
+    primary: str | None
+    seed: int
+    notes: list[str]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return [row for arm in self.arms for row in arm_rows(arm, self.seed)]
+
+    @cached_property
+    def differences(self) -> list[Row]:
+        return list(differences(self.arms, self.seed))
+
+    @property
+    def totals(self) -> list[Row]:
+        return [row for row in self.rows if row["task"] is None and row["origin"] is None]
+
+    @cached_property
+    def deciding(self) -> str | None:
+        compared = {row["metric"] for row in self.differences}
+        return self.primary or next((metric for metric in COMPARED if metric in compared), None)
+
+    def verdicts(self) -> list[tuple[Row, str]]:
+        return [(row, _sentence(row)) for row in self.differences if row["metric"] == self.deciding]
+
+    def costs(self) -> Iterator[Row]:
+        """The mean over each trained arm's seeds, with the stages that it shares."""
+        for arm in self.arms:
+            chains = [chain for chain in arm.runs.values() if chain]
+            if not chains:
+                continue
+            logs = [[row for run in chain for row in metrics_of(run)] for chain in chains]
+            configs = [Run.open(run).config for run in chains[0]]
+            spent = {
+                key: fmean(sum(row.get(key) or 0 for row in log) for log in logs)
+                for key in ("computed_tokens", "sampled_tokens", "seconds")
+            }
+            stages = " → ".join(_stage_name(one.stages[-1], one.settings) for one in configs)
+            yield {"arm": arm.name, "stages": stages, "seeds": len(chains), **spent}
+
+
+def gather(folders: Sequence[Path]) -> Findings:
+    arms: list[ArmResults] = []
+    studies, notes, baseline = [], [], None
+    for folder in dict.fromkeys(folders):
+        if kind_of(folder) == "study":
+            studies.append(Study.open(folder))
+            prefix = f"{folder}: " if len(folders) > 1 else ""
+            for arm in studies[-1].results(folder):
+                arm.name, arm.versus = prefix + arm.name, tuple(prefix + v for v in arm.versus)
+                arms.append(arm)
+            if waiting := studies[-1].unfinished(folder):
+                notes.append(f"{folder} is unfinished: {waiting} evaluations are still to come.")
+        else:
+            arms.append(_single(folder))
+            arms[-1].versus = (baseline,) if baseline else ()
+            baseline = baseline or arms[-1].name
+    primaries = {study.primary for study in studies}
+    primary = primaries.pop() if len(primaries) == 1 else None
+    title = ", ".join(folder.resolve().name for folder in folders)
+    found = Findings(title, arms, primary, studies[0].seed if studies else 0, notes)
+    if not found.rows:
+        raise InputError(
+            f"{folders[0]} holds no evaluation yet. Run `act eval` or `act run` first."
+        )
+    compared = {(row["arm"], row["versus"]) for row, _ in found.verdicts()}
+    notes += [
+        f"{arm.name} and {other} get no verdict: their {found.deciding or 'results'} were not "
+        "measured on the same held-out data."
+        for arm in arms
+        for other in arm.versus
+        if (arm.name, other) not in compared
+    ]
+    return found
+
+
+def metrics_of(run: Path) -> list[dict[str, Any]]:
+    path = run / "metrics.jsonl"
+    return read_jsonl(path) if path.exists() else []
+
+
+def _single(folder: Path) -> ArmResults:
+    """A run with its evaluations, one evaluation, or a folder of them."""
+    if (folder / "outcomes.jsonl").is_file():
+        return ArmResults(str(folder), evaluations={0: [Stored.open(folder)]})
+    if kind_of(folder) != "run":
+        if not (stored := stored_in(folder)):
+            raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
+        return ArmResults(str(folder), evaluations={0: stored})
+    chain = [folder]
+    while (parent := Run.open(chain[0]).parent) and kind_of(parent) == "run":
+        if parent in chain:
+            raise InputError(f"{parent} descends from itself. Correct its config.json.")
+        chain.insert(0, parent)
+    return ArmResults(str(folder), evaluations={0: stored_in(folder / "eval")}, runs={0: chain})
+
+
+def _stage_name(stage: str, settings: dict[str, Any]) -> str:
+    variant = settings.get("judge") or settings.get("mode")
+    return f"{stage} ({variant})" if variant else stage
+
+
+def _sentence(row: Row) -> str:
+    where = row["env"] if row["split"] == QUESTIONS else f"the {row['split']} split"
+    claim = f"{row['arm']} is {row['verdict']} than {row['versus']}"
+    if row["verdict"] == UNDECIDED:
+        claim = f"there is {UNDECIDED} between {row['arm']} and {row['versus']}"
+    seeds = len(row["seeds"])
+    basis = f"{seeds} seeds" if seeds > 1 else "one seed, so another may differ"
+    value, low, high = (f"{100 * row[key]:+.1f}" for key in ("value", "low", "high"))
+    return f"On {where}, {claim}: {value} points ({low} to {high}; {basis})."

@@ -1,0 +1,89 @@
+"""The tables that the page and the Markdown share. Every cell is plain text."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from act.evaluation.comparison import Row
+from act.evaluation.settings import QUESTIONS
+from act.reporting.findings import METRIC_NAMES, Findings
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    lines: list[list[str]]
+
+
+def by_split(findings: Findings) -> list[Table]:
+    return [
+        _pivot(METRIC_NAMES.get(metric, metric), ["arm"], rows, lambda row: [row["arm"]])
+        for metric, rows in by_metric(findings, findings.totals).items()
+    ]
+
+
+def by_task(findings: Findings) -> list[Table]:
+    parts = (row for row in findings.rows if row["task"])
+    return [
+        _pivot(METRIC_NAMES.get(metric, metric), ["task", "arm"], rows, _task_and_arm)
+        for metric, rows in by_metric(findings, sorted(parts, key=lambda r: r["task"])).items()
+    ]
+
+
+def paired(findings: Findings) -> list[Table]:
+    columns = ["arm", "versus", "on", "difference", "by seed", "p", "verdict"]
+    return [
+        Table(METRIC_NAMES[metric], columns, [_difference(row) for row in rows])
+        for metric, rows in by_metric(findings, findings.differences).items()
+    ]
+
+
+def cost(findings: Findings) -> list[Table]:
+    columns = ["arm", "stages", "seeds", "trained tokens", "sampled tokens", "training time"]
+    lines = [
+        [
+            *(str(row[key]) for key in ("arm", "stages", "seeds")),
+            *(f"{row[key]:,.0f}" for key in ("computed_tokens", "sampled_tokens")),
+            str(timedelta(seconds=round(row["seconds"]))),
+        ]
+        for row in findings.costs()
+    ]
+    return [Table("For one seed, with shared stages counted in full", columns, lines)] * bool(lines)
+
+
+def by_metric(findings: Findings, rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """The deciding metric comes first."""
+    found: dict[str, list[Row]] = {name: [] for name in (findings.deciding or "", *METRIC_NAMES)}
+    for row in rows:
+        found.setdefault(row["metric"], []).append(row)
+    return {metric: group for metric, group in found.items() if group}
+
+
+def place(row: Row) -> str:
+    return str(row["env"] if row["split"] == QUESTIONS else f"{row['env']} {row['split']}")
+
+
+def _task_and_arm(row: Row) -> list[str]:
+    return [row["task"], row["arm"]]
+
+
+def _pivot(
+    title: str, heads: list[str], rows: Sequence[Row], label: Callable[[Row], list[str]]
+) -> Table:
+    places = list(dict.fromkeys(map(place, rows)))
+    cells: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        figure = f"{100 * row['value']:.1f} [{100 * row['low']:.1f}, {100 * row['high']:.1f}]"
+        seeds = list(row.get("seeds", {}).values())
+        spread = f", seeds {100 * min(seeds):.1f} to {100 * max(seeds):.1f}" if seeds[1:] else ""
+        cells.setdefault(tuple(label(row)), {})[place(row)] = f"{figure}, n={row['n']}{spread}"
+    lines = [[*key, *(found.get(one, "") for one in places)] for key, found in cells.items()]
+    return Table(title, [*heads, *places], lines)
+
+
+def _difference(row: Row) -> list[str]:
+    figure = "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * row[k] for k in ("value", "low", "high")))
+    seeds = ", ".join(f"{100 * gap:+.1f}" for gap in row["seeds"].values())
+    chance = "<0.001" if row["p_value"] < 0.001 else f"{row['p_value']:.3f}"
+    return [row["arm"], row["versus"], place(row), figure, seeds, chance, row["verdict"]]

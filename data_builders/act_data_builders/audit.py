@@ -1,0 +1,211 @@
+"""Whether a pairs folder can teach anything, found before any training."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from act.blind import SHORTCUTS, blind_outcomes
+from act.config import validate
+from act.evaluation.summary import Outcome, summarise
+from act.pairs import PairSet, read_pairs
+from act.records import SPLITS, Episode, Pair, normalise
+from act.sampling.protocol import Sampling
+from act.settings import ModelSettings
+from act_data_builders.logs.splits import identify
+
+Row = dict[str, Any]
+
+_TOO_EASY = 0.7
+_MOSTLY_DEAD = 0.5
+_MANY_REPEATS = 0.2
+_CHARS_PER_TOKEN = 4
+_EASIER = {
+    "matched": "Add episodes with more varied actions, or use --alternatives policy.",
+    "given": "Make `chosen` and `rejected` alike in length and wording.",
+    "policy": "Sample from a model that has been through imitation, or use --alternatives matched.",
+    "admissible": "Use --alternatives matched.",
+}
+
+
+class InspectSettings(ModelSettings):
+    model: str | None = None
+    samples: NonNegativeInt = 3
+    groups: PositiveInt = 16
+    samples_per_prompt: int = Field(8, ge=2)
+    max_reply_tokens: PositiveInt = 512
+
+
+@dataclass
+class Audit:
+    """`rows` are by split, and `pooled` are over all but `train`."""
+
+    rows: list[Row] = field(default_factory=list)
+    pooled: list[Row] = field(default_factory=list)
+    counts: dict[str, Any] = field(default_factory=dict)
+    samples: list[Row] = field(default_factory=list)
+    warnings: list[dict[str, str]] = field(default_factory=list)
+
+    def warn(self, kind: str, message: str, remedy: str) -> None:
+        self.warnings.append({"kind": kind, "message": message, "remedy": remedy})
+
+
+def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None) -> Audit:
+    """Scores the shortcuts, and looks for leaks, repeats, long prompts and dead groups."""
+    chosen = validate(InspectSettings, settings or {}, "inspect")
+    data = read_pairs(Path(folder))
+    audit = Audit()
+    _shortcuts(audit, data, chosen.seed)
+    _repeats(audit, data)
+    train = data.pairs_in("train")
+    drawn = Random(chosen.seed).sample(train, min(len(train), max(chosen.samples, chosen.groups)))
+    audit.samples = [data.describe(pair) for pair in drawn[: chosen.samples]]
+    if chosen.model is None:
+        sizes = [_characters(episode) // _CHARS_PER_TOKEN for episode in data.episodes.values()]
+        _lengths(audit, sizes, chosen.max_prompt_tokens, estimated=True)
+    else:
+        # Only this needs torch, which takes seconds to import.
+        from act.trial import try_model
+
+        sampling = Sampling(chosen.max_reply_tokens, chosen.samples_per_prompt, seed=chosen.seed)
+        trial = try_model(chosen.model, chosen, sampling, data, drawn[: chosen.groups])
+        _lengths(audit, trial.episode_tokens, trial.token_limit, estimated=False)
+        _dead_groups(audit, trial.rewards)
+    return audit
+
+
+def _shortcuts(audit: Audit, data: PairSet, seed: int) -> None:
+    held_out = [pair for pair in data.pairs if pair.split != "train"]
+    if not held_out or len(held_out) == len(data.pairs):
+        split = "train" if held_out else "any held-out split"
+        audit.warn("empty", f"There are no pairs in {split}.", "Build from more episodes.")
+        return
+    by_split: dict[str, list[Outcome]] = defaultdict(list)
+    for shortcut in (None, *SHORTCUTS):
+        metric = f"blind_{shortcut}_accuracy" if shortcut else "blind_accuracy"
+        for pair, value in zip(held_out, blind_outcomes(data, held_out, shortcut), strict=True):
+            task = "" if shortcut else data.episodes[pair.episode_id].task
+            outcome = Outcome(metric, pair.episode_id, task, value, pair.step, pair.origin)
+            by_split[pair.split].append(outcome)
+    labels = {"arm": "blind", "env": data.manifest.get("env_label") or data.env or "logs"}
+    for split in SPLITS[1:]:
+        audit.rows += summarise(by_split[split], seed, **labels, split=split)
+    everything = (outcome for outcomes in by_split.values() for outcome in outcomes)
+    audit.pooled = summarise(everything, seed, **labels, split="held-out")
+    for row in audit.pooled:
+        if row["metric"] == "blind_accuracy" and row["origin"] and row["value"] > _TOO_EASY:
+            audit.warn(
+                "shortcut",
+                f"{row['value']:.0%} of the {row['origin']} pairs can be judged without the state.",
+                _EASIER.get(row["origin"], _EASIER["admissible"]),
+            )
+
+
+def _repeats(audit: Audit, data: PairSet) -> None:
+    first: dict[bytes, Episode] = {}
+    leaks, repeats = [], 0
+    for episode in sorted(data.episodes.values(), key=lambda one: SPLITS.index(one.split)):
+        twin = first.setdefault(identify(episode, None).whole, episode)
+        if twin.split != episode.split:
+            leaks.append((episode, twin))
+        else:
+            repeats += twin is not episode
+    keys = dict(_keyed(data))
+    trained = {key for pair, key in keys.items() if pair.split == "train"}
+    reversed_pairs = sum((state, bad, good) in trained for state, good, bad in trained)
+    audit.counts |= {
+        "episodes": dict(Counter(episode.split for episode in data.episodes.values())),
+        "pairs": dict(Counter(pair.split for pair in data.pairs)),
+        "leaked_episodes": len(leaks),
+        "leaked_pairs": sum(key in trained for pair, key in keys.items() if pair.split != "train"),
+        "repeated_episodes": repeats,
+        "repeated_pairs": len(data.pairs) - len({(key, p.split) for p, key in keys.items()}),
+        "contradicted_pairs": reversed_pairs,
+    }
+    if leaks:
+        copy, twin = leaks[0]
+        audit.warn(
+            "leak",
+            f"{len(leaks):,} episodes are copies of one in another split, such as {copy.id!r} "
+            f"({copy.split}) of {twin.id!r} ({twin.split}).",
+            "Remove the copies from episodes.jsonl, with their pairs.",
+        )
+    if count := audit.counts["leaked_pairs"]:
+        audit.warn(
+            "leak",
+            f"{count:,} held-out pairs are also in train, with the same state and candidates.",
+            "Hold out tasks that differ from the training ones, as with --ood-field.",
+        )
+    if repeats > _MANY_REPEATS * len(data.episodes):
+        audit.warn(
+            "repeats",
+            f"{repeats:,} of {len(data.episodes):,} episodes repeat another in their split.",
+            "Remove them from the source: they cost time, and make intervals too narrow.",
+        )
+    if reversed_pairs:
+        audit.warn(
+            "contradiction",
+            f"{reversed_pairs:,} training pairs also occur the other way round in the same state.",
+            "Both actions may be good. Build with --set verify=true, or remove those pairs.",
+        )
+
+
+def _keyed(data: PairSet) -> Iterator[tuple[Pair, tuple[int, str, str]]]:
+    """Each pair by a hash of all that led to it, and its candidates."""
+    states: dict[str, list[int]] = {}
+    for episode in data.episodes.values():
+        running, states[episode.id] = hash(episode.goal), []
+        for step in episode.steps:
+            states[episode.id].append(running := hash((running, step.observation)))
+            running = hash((running, normalise(step.action)))
+    for pair in data.pairs:
+        state = states[pair.episode_id][pair.step]
+        yield pair, (state, normalise(pair.expert), normalise(pair.alternative))
+
+
+def _characters(episode: Episode) -> int:
+    fixed = (
+        episode.system,
+        episode.tools or "",
+        episode.goal,
+        *(episode.steps[-1].admissible or ()),
+    )
+    return sum(map(len, fixed)) + sum(len(s.observation) + len(s.action) for s in episode.steps)
+
+
+def _lengths(audit: Audit, tokens: Sequence[int], limit: int, estimated: bool) -> None:
+    over = sum(size > limit for size in tokens)
+    audit.counts["episode_tokens"] = {
+        "median": sorted(tokens)[len(tokens) // 2],
+        "longest": max(tokens),
+        "limit": limit,
+        "over_limit": over,
+        "estimated": estimated,
+    }
+    if over:
+        how = f" (at {_CHARS_PER_TOKEN} characters a token; --model counts them)" * estimated
+        audit.warn(
+            "length",
+            f"{over:,} of {len(tokens):,} episodes outgrow {limit:,} tokens{how}, so their late "
+            "prompts will lose the oldest steps.",
+            "Train with a larger max_prompt_tokens, as far as the model's context allows.",
+        )
+
+
+def _dead_groups(audit: Audit, rewards: Sequence[Sequence[float]]) -> None:
+    dead = sum(len(set(group)) == 1 for group in rewards)
+    audit.counts["groups"] = {"sampled": len(rewards), "dead": dead}
+    if dead > _MOSTLY_DEAD * len(rewards):
+        solved = sum(min(group) == 1 for group in rewards)
+        audit.warn(
+            "dead_groups",
+            f"In {dead} of {len(rewards)} groups every reply got the same reward, so the reasoned "
+            "judge would learn nothing from them.",
+            "The model gets these right already: mine harder pairs with --mine."
+            if 2 * solved > dead
+            else "Use --judge direct, or raise max_reply_tokens or samples_per_prompt.",
+        )

@@ -1,0 +1,93 @@
+"""Tests the paper's assumption, that the expert's action is the better one, in the simulator."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+
+from act.console import notice, progress
+from act.envs import Env, Task
+from act.envs.pool import EnvPool
+from act.errors import SimulatorError
+from act.records import Episode, Pair, normalise
+from act.replay import Replayed, carry_on, replay, tasks_of
+from act_data_builders.hints import Replanner
+
+WORSE, AS_GOOD, REPLAY_FAILED, SIMULATOR_ERROR = OUTCOMES = (
+    "worse",
+    "as_good",
+    "replay_failed",
+    "simulator_error",
+)
+
+
+def verify_pairs(
+    pool: EnvPool, episodes: Mapping[str, Episode], pairs: Sequence[Pair]
+) -> tuple[list[Pair], dict[str, dict[str, int]]]:
+    """The pairs less those whose alternative is as good, and each kind's count of outcomes."""
+    tasks = tasks_of(pool.envs[0], episodes.values())
+    groups = [list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id)]
+
+    def check(env: Env, group: list[Pair]) -> list[str]:
+        name = group[0].episode_id
+        try:
+            return list(_outcomes(env, tasks[name], episodes[name], group))
+        except SimulatorError:
+            return [SIMULATOR_ERROR] * len(group)
+
+    outcomes: list[str] = []
+    with progress("Playing alternatives", len(pairs)) as advance:
+        for found in pool.each(check, groups):
+            outcomes += found
+            advance(len(found))
+    if set(outcomes) == {SIMULATOR_ERROR}:
+        raise SimulatorError("The simulator failed in every episode, so no pair was verified.")
+    judged = list(zip(pairs, outcomes, strict=True))
+    tally = Counter((pair.origin, outcome) for pair, outcome in judged)
+    counts = {kind: {name: tally[kind, name] for name in OUTCOMES} for kind, _ in sorted(tally)}
+    for kind, count in counts.items():
+        notice(
+            f"The {kind} alternative was as good as the expert's action in {count[AS_GOOD]:,} of "
+            f"{count[AS_GOOD] + count[WORSE]:,} pairs, which are dropped. Kept unchecked: "
+            f"{count[REPLAY_FAILED]:,} whose unaltered replay fails too, and "
+            f"{count[SIMULATOR_ERROR]:,} in which the simulator failed."
+        )
+    return [pair for pair, outcome in judged if outcome != AS_GOOD], counts
+
+
+def _outcomes(env: Env, task: Task, episode: Episode, pairs: Sequence[Pair]) -> Iterator[str]:
+    actions = [step.action for step in episode.steps]
+    play = partial(replay, env, task)
+    expert = play(actions)
+    replayable = expert.seen.success
+    for pair in pairs:
+        before, after = actions[: pair.step], actions[pair.step + 1 :]
+        endings: Iterator[Replayed]
+        if isinstance(env, Replanner) and replayable:
+            expert = _replanned(env, play([*before, pair.expert]))
+            endings = (_replanned(env, play([*before, action])) for action in [pair.alternative])
+        else:
+            endings = (play([*before, *rest]) for rest in _variations(pair, after))
+        if not expert.seen.success:
+            yield REPLAY_FAILED
+        else:
+            yield AS_GOOD if any(_as_good(ending, expert) for ending in endings) else WORSE
+
+
+def _variations(pair: Pair, after: list[str]) -> Iterator[list[str]]:
+    """The alternative in the expert's place; and, if the expert takes it later, brought forward."""
+    yield [pair.alternative, *after]
+    later = list(map(normalise, after))
+    if normalise(pair.alternative) in later:
+        at = later.index(normalise(pair.alternative))
+        yield [pair.alternative, pair.expert, *after[:at], *after[at + 1 :]]
+
+
+def _replanned(env: Env, start: Replayed) -> Replayed:
+    assert isinstance(env, Replanner)
+    return start if start.seen.done else carry_on(env, start, env.replan())
+
+
+def _as_good(ending: Replayed, expert: Replayed) -> bool:
+    ends_as_well = ending.seen.success and ending.seen.score >= expert.seen.score
+    return ends_as_well and ending.steps <= expert.steps

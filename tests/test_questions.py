@@ -1,0 +1,89 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import act
+from act.errors import InputError
+from act.evaluation.questions import Question, read_questions
+from act.evaluation.reasoning import final_answer, is_right
+
+GPQA = "Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2\r\nWhich?,None,007,é\r\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        (r"So \boxed{\frac{1}{2}}.", "0.5", True),
+        (r"\boxed{3} no, \boxed{1,000}", "1000", True),
+        (r"\boxed{2\sqrt{2}}", r"\sqrt{8}", True),
+        (r"\boxed{19}", "18", False),
+    ],
+)
+def test_answers_are_compared_by_meaning(reply, answer, right):
+    assert is_right(final_answer(reply), Question("?", answer)) is right
+
+
+@pytest.mark.parametrize("reply", ["18", r"\boxed{18", r"<think>\boxed{1}", r"\boxed{1}</think>"])
+def test_only_a_closed_box_after_the_thought_is_an_answer(reply):
+    assert final_answer(reply) is None
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}",
+        r"\text{{{}}}",
+        r"\begin{{pmatrix}}{}\end{{pmatrix}}",
+        r"\frac{{{}}}{{2}}",
+        r"x = \mathrm{{{}}}",
+        r"\variable{{{}}}",
+    ],
+)
+def test_a_reply_is_never_executed(form, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for code in ("open('ran','w')", "open(chr(114),chr(119))", "__import__('os').mkdir('ran')"):
+        assert not is_right(form.format(code), Question("?", "1"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_multiple_choice_as_a_spreadsheet_saves_it(tmp_path):
+    (tmp_path / "q.csv").write_bytes(GPQA.encode("utf-8-sig"))
+    (question,) = read_questions(str(tmp_path / "q.csv"))
+    assert sorted(question.choices) == ["007", "None", "é"]
+    assert question.choices["ABC".index(question.answer)] == "None"
+    assert is_right(rf"\text{{({question.answer.lower()})}}", question)
+    assert not is_right("D", question)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"question": "a", "answer": "1"}\n{"question": "b"}\n', "question 2: it has no 'answer'"),
+        ('{"question": "a", "choices": ["x"], "answer": 4}\n', "must name one choice"),
+        ("{broken\n", "Cannot read"),
+    ],
+)
+def test_a_bad_file_is_refused(text, words, tmp_path):
+    (tmp_path / "q.jsonl").write_text(text)
+    with pytest.raises(InputError, match=words):
+        read_questions(str(tmp_path / "q.jsonl"))
+
+
+@pytest.mark.parametrize("name", ["gsm8k_test", "math500"])
+def test_public_answers_match_themselves_and_not_a_wrong_one(name):
+    path = Path(os.environ.get("ACT_TEST_DATA", ""), "reasoning", f"{name}.jsonl")
+    if not path.exists():
+        pytest.skip("needs ACT_TEST_DATA")
+    questions = read_questions(str(path))
+    assert len(questions) == len(path.read_bytes().splitlines())
+    assert all(is_right(one.answer, one) and not is_right("-98765", one) for one in questions[::10])
+
+
+def test_a_run_is_evaluated_on_questions(agent, tmp_path):
+    (tmp_path / "sums.json").write_text(json.dumps([{"question": "1+1?", "answer": "#### 2"}] * 3))
+    settings = {"questions": str(tmp_path / "sums.json"), "max_reply_tokens": 4, "episodes": 2}
+    (row,) = act.evaluate(agent, settings=settings, out=tmp_path / "out")
+    assert (row["env"], row["metric"], row["value"], row["n"]) == ("sums", "accuracy", 0, 2)
+    assert (tmp_path / "out/sums-questions/replies.jsonl").read_text().count("\n") == 2

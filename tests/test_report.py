@@ -1,0 +1,71 @@
+import csv
+import shutil
+
+import pytest
+from markdown_it import MarkdownIt
+
+import act
+from act.records import Episode, Step
+from tests.results import stored
+
+HOSTILE = "=1+1 <script>document.title='ran'</script><img src=x> [a](http://x.test) | **b** \x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("report")
+    pair = dict.fromkeys(("goal", "observation", "expert", "alternative"), HOSTILE)
+    replies = [pair | {"replies": [HOSTILE, "x" * 500], "value": value} for value in (0, 1)]
+    for name, wins in (("base", 5), ("same", 6), ("better", 15)):
+        won = [float(number < wins) for number in range(20)]
+        steps = (Step(HOSTILE, HOSTILE),)
+        episodes = [Episode(f"e{n}", "id", HOSTILE, steps, score=w) for n, w in enumerate(won)]
+        stored(root / name, won, task=HOSTILE, episodes=episodes, replies=replies)
+    return [root / name for name in ("base", "same", "better")]
+
+
+def test_markdown_gives_the_verdicts_and_keeps_text_as_text(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(folders[0].parent)
+    text = act.report(["base", "same", "better"], tmp_path / "r.md").read_text()
+    page = MarkdownIt("commonmark").enable("table").render(text)
+    assert "no measurable difference between same and base: +5.0 points" in page
+    assert "better is better than base: +50.0 points" in page
+    assert "&lt;script&gt;" in page and "[a](http://x.test) | **b**" in page
+    assert not any(tag in page for tag in ("<script", "<img", "<a ", "<strong", "\x1b"))
+
+
+def test_csv_holds_the_figures_and_no_formula(folders, tmp_path):
+    with act.report(folders, tmp_path / "r.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [float(r["value"]) for r in rows if not r["task"]] == [0.25, 0.3, 0.75, 0.05, 0.5]
+    assert {row["task"][:5] for row in rows} == {"", "'=1+1"}
+
+
+def test_a_run_is_reported_with_its_curve_and_cost(agent, tmp_path):
+    act.evaluate(agent, settings={"episodes": 2})
+    page = act.report(agent, tmp_path / "r.html").read_text()
+    assert "<polyline" in page and "Across: 150 steps" in page and "No two arms" in page
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_in_a_browser(width, folders, tmp_path):
+    api = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    address = act.report(folders, tmp_path / "r.html").as_uri()
+    with api.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        for summary in page.locator("details:not([open]) > summary").element_handles():
+            summary.click()
+        assert page.title().startswith("act report") and requests == [address]
+        assert page.locator("script, img, a").count() == 0
+        for section in ("#judged", "#episodes"):
+            assert "<script>document.title='ran'</script>" in page.inner_text(section)
+        assert page.locator(".verdict.better").count() == 1
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        left, right = (card.bounding_box() for card in page.locator("#episodes .card").all()[:2])
+        assert (left["y"] == right["y"]) == (width > 1000)
