@@ -15,7 +15,7 @@ from act.envs.conformance import check_env
 from act.errors import ActError, InputError
 from act.records import SPLITS
 
-_REINSTALL = "Run: pip install --force-reinstall agentic-critical-training"
+_REINSTALL = "In act's checkout, run: pip install --force-reinstall ."
 
 
 class DoctorSettings(Settings):

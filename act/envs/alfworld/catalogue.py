@@ -36,8 +36,8 @@ def require_packages() -> None:
     for name in ("alfworld", "textworld", "fast_downward"):
         if find_spec(name) is None:
             raise InputError(
-                f"ALFWorld needs the package {name}. Run: pip install "
-                "'agentic-critical-training[alfworld]' (it compiles for minutes with g++ and make)."
+                f"ALFWorld needs the package {name}. In act's checkout, run: pip install "
+                "'.[alfworld]' (it compiles for minutes with g++ and make)."
             )
 
 
