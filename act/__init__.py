@@ -7,13 +7,30 @@ from act.errors import ActError, InputError, SimulatorError
 
 if TYPE_CHECKING:
     from act.evaluation.evaluator import evaluate
+    from act.exporter import export
+    from act.ranks import join_ranks
     from act.reporting import report
     from act.trainer import train
 
-__all__ = ["ActError", "InputError", "SimulatorError", "evaluate", "report", "train"]
+__all__ = [
+    "ActError",
+    "InputError",
+    "SimulatorError",
+    "evaluate",
+    "export",
+    "join_ranks",
+    "report",
+    "train",
+]
 
 # These import PyTorch or pandas, which `act --help` must not wait for.
-_LAZY = {"evaluate": "act.evaluation.evaluator", "report": "act.reporting", "train": "act.trainer"}
+_LAZY = {
+    "evaluate": "act.evaluation.evaluator",
+    "export": "act.exporter",
+    "join_ranks": "act.ranks",
+    "report": "act.reporting",
+    "train": "act.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

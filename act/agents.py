@@ -1,17 +1,21 @@
 """Agents: all that evaluation knows about a method."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from act.models.loading import load_model
-from act.prompter import MAX_ACTION_TOKENS, Prompter
+from act.prompter import MAX_ACTION_TOKENS
 from act.prompts import CLOSE
 from act.records import State
-from act.runs import Run, kind_of, model_source
-from act.sampling.local import LocalSampler
-from act.sampling.protocol import Sampler, Sampling
+from act.runs import PASSED_TO_SUCCESSORS, Run, kind_of
+from act.sampling.protocol import Sampling
+from act.settings import ModelSettings
+from act.speakers import LocalSpeaker, Speaker, open_speaker
+
+# An endpoint may think before it acts, whatever the prompt says.
+_ENDPOINT_REPLY_TOKENS = 2048
 
 
 class Agent(Protocol):
@@ -23,26 +27,21 @@ class PolicyAgent:
     """Acts greedily on the action prompt, which shows no candidates."""
 
     def __init__(
-        self,
-        sampler: Sampler,
-        prompter: Prompter,
-        max_action_tokens: int = MAX_ACTION_TOKENS,
-        seed: int = 0,
-        think: bool = False,
+        self, speaker: Speaker, max_action_tokens: int, seed: int = 0, think: bool = False
     ) -> None:
-        self.sampler, self.prompter = sampler, prompter
-        self._max_action_tokens = max_action_tokens
-        self._seeds = random.Random(seed)
-        self._think = think
+        self._speaker, self._max_action_tokens = speaker, max_action_tokens
+        self._seed, self._think = seed, think
 
     @classmethod
-    def load(cls, source: str, max_prompt_tokens: int, seed: int = 0) -> "PolicyAgent":
-        """`source` is a model, or a run, which is prompted as it was trained."""
-        model = load_model(model_source(source))
-        trained = Run.open(Path(source)).config.settings if kind_of(source) == "run" else {}
-        listing = trained.get("show_admissible", True)
-        prompter = Prompter(model.chat, max_prompt_tokens, model.context_tokens, listing)
-        return cls(LocalSampler(model), prompter, seed=seed)
+    @contextmanager
+    def open(cls, name: str, settings: Mapping[str, Any]) -> Iterator["PolicyAgent"]:
+        """`name` is as in `open_speaker`. A run is prompted as it was trained."""
+        trained = Run.open(Path(name)).config.settings if kind_of(name) == "run" else {}
+        passed = {key: value for key, value in trained.items() if key in PASSED_TO_SUCCESSORS}
+        chosen = ModelSettings(**{**passed, **settings})
+        with open_speaker(name, chosen) as speaker:
+            local = isinstance(speaker, LocalSpeaker)
+            yield cls(speaker, MAX_ACTION_TOKENS if local else _ENDPOINT_REPLY_TOKENS, chosen.seed)
 
     def act(self, states: Sequence[State]) -> list[str | None]:
         return [actions[0] for actions in self.propose(states, count=1, temperature=0)]
@@ -50,13 +49,13 @@ class PolicyAgent:
     def propose(
         self, states: Sequence[State], count: int, temperature: float
     ) -> list[list[str | None]]:
-        """`count` sampled actions a state; None for a reply that names none."""
-        seed, think = self._seeds.getrandbits(63), self._think
+        """`count` sampled actions a state; None for a reply that names none.
+
+        They depend on the seed and the states alone, and not on earlier calls.
+        """
+        seen = ascii([(state.goal, state.observation, len(state.history)) for state in states])
+        seed = random.Random(f"{self._seed}/{seen}").getrandbits(63)
         # A thought may mention the closing tag.
-        stop = None if think else CLOSE
+        stop = None if self._think else CLOSE
         sampling = Sampling(self._max_action_tokens, count, temperature, stop, seed)
-        prompts = [self.prompter.acting(state, think) for state in states]
-        return [
-            [self.prompter.read(state, sample.text, sample.truncated, think) for sample in group]
-            for state, group in zip(states, self.sampler.sample(prompts, sampling), strict=True)
-        ]
+        return self._speaker.act(states, sampling, self._think)

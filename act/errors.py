@@ -11,3 +11,7 @@ class InputError(ActError, ValueError):
 
 class SimulatorError(ActError):
     """A simulator died, hung or failed. It is never the agent's fault."""
+
+
+def not_installed(feature: str, extra: str) -> InputError:
+    return InputError(f"{feature} needs the `{extra}` extra. Install it: pip install '.[{extra}]'")

@@ -1,6 +1,7 @@
 """Versioned JSON files, and folders that appear whole or not at all."""
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,13 +9,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from act.errors import InputError
 
 
 def write_json(path: Path, value: Any) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    flush_to_disk(partial)
     partial.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    """For a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -74,11 +87,37 @@ def new_folder(folder: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        if folder.exists():
-            folder.rmdir()
-        partial.rename(folder)
+        for path in (*partial.rglob("*"), partial):
+            flush_to_disk(path)
+        try:
+            if folder.exists():
+                folder.rmdir()
+            partial.rename(folder)
+        except OSError:
+            # Another process may have taken the name meanwhile.
+            require_unused(folder)
+            raise
+        flush_to_disk(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Keeps other processes out of `folder`. The system lifts the lock if this one is killed."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        # On a file system without locks, the file itself is the lock, and outlives a kill.
+        raise InputError(
+            f"Another process is working in {folder}. Wait, or change --out. If there is none, "
+            f"remove {lock.lock_file}."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def unused_name(folder: Path) -> Path:

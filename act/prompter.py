@@ -15,7 +15,6 @@ from act.prompts import (
     Judge,
     action_message,
     both_orders,
-    explanation_request,
     messages,
     parse_action,
     question_about,
@@ -57,8 +56,17 @@ class Prompter:
     def acting(self, state: State, think: bool = False) -> Tokens:
         return self._fit(state, THINK_FIRST if think else "", think)
 
-    def explaining(self, state: State, pair: Pair, consequences: tuple[str, str]) -> Tokens:
-        return self._fit(state, explanation_request(pair, consequences), thinking=False)
+    def asking(self, state: State, question: str, think: bool) -> Tokens:
+        return self._fit(state, question, think)
+
+    def alone(self, question: str) -> Tokens:
+        prompt = self.chat.prompt([{"role": "user", "content": question}], thinking=True)
+        if len(prompt) > self.max_tokens:
+            raise InputError(
+                f"The question {question[:60]!r}... has {len(prompt)} tokens, and the limit is "
+                f"{self.max_tokens}. Raise max_prompt_tokens, or lower max_reply_tokens."
+            )
+        return prompt
 
     def judging(self, state: State, candidates: tuple[str, str], judge: Judge) -> Tokens:
         return self._fit(state, question_about(candidates, judge), thinking=judge == "reasoned")
@@ -68,14 +76,14 @@ class Prompter:
 
     def answer(self, state: State, action: str) -> Tokens:
         """The reply that takes `action`."""
-        message = action_message(action, self._native(state))
+        message = action_message(action, self.is_native(state))
         if "tool_calls" in message:
             return self.chat.tool_reply(message)
         return self.chat.reply(message["content"])
 
     def read(self, state: State, reply: str, truncated: bool, think: bool = False) -> str | None:
         """The action that a reply to `acting` takes, if any."""
-        if not self._native(state):
+        if not self.is_native(state):
             return self.read_reasoned(reply) if think else parse_action(reply)
         if not self._reads_calls:
             raise InputError(
@@ -144,11 +152,12 @@ class Prompter:
     def _encode(self, state: State, question: str, thinking: bool, dropped: int) -> Tokens:
         if not self.show_admissible:
             state = replace(state, admissible=None)
-        native = self._native(state)
+        native = self.is_native(state)
         tools = json.loads(state.tools) if native and state.tools else None
         return self.chat.prompt(messages(state, question, dropped, native), thinking, tools)
 
-    def _native(self, state: State) -> bool:
+    def is_native(self, state: State) -> bool:
+        """Whether actions here are written as the template's own tool calls."""
         return state.tools is not None and self._writes_calls
 
     @cached_property

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 Judge = Literal["reasoned", "direct"]
 
 OPEN, CLOSE = "<action>", "</action>"
+VALID_ACTIONS, BETWEEN_ACTIONS = "Valid actions: ", "; "
 _INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
 _QUESTIONS: dict[Judge, str] = {
     "direct": "Which is better?\n1. {}\n2. {}",
@@ -75,7 +76,7 @@ def messages(
     for turn, (before, now) in enumerate(zip([first, *later], later, strict=False)):
         chat.append(action_message(before.action, native, turn))
         chat += _observed(now, chat[-1].get("tool_calls", []))
-    listed = "Valid actions: " + "; ".join(state.admissible) if state.admissible else ""
+    listed = VALID_ACTIONS + BETWEEN_ACTIONS.join(state.admissible) if state.admissible else ""
     if ending := _paragraphs(listed, question):
         if chat[-1]["role"] != "user":
             chat.append({"role": "user", "content": ""})

@@ -1,22 +1,28 @@
 """The run folder."""
 
 import json
+import math
 import os
 import shutil
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from act.errors import InputError
-from act.files import append_jsonl, new_folder, read_versioned, write_json
+from act.files import append_jsonl, flush_to_disk, new_folder, read_versioned, write_json
 from act.settings import PromptSettings
 
 FORMAT_VERSION = 1
-PASSED_TO_EVALUATION = (*PromptSettings.model_fields, "judge", "think", "max_reply_tokens")
+ENDPOINT = "openai:"
+"""Begins the name of a model behind an OpenAI-compatible endpoint."""
+PASSED_TO_SUCCESSORS = (*PromptSettings.model_fields, "load_in_4bit")
+PASSED_TO_EVALUATION = (*PASSED_TO_SUCCESSORS, "judge", "think", "max_reply_tokens")
 _PACKAGES = ("agentic-critical-training", "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
 
@@ -49,7 +55,7 @@ class Run:
         with new_folder(folder) as partial:
             write_json(partial / "config.json", config.model_dump())
             manifest = {"format_version": FORMAT_VERSION, "kind": "run", "packages": packages}
-            write_json(partial / "manifest.json", manifest)
+            write_json(partial / "manifest.json", manifest | {"id": uuid.uuid4().hex})
         return cls(folder, config)
 
     @classmethod
@@ -65,6 +71,14 @@ class Run:
     @property
     def stage(self) -> str:
         return self.config.stages[-1]
+
+    @property
+    def id(self) -> str:
+        return str(read_versioned(self.folder / "manifest.json", FORMAT_VERSION, _REMEDY)["id"])
+
+    @property
+    def how_to_resume(self) -> str:
+        return f"`act train --stage {self.stage} --out {self.folder} --resume`"
 
     @property
     def data(self) -> Path:
@@ -86,10 +100,14 @@ class Run:
     def finished_model(self) -> Path:
         if not self.model.is_dir():
             raise InputError(
-                f"{self.folder} has not finished training. Finish it with "
-                f"`act train --stage {self.stage} --out {self.folder} --resume`."
+                f"{self.folder} has not finished training. Finish it with {self.how_to_resume}."
             )
         return self.model
+
+    def record(self, settings: dict[str, Any]) -> None:
+        """Keeps what a resumed run changed, for the next time it is resumed."""
+        self.config.settings = settings
+        write_json(self.folder / "config.json", self.config.model_dump())
 
     def log(
         self, step: int, role: str, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]
@@ -99,12 +117,14 @@ class Run:
             (self.folder / "samples").mkdir(exist_ok=True)
             append_jsonl(self.folder / "samples" / f"step_{step:06d}.jsonl", samples)
 
+    def flush_logs(self) -> None:
+        flush_to_disk(self.folder / "metrics.jsonl")
+
     def trim_logs(self, steps: int) -> None:
         """Forgets what was logged after `steps` steps, and what a kill left half written."""
         with (self.folder / "metrics.jsonl").open("a+b") as file:
             file.seek(0)
-            whole = (line for line in file if line.endswith(b"\n"))
-            file.truncate(sum(len(line) for line in whole if json.loads(line)["step"] <= steps))
+            file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= steps, file))))
         for path in self.folder.glob("samples/step_*.jsonl"):
             if int(path.stem.removeprefix("step_")) > steps:
                 path.unlink()
@@ -113,6 +133,13 @@ class Run:
 
     def _beside(self, path: str) -> Path:
         return Path(os.path.relpath((self.folder / path).resolve()))
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return int(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except ValueError:
+        return math.inf
 
 
 def relative(path: Path, run_folder: Path) -> str:
@@ -129,4 +156,19 @@ def kind_of(folder: str | Path) -> str | None:
 
 def model_source(name: str | Path) -> str | Path:
     """What to load for `name`, which is a run or a model."""
+    if str(name).startswith(ENDPOINT):
+        raise InputError(
+            f"{name} only gives text, and this needs a model's weights. Name a Hugging Face model, "
+            "a folder or a run."
+        )
     return Run.open(Path(name)).finished_model() if kind_of(name) == "run" else name
+
+
+def model_stamp(name: str | Path | None) -> list[Any]:
+    """Changes when the model called `name` does, as far as can be seen without loading it."""
+    if str(name).startswith(ENDPOINT):
+        return [name, os.environ.get("OPENAI_BASE_URL")]
+    if name is None or not Path(name).is_dir():
+        return [name]
+    folder = Path(model_source(name)).resolve()
+    return [folder, sorted((p.name, p.stat().st_mtime_ns) for p in folder.glob("*.*"))]

@@ -2,8 +2,17 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from act.config import Settings
 
@@ -25,10 +34,34 @@ class PromptSettings(Settings):
     show_admissible: bool = True
 
 
-class ModelSettings(PromptSettings):
+class RequestSettings(Settings):
+    """How a server is asked."""
+
+    concurrent_requests: int = Field(16, ge=1, le=1000)
+    request_timeout_seconds: PositiveFloat = 600
+    request_retries: NonNegativeInt = 4
+
+
+FREE_TO_CHANGE = {
+    *RequestSettings.model_fields,
+    "checkpoint_activations",
+    "checkpoint_every",
+    "device",
+    "keep_checkpoints",
+    "samples_per_batch",
+    "server",
+    "simulators",
+    "tokens_per_microbatch",
+    "track",
+}
+"""These say how work is done, and not what it is. They may change when it is taken up again."""
+
+
+class ModelSettings(PromptSettings, RequestSettings):
     seed: Seed = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    load_in_4bit: bool = False
     tokens_per_microbatch: PositiveInt | None = None
     samples_per_batch: PositiveInt = 64
 
@@ -36,7 +69,7 @@ class ModelSettings(PromptSettings):
         # Imported here so that bad settings are refused before PyTorch loads.
         from act.models.loading import load_model
 
-        return load_model(source, self.device, self.dtype, tuning)
+        return load_model(source, self.device, self.dtype, tuning, self.load_in_4bit)
 
     def prompter(self, model: "LanguageModel") -> "Prompter":
         from act.prompter import Prompter
@@ -67,6 +100,31 @@ class TrainSettings(ModelSettings):
     lora_depth: float = Field(1.0, gt=0, le=1)
     checkpoint_activations: bool = False
     checkpoint_every: NonNegativeInt = 50
+    keep_checkpoints: PositiveInt = 2
+    server: str | None = None
+    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+
+    @field_validator("track", mode="before")
+    @classmethod
+    def _split_commas(cls, names: Any) -> Any:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+    @model_validator(mode="after")
+    def _needs_an_adapter(self) -> Self:
+        for name in ("server", "load_in_4bit"):
+            if getattr(self, name) and not self.lora_rank:
+                raise ValueError(f"{name} needs an adapter. Remove it, or raise lora_rank above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _plain_address(self) -> Self:
+        url = urlsplit(self.server or "http://unused")
+        secret = url.query or "@" in url.netloc
+        if url.scheme not in ("http", "https") or not url.hostname or secret:
+            raise ValueError(
+                "server must be like http://localhost:8000, with any key in VLLM_API_KEY instead"
+            )
+        return self
 
     @property
     def scoring_temperature(self) -> float:

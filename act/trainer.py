@@ -1,29 +1,30 @@
 """Trains one stage into a run folder."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from act import ranks
 from act.config import merge, validate
 from act.console import notice
 from act.errors import InputError
-from act.files import new_folder, require_unused
+from act.files import require_unused, sole_writer
 from act.methods import method_for
 from act.methods.method import Workbench
 from act.models.loading import Tuning
 from act.pairs import PairSet, read_pairs
 from act.recipes import DEFAULT_MODEL, default_stage_settings
-from act.runs import Run, RunConfig, kind_of, relative
-from act.sampling.local import LocalSampler
-from act.settings import PromptSettings, TrainSettings
+from act.runs import PASSED_TO_SUCCESSORS, Run, RunConfig, kind_of, model_source, relative
+from act.sampling.protocol import Sampler
+from act.sampling.split import SplitSampler
+from act.settings import FREE_TO_CHANGE, TrainSettings
+from act.tracking import require_trackers
 from act.training.learner import Learner
 from act.training.loop import run_stage
 from act.training.stage import POLICY
-
-# These change how the work is done, and not what is computed beyond rounding.
-_FREE_ON_RESUME = {"checkpoint_every", "checkpoint_activations", "device", "tokens_per_microbatch"}
 
 
 def train(
@@ -39,15 +40,18 @@ def train(
     """Trains `stage` on the pairs folder `data`, and returns the run folder `out`.
 
     It starts from `model`, or from the run `init`, or else from the quickstart's model with the
-    quickstart's settings. With `resume`, it continues `out`, whose settings it keeps.
+    quickstart's settings. With `resume`, it continues `out`, whose settings it keeps; given a
+    model or `init` too, it starts `out` if that does not exist yet.
     """
+    ranks.join_ranks()
     method = method_for(stage)
     out = Path(out)
     if model is not None and init is not None:
         raise InputError("Both --model and --init were given. Start from one of them.")
     if model is not None and kind_of(model) == "run":
         model, init = None, model
-    earlier = Run.open(out) if resume else None
+    unbegun = (model or init) and not (out.is_dir() and any(out.iterdir()))
+    earlier = Run.open(out) if resume and not unbegun else None
     if earlier is None:
         require_unused(out)
     elif model is None and init is None:
@@ -70,22 +74,28 @@ def train(
     if parent is not None and chosen.lora_rank and parent.config.settings.get("lora_rank"):
         _require_same_adapter(parent, chosen)
 
-    source = config.model if parent is None else parent.finished_model()
-    chosen, bench = _set_up(source, chosen, pairs)
-    with bench.held:
+    require_trackers(chosen.track)
+    source = model_source(config.model) if parent is None else parent.finished_model()
+    with ExitStack() as held:
+        if earlier is not None:
+            held.enter_context(sole_writer(out))
+        chosen, bench = _set_up(source, chosen, pairs, out, held)
         job = method.build(chosen, bench)
         config.settings = chosen.model_dump(mode="json")
         run = earlier or Run.create(out, config)
+        if earlier is None:
+            held.enter_context(sole_writer(out))
+        else:
+            run.record(config.settings)
         policy = bench.learner.model
+        spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
             f"Training {stage} for {job.steps} steps on {pairs.folder}, from "
-            f"{parent.folder if parent else source}, into {out} ({policy.device.type}, "
+            f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
             f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
         )
         run_stage(job, {POLICY: bench.learner}, chosen, run)
     bench.prompter.report()
-    with new_folder(run.model) as partial:
-        policy.save(partial)
     return out
 
 
@@ -110,12 +120,29 @@ def _inherited(parent: Run | None) -> dict[str, Any]:
     if parent is None:
         return {}
     settings = parent.config.settings.items()
-    return {k: v for k, v in settings if k.startswith("lora_") or k in PromptSettings.model_fields}
+    return {k: v for k, v in settings if k.startswith("lora_") or k in PASSED_TO_SUCCESSORS}
 
 
 def _set_up(
-    source: str | Path, settings: TrainSettings, pairs: PairSet
+    source: str | Path, settings: TrainSettings, pairs: PairSet, out: Path, held: ExitStack
 ) -> tuple[TrainSettings, Workbench]:
+    if settings.load_in_4bit and ranks.size() > 1:
+        raise InputError("load_in_4bit trains on one GPU. Leave it out, or do without torchrun.")
+    settings, learner, sampler = _load(source, settings)
+    if settings.server:
+        # OpenAI's client takes a second to import.
+        from act.sampling.server import ServerSampler
+
+        folder = out.resolve().with_name(f".{out.resolve().name}.adapters")
+        tokens = learner.tokens_per_microbatch
+        server = ServerSampler(learner.model, settings.server, folder, settings, tokens)
+        sampler = held.enter_context(closing(server))
+        server.publish()
+    return settings, Workbench(pairs, learner, sampler, settings.prompter(learner.model), held)
+
+
+@ranks.together
+def _load(source: str | Path, settings: TrainSettings) -> tuple[TrainSettings, Learner, Sampler]:
     tuning = Tuning(
         settings.lora_rank,
         settings.lora_alpha,
@@ -127,22 +154,27 @@ def _set_up(
         torch.manual_seed(settings.seed)
         model = settings.load(source, tuning)
     settings = settings.suited(model.module.num_parameters())
-    learner = Learner(
+    kind = Learner
+    if ranks.size() > 1:
+        from act.models.sharded import ShardedModel
+        from act.training.parallel import ShardedLearner
+
+        model, kind = ranks.mirror(ShardedModel(model)), ShardedLearner
+    learner = kind(
         model,
         settings.microbatch(model),
         settings.scoring_temperature,
         settings.weight_decay,
         settings.max_gradient_norm,
     )
-    sampler = LocalSampler(model, settings.samples_per_batch)
-    return settings, Workbench(pairs, learner, sampler, settings.prompter(model))
+    return settings, ranks.mirror(learner), SplitSampler(model, settings.samples_per_batch)
 
 
 def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
     fixed = {"stages", "model", "parent", "data_digest"}
     before = run.config.model_dump(include=fixed) | run.config.settings
     now = config.model_dump(include=fixed) | settings.model_dump(mode="json")
-    for key in sorted(before.keys() - _FREE_ON_RESUME):
+    for key in sorted(before.keys() - FREE_TO_CHANGE):
         if before[key] != now.get(key):
             raise InputError(
                 f"Cannot resume {run.folder}: its {key} was {before[key]!r} and is now "

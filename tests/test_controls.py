@@ -10,7 +10,8 @@ import act
 from act.pairs import read_pairs
 from act.sampling.protocol import Sample
 from act.training.losses import Preference
-from tests.test_stages import metrics, totals
+from tests.run_folders import metrics
+from tests.test_stages import totals
 from tests.tiny import FAST
 
 

@@ -37,8 +37,6 @@ class Always:
     def act(self, states):
         return [self.answer] * len(states)
 
-    judge = act
-
 
 class Flaky(Doors):
     failures: ClassVar[dict] = {}
@@ -77,7 +75,8 @@ def test_breakdowns():
 )
 def test_judgment_averages_both_orders(verdicts, accuracy, first, toy_pairs):
     data = read_pairs(toy_pairs)
-    found = totals(judgment_outcomes(Always(verdicts), data, data.pairs_in("id")))
+    pairs = data.pairs_in("id")
+    found = totals(judgment_outcomes(data, pairs, [verdicts] * len(pairs)))
     assert found["judgment_accuracy"]["value"] == accuracy
     assert found["first_position_rate"]["value"] == first
     assert found["blind_accuracy"]["n"] == len(data.pairs_in("id"))

@@ -37,6 +37,10 @@ def mixed_examples(device="cpu"):
     return examples
 
 
+def trainable(model):
+    return [weight for weight in model.module.parameters() if weight.requires_grad]
+
+
 def gradient(model, examples, budget=10_000):
     learner = Learner(model, budget)
     model.module.zero_grad()
@@ -53,7 +57,7 @@ def reference_gradient(model, examples):
     ]
     loss = sum(terms) / sum(example.weight for example in examples)
     loss.backward()
-    return loss.float(), torch.cat([weight.grad.flatten() for weight in model.trainable()])
+    return loss.float(), torch.cat([weight.grad.flatten() for weight in trainable(model)])
 
 
 def assert_same(found, expected):
@@ -171,13 +175,13 @@ def test_pitfall_13_loss_is_normalised_over_the_update():
     examples = [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
     groups = [example.continuations for example in examples]
     reference = tiny.plain(tiny.model(tuning=LORA))
-    optimiser = torch.optim.AdamW(reference.trainable(), 1e-3, weight_decay=0)
+    optimiser = torch.optim.AdamW(trainable(reference), 1e-3, weight_decay=0)
     expected = []
     for _ in range(2):
         optimiser.zero_grad()
         loss = -torch.cat([tiny.own_logprobs(reference.module, r) for r in replies]).mean()
         loss.backward()
-        expected += [loss.item(), torch.nn.utils.clip_grad_norm_(reference.trainable(), 1).item()]
+        expected += [loss.item(), torch.nn.utils.clip_grad_norm_(trainable(reference), 1).item()]
         optimiser.step()
     splits = []
     for budget in (1000, 50, 1):

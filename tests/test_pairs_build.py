@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
@@ -83,7 +84,9 @@ def build(folder, env="Doors", **settings):
 
 
 def script_agent(monkeypatch, load):
-    module = SimpleNamespace(PolicyAgent=SimpleNamespace(load=load))
+    module = SimpleNamespace(
+        PolicyAgent=SimpleNamespace(open=lambda model, _: nullcontext(load(model)))
+    )
     monkeypatch.setitem(sys.modules, "act.agents", module)
 
 

@@ -1,12 +1,11 @@
 """Each stage learns on the toy environment, and resumes exactly."""
 
-import json
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from safetensors.torch import load_file
 
 import act
 from act.errors import InputError
@@ -14,11 +13,8 @@ from act.methods.critic import CriticSettings, ReasonedCritic
 from act.pairs import read_pairs
 from act.trainer import _set_up
 from act.training.learner import Learner
+from tests.run_folders import assert_same_run, metrics
 from tests.tiny import FAST
-
-
-def metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def totals(run, **settings):
@@ -58,7 +54,7 @@ def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_p
     seen = []
     for pairs in (data, replace(data, pairs=swapped)):
         settings = CriticSettings(steps=3, max_reply_tokens=8)
-        stage = ReasonedCritic(*_set_up(tiny_model, settings, pairs))
+        stage = ReasonedCritic(*_set_up(tiny_model, settings, pairs, toy_pairs, ExitStack()))
         assert stage.steps == 8 + 3
         (update,) = stage.updates(0)
         seen.append(sorted((e.continuations[0].inputs, e.weight) for e in update.examples))
@@ -98,10 +94,7 @@ def test_pitfalls_15_and_17_a_resumed_run_equals_an_unbroken_one(
         act.train(stage, toy_pairs, tmp_path / "cut", settings={"learning_rate": 1}, resume=True)
     cut = act.train(stage, toy_pairs, tmp_path / "cut", resume=True)
 
-    expected, found = (load_file(next(run.glob("model/*.safetensors"))) for run in (whole, cut))
-    assert all(found[name].equal(weight) for name, weight in expected.items())
-    timeless = [[row | {"seconds": 0} for row in metrics(run)] for run in (whole, cut)]
-    assert timeless[0] == timeless[1]
+    assert_same_run(cut, whole)
 
 
 def test_resuming_on_changed_data_is_refused(tiny_model, toy_pairs, tmp_path):

@@ -11,7 +11,7 @@ from act.studies import JobRecord, read_summary
 from act.training.learner import Learner
 from act_cli.study import run_recipe, time_left
 from act_cli.study_plan import plan_recipe
-from tests.test_stages import metrics
+from tests.run_folders import metrics
 
 RECIPE = """
 model = '{model}'
@@ -118,7 +118,7 @@ def test_work_that_stood_on_a_removed_run_is_not_reused(change, copied):
 
 
 def test_one_study_has_one_worker(copied):
-    with FileLock(copied / ".lock"), pytest.raises(InputError, match="Another `act run`"):
+    with FileLock(copied / ".lock"), pytest.raises(InputError, match="Another process"):
         run_recipe("r.toml", copied)
 
 

@@ -1,29 +1,40 @@
 """Evaluates a run or a model on one split, and stores what the figures come from."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from act import ranks
 from act.agents import PolicyAgent
 from act.config import merge, validate
 from act.console import notice
 from act.envs import open_env
 from act.errors import InputError
 from act.evaluation.live import live_outcomes, play_split
-from act.evaluation.offline import DirectJudge, ReasonedJudge, action_outcomes, judgment_outcomes
-from act.evaluation.questions import label_of, read_questions
+from act.evaluation.offline import (
+    DirectJudge,
+    PairJudge,
+    ReasonedJudge,
+    action_outcomes,
+    judge_pairs,
+    judgment_outcomes,
+)
+from act.evaluation.questions import Question, label_of, read_questions
 from act.evaluation.settings import QUESTIONS, EvalSettings
 from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
 from act.files import unused_name
+from act.journal import Journal, journal_in
 from act.methods import method_for
 from act.pairs import PairSet, read_pairs
 from act.recipes import folder_name
-from act.records import Pair
-from act.runs import PASSED_TO_EVALUATION, Run, kind_of, model_source
-from act.sampling.local import LocalSampler
+from act.records import Episode, Pair
+from act.runs import ENDPOINT, PASSED_TO_EVALUATION, Run, kind_of, model_stamp
+from act.settings import FREE_TO_CHANGE
+from act.speakers import LocalSpeaker, Speaker, open_speaker
 
 # By default a reply may be this much longer than the expert's longest.
 _SPARE_ACTION_TOKENS = 16
@@ -40,36 +51,51 @@ def evaluate(
     """Measures a run or a model, and returns the result rows, labelled `arm`.
 
     `data` defaults to the run's pairs folder. The outcomes go to a new folder inside `out`, which
-    defaults to the run's `eval/`; for a model without `out`, nothing is stored.
+    defaults to the run's `eval/`; for a model without `out`, nothing is stored. A call that was
+    cut short goes on from where it stopped.
     """
-    result = measure(target, data, settings or {}, arm)
+    ranks.join_ranks()
     if out is None and kind_of(target) == "run":
         out = Path(target, "eval")
-    if out is not None:
-        name = folder_name(f"{result.config['env']}-{result.config['split']}")
-        result.store(unused_name(Path(out, name)))
-    return result.rows
+    return measure(target, data, settings or {}, arm, None if out is None else Path(out))
 
 
 def measure(
-    target: str | Path, data: str | Path | None, settings: Mapping[str, Any], arm: str | None
-) -> Evaluation:
+    target: str | Path,
+    data: str | Path | None,
+    settings: Mapping[str, Any],
+    arm: str | None,
+    out: Path | None,
+    name: str | None = None,
+) -> list[dict[str, Any]]:
+    """As `evaluate`. The new folder is called `name`, or else after what was measured."""
     run = Run.open(Path(target)) if kind_of(target) == "run" else None
     # Every run gets questions on the same terms, whatever limits it was trained under.
-    defaults = {} if settings.get("questions") else _defaults(run)
+    defaults = {} if settings.get("questions") else _defaults(target, run)
     chosen = validate(EvalSettings, merge(defaults, settings), "evaluation")
+    work: Callable[[Journal], Measured]
     if chosen.questions:
-        measured, digest = _on_questions(target, chosen.questions, chosen)
+        questions = read_questions(chosen.questions)
+        work = partial(_on_questions, target, chosen, questions)
+        items = hashlib.sha256(ascii(questions).encode()).hexdigest()
         env, split = label_of(chosen.questions), QUESTIONS
     else:
         pairs = _pairs_for(target, run, data)
         chosen = _with_simulator(chosen, pairs)
-        measured, digest = _on_split(target, chosen, pairs), pairs.held_out_digest
+        work = partial(_on_split, target, chosen, pairs)
+        items = pairs.held_out_digest
         env, split = pairs.manifest.get("env_label") or chosen.env or "logs", chosen.split
     arm = arm or ("+".join(run.config.stages) if run else str(target))
-    rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
-    config = {"target": str(target), "env": env, "split": split, "items_digest": digest}
-    return Evaluation(config | {"settings": chosen.model_dump(mode="json")}, measured, rows)
+    named = {"target": str(target), "env": env, "split": split, "items_digest": items}
+    config = {**named, "settings": chosen.model_dump(mode="json")}
+    definition = model_stamp(target), items, chosen.model_dump(exclude=FREE_TO_CHANGE)
+    with journal_in(out, definition) as journal:
+        measured = work(journal)
+        rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
+        if out is not None:
+            folder = out / name if name else unused_name(out / folder_name(f"{env}-{split}"))
+            Evaluation(config, measured, rows).store(folder)
+    return rows
 
 
 def _pairs_for(target: str | Path, run: Run | None, data: str | Path | None) -> PairSet:
@@ -85,23 +111,25 @@ def _pairs_for(target: str | Path, run: Run | None, data: str | Path | None) -> 
     return pairs
 
 
-def _on_questions(target: str | Path, source: str, settings: EvalSettings) -> tuple[Measured, str]:
+def _on_questions(
+    target: str | Path, settings: EvalSettings, questions: Sequence[Question], journal: Journal
+) -> Measured:
     # math-verify loads SymPy's parsers, which nothing else needs.
     from act.evaluation.reasoning import question_outcomes
 
-    questions = read_questions(source)
     asked = questions[: settings.episodes]
     notice(
-        f"Evaluating {target} on {len(asked):,} of the {len(questions):,} questions in {source}."
+        f"Evaluating {target} on {len(asked):,} of the {len(questions):,} questions in "
+        f"{settings.questions}."
     )
-    model = settings.load(model_source(target))
-    sampler, prompter = LocalSampler(model, settings.samples_per_batch), settings.prompter(model)
-    outcomes, replies = question_outcomes(sampler, prompter, asked, settings.max_reply_tokens)
-    digest = hashlib.sha256(ascii(questions).encode()).hexdigest()
-    return Measured(outcomes, replies=replies), digest
+    with open_speaker(target, settings) as speaker:
+        outcomes, replies = question_outcomes(speaker, asked, settings.max_reply_tokens, journal)
+    return Measured(outcomes, replies=replies)
 
 
-def _defaults(run: Run | None) -> dict[str, Any]:
+def _defaults(target: str | Path, run: Run | None) -> dict[str, Any]:
+    if str(target).startswith(ENDPOINT):
+        return {"judge": "reasoned"}
     if run is None:
         return {}
     passed = {
@@ -129,62 +157,76 @@ def _with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
     return settings.model_copy(update={"env": env, "env_options": options, "measures": measures})
 
 
-def _on_split(target: str | Path, settings: EvalSettings, data: PairSet) -> Measured:
+def _on_split(
+    target: str | Path, settings: EvalSettings, data: PairSet, journal: Journal
+) -> Measured:
     episodes = data.episodes_in(settings.split)[: settings.episodes]
     if not episodes:
         raise InputError(
             f"{data.folder} has no {settings.split} episodes. Evaluate another split, or build "
             "pairs that have this one."
         )
-    source = model_source(target)
     how = f", with the {settings.judge} judge" if "judgment" in settings.measures else ""
     notice(
         f"Evaluating {target} on the {settings.split} split of {data.folder}: "
         f"{', '.join(settings.measures)}{how}."
     )
-    model = settings.load(source)
-    sampler, prompter = LocalSampler(model, settings.samples_per_batch), settings.prompter(model)
-    action_tokens = settings.max_action_tokens or _SPARE_ACTION_TOKENS + max(
-        len(prompter.answer(episode.state(0), step.action))
-        for episode in episodes
-        for step in episode.steps
-    )
-    action_tokens += settings.think * settings.max_reply_tokens
-    prompter.reserve(action_tokens)
-    agent = PolicyAgent(sampler, prompter, action_tokens, think=settings.think)
-    measured = Measured()
-    if "judgment" in settings.measures:
-        judge: DirectJudge | ReasonedJudge
-        judge = DirectJudge(model, prompter, settings.microbatch(model))
-        if settings.judge == "reasoned":
-            prompter.reserve(settings.max_reply_tokens)
-            judge = ReasonedJudge(sampler, prompter, settings.max_reply_tokens)
-        chosen = {episode.id for episode in episodes}
-        pairs = [pair for pair in data.pairs_in(settings.split) if pair.episode_id in chosen]
-        prompter.require_pairs_fit(data.episodes, pairs, settings.judge)
-        if pairs:
-            measured = _judged(judge, data, pairs)
-        else:
-            notice(f"These {len(episodes)} episodes have no pairs, so judgment is not measured.")
-    if "action" in settings.measures:
-        prompter.require_steps_fit(episodes, settings.think)
-        measured.outcomes += action_outcomes(agent, episodes)
-    if "live" in settings.measures and settings.env is not None:
-        count = settings.live_episodes or settings.episodes or len(episodes)
-        measured.episodes = play_split(
-            agent, settings.env, settings.env_options, settings.split, count, settings.simulators
-        )
-        measured.outcomes += live_outcomes(measured.episodes)
-    prompter.report()
+    with open_speaker(target, settings) as speaker:
+        agent = _agent(speaker, settings, episodes)
+        measured = Measured()
+        if "judgment" in settings.measures:
+            chosen = {episode.id for episode in episodes}
+            pairs = [pair for pair in data.pairs_in(settings.split) if pair.episode_id in chosen]
+            if pairs:
+                measured = _judged(_judge(speaker, settings, data, pairs), data, pairs, journal)
+            else:
+                notice(f"These {len(episodes)} episodes have no pairs: judgment is not measured.")
+        if "action" in settings.measures:
+            if isinstance(speaker, LocalSpeaker):
+                speaker.prompter.require_steps_fit(episodes, settings.think)
+            measured.outcomes += action_outcomes(agent, episodes, journal)
+        if "live" in settings.measures and settings.env is not None:
+            count = settings.live_episodes or settings.episodes or len(episodes)
+            where = settings.env, settings.env_options, settings.split
+            measured.episodes = play_split(agent, *where, count, settings.simulators, journal)
+            measured.outcomes += live_outcomes(measured.episodes)
     return measured
 
 
-def _judged(judge: DirectJudge | ReasonedJudge, data: PairSet, pairs: Sequence[Pair]) -> Measured:
-    outcomes = list(judgment_outcomes(judge, data, pairs))
+def _agent(speaker: Speaker, settings: EvalSettings, episodes: Sequence[Episode]) -> PolicyAgent:
+    # An endpoint may think before it acts, whatever the prompt says.
+    tokens = settings.max_action_tokens or settings.max_reply_tokens
+    if isinstance(speaker, LocalSpeaker) and not settings.max_action_tokens:
+        answer = speaker.prompter.answer
+        longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
+        tokens = longest + _SPARE_ACTION_TOKENS
+    tokens += settings.think * settings.max_reply_tokens
+    speaker.reserve(tokens)
+    return PolicyAgent(speaker, tokens, think=settings.think)
+
+
+def _judge(
+    speaker: Speaker, settings: EvalSettings, data: PairSet, pairs: Sequence[Pair]
+) -> PairJudge:
+    judge: PairJudge
+    if settings.judge == "reasoned":
+        speaker.reserve(settings.max_reply_tokens)
+        judge = ReasonedJudge(speaker, settings.max_reply_tokens)
+    elif isinstance(speaker, LocalSpeaker):
+        judge = DirectJudge(speaker.model, speaker.prompter, settings.microbatch(speaker.model))
+    else:
+        raise InputError("The direct judge needs a model's weights. Use --set judge=reasoned.")
+    if isinstance(speaker, LocalSpeaker):
+        speaker.prompter.require_pairs_fit(data.episodes, pairs, settings.judge)
+    return judge
+
+
+def _judged(judge: PairJudge, data: PairSet, pairs: Sequence[Pair], journal: Journal) -> Measured:
+    judgments = judge_pairs(judge, data, pairs, journal)
+    outcomes = list(judgment_outcomes(data, pairs, [one.verdicts for one in judgments]))
     values = [outcome.value for outcome in outcomes if outcome.metric == "judgment_accuracy"]
-    written = judge.replies if isinstance(judge, ReasonedJudge) else []
     replies = [
-        data.describe(pair) | {"replies": written[2 * i : 2 * i + 2], "value": value}
-        for i, (pair, value) in enumerate(zip(pairs, values, strict=True))
+        data.describe(pair) | {"replies": list(judgment.replies), "value": value}
+        for pair, judgment, value in zip(pairs, judgments, values, strict=True)
     ]
     return Measured(outcomes, replies=replies)

@@ -9,12 +9,19 @@ from act.console import notice, progress
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.summary import Outcome
+from act.journal import UNKEPT, Journal
 from act.records import Episode, Split
 from act.rollout import ENVIRONMENT_FAILURE, play
 
 
 def play_split(
-    agent: Agent, env: str, options: Mapping[str, Any], split: Split, count: int, simulators: int
+    agent: Agent,
+    env: str,
+    options: Mapping[str, Any],
+    split: Split,
+    count: int,
+    simulators: int,
+    journal: Journal = UNKEPT,
 ) -> list[Episode]:
     """Plays the split's first `count` tasks, whether or not the expert solved them."""
     with open_pool(env, options, min(simulators, count)) as pool:
@@ -23,10 +30,13 @@ def play_split(
             raise InputError(f"{env} has no {split} tasks. Evaluate another split.")
         if len(tasks) < count:
             notice(f"{env} has only {len(tasks)} {split} tasks, of the {count} asked for.")
-        played: dict[str, Episode] = {}
-        with progress("Playing episodes", len(tasks)) as advance:
-            for episode in play(agent, pool, tasks, split):
+        played = {t.id: journal.recall(t.id, Episode) for t in tasks if journal.has(t.id)}
+        waiting = [task for task in tasks if task.id not in played]
+        with progress("Playing episodes", len(waiting)) as advance:
+            for episode in play(agent, pool, waiting, split):
                 played[episode.id] = episode
+                if episode.end_reason != ENVIRONMENT_FAILURE:
+                    journal.note(episode.id, Episode, episode)
                 advance(note=f"{sum(one.success for one in played.values())} won")
     endings = Counter(episode.end_reason for episode in played.values())
     notice("Episodes ended by: " + ", ".join(f"{k} {n}" for k, n in endings.most_common()) + ".")

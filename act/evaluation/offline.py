@@ -1,34 +1,47 @@
 """Metrics that need no simulator: judging pairs, and predicting the expert's next action."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
+from act import ranks
 from act.agents import Agent
 from act.blind import blind_outcomes
 from act.console import notice, progress
 from act.evaluation.summary import Outcome
+from act.journal import UNKEPT, Journal
 from act.models.language_model import LanguageModel
+from act.models.tree import Continuation
 from act.pairs import PairSet
 from act.prompter import Prompter
-from act.prompts import both_orders
+from act.prompts import both_orders, parse_action, question_about
 from act.records import Episode, Pair, State, normalise
-from act.sampling.protocol import Sampler, Sampling
+from act.sampling.protocol import Sampling
+from act.speakers import Speaker
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-_ITEMS_PER_CALL = 64
+_ITEMS_PER_RANK = 64
 
 Verdicts = tuple[float | None, float | None]
 """With the expert's action first, then second: 1 if it was picked, 0 if the alternative was,
 0.5 for a tie, and None if the reply named neither."""
 
 
+@dataclass(frozen=True)
+class Judgment:
+    """`replies` is what a reasoned judge wrote, in each order."""
+
+    verdicts: Verdicts
+    replies: tuple[str, ...] = ()
+
+
 class PairJudge(Protocol):
-    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Verdicts]: ...
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]: ...
 
 
 @dataclass(frozen=True)
@@ -37,45 +50,58 @@ class DirectJudge:
     prompter: Prompter
     tokens_per_microbatch: int
 
-    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Verdicts]:
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
         answers = [answer for case in cases for answer in self.prompter.verdicts(*case)]
-        scores = self.model.score_all(answers, self.tokens_per_microbatch)
-        totals = torch.stack([score.sum() for score in scores]).tolist()
+        totals = _totals(self.model, answers, self.tokens_per_microbatch)
         picks = [
             0.5 if expert == other else float(expert > other)
             for expert, other in zip(totals[0::2], totals[1::2], strict=True)
         ]
-        return list(zip(picks[0::2], picks[1::2], strict=True))
+        return list(map(Judgment, zip(picks[0::2], picks[1::2], strict=True)))
+
+
+@ranks.together
+def _totals(model: LanguageModel, answers: list[Continuation], tokens: int) -> list[float]:
+    def totals(own: Sequence[Continuation]) -> list[float]:
+        return torch.stack([scores.sum() for scores in model.score_all(own, tokens)]).tolist()
+
+    return ranks.split(answers, totals)
 
 
 @dataclass(frozen=True)
 class ReasonedJudge:
-    """`replies` collects what it wrote, two texts a pair."""
-
-    sampler: Sampler
-    prompter: Prompter
+    speaker: Speaker
     max_reply_tokens: int
-    replies: list[str] = field(default_factory=list)
 
-    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Verdicts]:
-        asked = [(state, pair, order) for state, pair in cases for order in both_orders(pair)]
-        prompts = [self.prompter.judging(state, order, "reasoned") for state, _, order in asked]
-        groups = self.sampler.sample(prompts, Sampling(self.max_reply_tokens, temperature=0))
-        self.replies.extend(reply.text for (reply,) in groups)
-        picks = []
-        for (_, pair, _), (reply,) in zip(asked, groups, strict=True):
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
+        asked = [
+            (state, question_about(order, "reasoned"))
+            for state, pair in cases
+            for order in both_orders(pair)
+        ]
+        sampling = Sampling(self.max_reply_tokens, temperature=0)
+        texts = [reply.text for reply in self.speaker.ask(asked, sampling, think=True)]
+        judgments = []
+        for (_, pair), *replies in zip(cases, texts[0::2], texts[1::2], strict=True):
             meaning = {normalise(pair.expert): 1.0, normalise(pair.alternative): 0.0}
-            picks.append(meaning.get(normalise(self.prompter.read_reasoned(reply.text) or "")))
-        return list(zip(picks[0::2], picks[1::2], strict=True))
+            first, second = (meaning.get(normalise(parse_action(text) or "")) for text in replies)
+            judgments.append(Judgment((first, second), tuple(replies)))
+        return judgments
 
 
-def judgment_outcomes(judge: PairJudge, data: PairSet, pairs: Sequence[Pair]) -> Iterator[Outcome]:
+def judge_pairs(
+    judge: PairJudge, data: PairSet, pairs: Sequence[Pair], journal: Journal = UNKEPT
+) -> list[Judgment]:
+    def work(batch: list[Pair]) -> list[Judgment]:
+        return judge.judge([(data.state(pair), pair) for pair in batch])
+
+    return in_batches("Judging pairs", pairs, work, journal, lambda pair: pair, Judgment)
+
+
+def judgment_outcomes(
+    data: PairSet, pairs: Sequence[Pair], verdicts: Sequence[Verdicts]
+) -> Iterator[Outcome]:
     """A reply that names neither candidate is wrong, and takes no part in the position rate."""
-    verdicts = [
-        verdict
-        for batch in in_batches(pairs, "Judging pairs")
-        for verdict in judge.judge([(data.state(pair), pair) for pair in batch])
-    ]
     if unanswered := sum(pick is None for verdict in verdicts for pick in verdict):
         notice(f"{unanswered} of {2 * len(pairs)} replies named neither candidate: counted wrong.")
     blind = blind_outcomes(data, pairs)
@@ -89,25 +115,42 @@ def judgment_outcomes(judge: PairJudge, data: PairSet, pairs: Sequence[Pair]) ->
             yield Outcome(metric, pair.episode_id, task, value, pair.step, pair.origin)
 
 
-def action_outcomes(agent: Agent, episodes: Sequence[Episode]) -> Iterator[Outcome]:
+def action_outcomes(
+    agent: Agent, episodes: Sequence[Episode], journal: Journal = UNKEPT
+) -> Iterator[Outcome]:
+    def work(batch: list[tuple[Episode, int]]) -> list[str | None]:
+        return agent.act([episode.state(step) for episode, step in batch])
+
     steps = [(episode, step) for episode in episodes for step in episode.targets()]
-    unanswered = 0
-    for batch in in_batches(steps, "Predicting actions"):
-        actions = agent.act([episode.state(step) for episode, step in batch])
-        unanswered += actions.count(None)
-        for (episode, step), action in zip(batch, actions, strict=True):
-            right = normalise(action or "") == normalise(episode.steps[step].action)
-            yield Outcome("action_accuracy", episode.id, episode.task, float(right), step)
-    if unanswered:
+    actions = in_batches(
+        "Predicting actions", steps, work, journal, lambda at: (at[0].id, at[1]), str | None
+    )
+    for (episode, step), action in zip(steps, actions, strict=True):
+        right = normalise(action or "") == normalise(episode.steps[step].action)
+        yield Outcome("action_accuracy", episode.id, episode.task, float(right), step)
+    if unanswered := actions.count(None):
         notice(
             f"{unanswered} of {len(steps)} replies named no action within max_action_tokens: "
             "counted wrong."
         )
 
 
-def in_batches(items: Sequence[T], label: str) -> Iterator[Sequence[T]]:
-    with progress(label, len(items)) as advance:
-        for start in range(0, len(items), _ITEMS_PER_CALL):
-            batch = items[start : start + _ITEMS_PER_CALL]
-            yield batch
-            advance(len(batch))
+def in_batches(
+    label: str,
+    items: Sequence[T],
+    work: Callable[[list[T]], list[R]],
+    journal: Journal,
+    key: Callable[[T], object],
+    kind: Any,
+) -> list[R]:
+    """Each item's result, of the type `kind`, from the journal or else from `work`."""
+
+    def results(waiting: list[T]) -> Iterator[R]:
+        size = _ITEMS_PER_RANK * ranks.size()
+        with progress(label, len(waiting)) as advance:
+            for start in range(0, len(waiting), size):
+                batch = work(waiting[start : start + size])
+                yield from batch
+                advance(len(batch))
+
+    return list(journal.each(items, key, kind, results))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
@@ -10,38 +11,32 @@ from math_verify import LatexExtractionConfig, parse, verify
 from math_verify.errors import TimeoutException
 
 from act.console import notice
-from act.errors import InputError
 from act.evaluation.offline import in_batches
 from act.evaluation.questions import Question, last_boxed
 from act.evaluation.summary import Outcome
-from act.prompter import Prompter
-from act.sampling.protocol import Sampler, Sampling
+from act.journal import Journal
+from act.sampling.protocol import Reply, Sampling
+from act.speakers import LocalSpeaker, Speaker
 
 _REQUEST = "Reason step by step, then put {} in \\boxed{{}}."
 _LETTER = re.compile(r"(?:\\\w+\{)?\(?([A-Za-z])(?:[).:].*)?\}?", re.S)
 
 
 def question_outcomes(
-    sampler: Sampler, prompter: Prompter, questions: Sequence[Question], max_reply_tokens: int
+    speaker: Speaker, questions: Sequence[Question], max_reply_tokens: int, journal: Journal
 ) -> tuple[list[Outcome], list[dict[str, Any]]]:
     """Each question's `accuracy` under greedy decoding, and the replies."""
-    prompter.reserve(max_reply_tokens)
-    prompts = [prompter.chat.prompt([_message(one)], thinking=True) for one in questions]
-    for number, prompt in enumerate(prompts, start=1):
-        if len(prompt) > prompter.max_tokens:
-            raise InputError(
-                f"Question {number} has {len(prompt)} tokens, and the limit is "
-                f"{prompter.max_tokens}. Raise max_prompt_tokens, or lower max_reply_tokens."
-            )
-    sampling = Sampling(max_reply_tokens, temperature=0)
-    replies = [
-        reply
-        for batch in in_batches(prompts, "Answering questions")
-        for (reply,) in sampler.sample(batch, sampling)
-    ]
+    speaker.reserve(max_reply_tokens)
+    texts = list(map(_asked, questions))
+    if isinstance(speaker, LocalSpeaker):
+        # One that is too long is refused before any is answered.
+        for text in texts:
+            speaker.prompter.alone(text)
+    answer_all = partial(speaker.answer, sampling=Sampling(max_reply_tokens, temperature=0))
+    replies = in_batches("Answering questions", texts, answer_all, journal, str, Reply)
     outcomes, shown, lost = [], [], Counter[str]()
     for number, (question, reply) in enumerate(zip(questions, replies, strict=True), start=1):
-        answer = final_answer("<think>" * prompter.chat.opens_thought + reply.text)
+        answer = final_answer(reply.text)
         right = None if answer is None else is_right(answer, question)
         if answer is None:
             lost["hit max_reply_tokens" if reply.truncated else "boxed no answer"] += 1
@@ -79,7 +74,7 @@ def is_right(answer: str, question: Question) -> bool | None:
         return None
 
 
-def _message(question: Question) -> dict[str, str]:
+def _asked(question: Question) -> str:
     listed = "\n".join(map("{}. {}".format, ascii_uppercase, question.choices))
     request = _REQUEST.format("the right letter" if listed else "the final answer")
-    return {"role": "user", "content": "\n\n".join(filter(None, (question.text, listed, request)))}
+    return "\n\n".join(filter(None, (question.text, listed, request)))

@@ -16,14 +16,13 @@ from act.console import notice, progress
 from act.envs import Env
 from act.errors import ActError, SimulatorError
 from act.methods.method import Method, Workbench, plan_states
-from act.models.tree import Continuation, Tokens
-from act.prompter import Prompter
-from act.prompts import OPEN
-from act.records import Pair
+from act.models.tree import Continuation
+from act.prompts import OPEN, explanation_request
+from act.records import Pair, State
 from act.replay import replay, tasks_of
-from act.sampling.local import LocalSampler
 from act.sampling.protocol import Sampling
 from act.settings import TrainSettings
+from act.speakers import LocalSpeaker, Speaker, open_speaker
 from act.training.example import Example
 from act.training.losses import Nll
 from act.training.stage import Update
@@ -57,7 +56,7 @@ class EarlyExperience:
 
     def updates(self, step: int) -> Iterator[Update]:
         if self._explained is None:
-            self._explained = self._explain_all()
+            self._explained = self._explanations()
         prompter = self._bench.prompter
         replies, logged = [], []
         for episode, i in self._batches.at(step):
@@ -71,27 +70,30 @@ class EarlyExperience:
         metrics = {"explanations": len(logged)}
         yield Update(examples, metrics=metrics, samples=logged[:_LOGGED_PER_STEP])
 
-    def _explain_all(self) -> dict[str, list[str]]:
+    def _explanations(self) -> dict[str, list[str]]:
+        """Another model is held only during this call, so its memory is free for training."""
+        if self._settings.explainer:
+            with open_speaker(self._settings.explainer, self._settings) as speaker:
+                return self._explain_all(speaker)
+        bench = self._bench
+        return self._explain_all(LocalSpeaker(bench.learner.model, bench.sampler, bench.prompter))
+
+    def _explain_all(self, speaker: Speaker) -> dict[str, list[str]]:
         settings, data = self._settings, self._bench.data
         steps = range(min(self.steps, self._batches.steps_per_epoch))
         visited = {(episode.id, i) for step in steps for episode, i in self._batches.at(step)}
         pairs = [p for p in data.pairs_in("train") if (p.episode_id, p.step) in visited]
-        sampler, prompter = self._bench.sampler, self._bench.prompter
-        if settings.explainer:
-            model = settings.load(settings.explainer)
-            sampler = LocalSampler(model, settings.samples_per_batch)
-            prompter = settings.prompter(model)
-            prompter.reserve(settings.max_reply_tokens)
+        speaker.reserve(settings.max_reply_tokens)
         sampling = Sampling(settings.max_reply_tokens, temperature=0, stop=OPEN)
         explained, lost = defaultdict(list), Counter[str]()
         with progress("Explaining pairs", len(pairs)) as advance:
             for start in range(0, len(pairs), _PAIRS_PER_CALL):
                 batch = pairs[start : start + _PAIRS_PER_CALL]
-                asked = self._questions(batch, prompter)
+                asked = self._questions(batch)
                 lost["the simulator failed"] += len(batch) - len(asked)
-                replies = sampler.sample(list(asked.values()), sampling)
-                for pair, (reply,) in zip(asked, replies, strict=True):
-                    text = reply.text.partition(OPEN)[0].strip()
+                replies = speaker.ask(list(asked.values()), sampling, think=False)
+                for pair, reply in zip(asked, replies, strict=True):
+                    text = reply.text.rpartition("</think>")[2].partition(OPEN)[0].strip()
                     if reply.truncated or not text:
                         lost["hit max_reply_tokens" if reply.truncated else "empty"] += 1
                     else:
@@ -107,10 +109,10 @@ class EarlyExperience:
             notice(f"{lost.total()} of {len(pairs)} pairs got no explanation: {reasons}.")
         return dict(explained)
 
-    def _questions(self, pairs: Sequence[Pair], prompter: Prompter) -> dict[Pair, Tokens]:
+    def _questions(self, pairs: Sequence[Pair]) -> dict[Pair, tuple[State, str]]:
         found = self._pool.each(self._consequences, pairs)
         return {
-            pair: prompter.explaining(self._bench.data.state(pair), pair, seen)
+            pair: (self._bench.data.state(pair), explanation_request(pair, seen))
             for pair, seen in zip(pairs, found, strict=True)
             if seen is not None
         }

@@ -1,11 +1,11 @@
 """Imitation: maximise the likelihood of the expert's action, averaged over reply tokens."""
 
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 from pydantic import PositiveInt, model_validator
 
-from act.methods.method import Method, Stateless, Workbench, plan_states
+from act.methods.method import Method, Workbench, plan_states
 from act.settings import TrainSettings
 from act.training.example import Example
 from act.training.losses import Nll
@@ -22,7 +22,7 @@ class ImitationSettings(TrainSettings):
         return self
 
 
-class Imitation(Stateless):
+class Imitation:
     def __init__(self, settings: ImitationSettings, bench: Workbench) -> None:
         self._prompter = bench.prompter
         self._batches, self.steps = plan_states(settings, bench)
@@ -32,6 +32,13 @@ class Imitation(Stateless):
                 spent += bench.learner.cost(self._examples(self.steps))
                 self.steps += 1
             self._prompter.counts.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `tokens` comes to depends on the micro-batches, which may change on resuming."""
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.steps = state["steps"]
 
     def updates(self, step: int) -> Iterator[Update]:
         yield Update(self._examples(step))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ class Workbench:
     learner: Learner
     sampler: Sampler
     prompter: Prompter
-    held: ExitStack = field(default_factory=ExitStack)
+    held: ExitStack
 
     def simulators(self, count: int, user: str) -> EnvPool:
         if self.data.env is None:

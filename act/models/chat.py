@@ -38,7 +38,7 @@ class ChatEncoder:
         starts = [re.escape(token.content) for token in special.values() if not token.lstrip]
         self._turn_start = re.compile(f"(?={'|'.join(starts) or '(?!)'})")
         self._encode = lru_cache(_CACHED_PIECES)(self._tokenise)
-        self._has_system_role = self._accepts_system()
+        self.has_system_role = self._accepts_system()
         declared = {*stop_ids, tokenizer.eos_token_id} - {None}
         self.end_of_turn = self._find_end_of_turn(declared, set(special))
         self.stop_ids = frozenset({*declared, self.end_of_turn[-1]})
@@ -49,7 +49,7 @@ class ChatEncoder:
     ) -> Tokens:
         """The chat up to where the assistant speaks. `thinking` is for templates with that mode."""
         safe = self._escape(list(messages))
-        if safe[0]["role"] == "system" and not self._has_system_role:
+        if safe[0]["role"] == "system" and not self.has_system_role:
             system, first, *rest = safe
             safe = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         text = self._render(safe, True, enable_thinking=thinking, tools=self._escape(tools) or None)

@@ -15,6 +15,7 @@ from act.models.attention import Attention, TreeAttention, to_device
 from act.models.chat import ChatEncoder
 from act.models.head import TokenHead
 from act.models.lora import streamline
+from act.models.memory import memory_advice
 from act.models.tree import Continuation, Indices, PrefixTree, pack
 from act_kernels import logprobs
 
@@ -54,12 +55,18 @@ class LanguageModel:
         self.checkpointed: list[torch.nn.Module] = []
         streamline(module)
 
-    def trainable(self) -> list[torch.nn.Parameter]:
-        return [weight for weight in self.module.parameters() if weight.requires_grad]
-
     def save(self, folder: Path) -> None:
-        self.module.save_pretrained(folder)
+        self.save_weights(folder)
         self.chat.tokenizer.save_pretrained(folder)
+
+    def save_weights(self, folder: Path) -> None:
+        # By default peft asks the Hub whether the vocabulary has grown, which it never does here.
+        options = {"save_embedding_layers": False} if isinstance(self.module, PeftModel) else {}
+        self.module.save_pretrained(folder, **options)
+
+    def whole(self) -> "LanguageModel":
+        """A model with the present weights, that this process can run without any other."""
+        return self
 
     def precision(self) -> torch.autocast:
         """Trainable weights stay in float32, since small updates vanish in bfloat16."""
@@ -80,8 +87,10 @@ class LanguageModel:
         self, groups: Sequence[Sequence[Continuation]], tokens: int
     ) -> Iterator[list[int]]:
         inputs = [[continuation.inputs for continuation in group] for group in groups]
-        enough = _ENOUGH_FOR_A_CPU if self.device.type == "cpu" else tokens
-        return pack(inputs, tokens, self.uses_tree and self.share, enough)
+        return pack(inputs, tokens, self.uses_tree and self.share, self._enough(groups, tokens))
+
+    def _enough(self, groups: Sequence[Sequence[Continuation]], tokens: int) -> float:
+        return _ENOUGH_FOR_A_CPU if self.device.type == "cpu" else tokens
 
     def cost(self, continuations: Sequence[Continuation]) -> int:
         """The tokens that `score` would compute."""
@@ -106,6 +115,7 @@ class LanguageModel:
         return Scored(scores.split(lengths), entropy, computed)
 
     @torch.no_grad()
+    @memory_advice("scoring", "Lower tokens_per_microbatch")
     def score_all(
         self, continuations: Sequence[Continuation], tokens: int, temperature: float = 1.0
     ) -> list[Tensor]:

@@ -4,20 +4,22 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from act.console import notice
-from act.errors import InputError
+from act.errors import InputError, not_installed
 from act.models.chat import ChatEncoder
 from act.models.language_model import LanguageModel
+from act.models.memory import is_out_of_memory, memory_advice
 from act.models.probe import enable_tree
 
 
@@ -35,7 +37,9 @@ class Tuning:
 def choose_device(name: str = "auto") -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch sees no CUDA device. Use --set device=cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -50,8 +54,13 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+@memory_advice("loading the model", "Train an adapter in one process, with load_in_4bit=true")
 def load_model(
-    source: str | Path, device: str = "auto", dtype: str = "auto", tuning: Tuning | None = None
+    source: str | Path,
+    device: str = "auto",
+    dtype: str = "auto",
+    tuning: Tuning | None = None,
+    in_4bit: bool = False,
 ) -> LanguageModel:
     """Loads a Hub name, a model's folder or an adapter's folder; frozen unless `tuning` is given.
 
@@ -61,6 +70,7 @@ def load_model(
     where = choose_device(device)
     precision = choose_dtype(dtype, where)
     full = tuning is not None and tuning.rank == 0
+    quantised = {"quantization_config": _four_bits(precision)} if in_4bit else {}
     is_adapter = (Path(source) / "adapter_config.json").is_file()
     local = Path(source).is_dir()
     # An adapter records its base by this name, which must hold from any working folder.
@@ -82,9 +92,14 @@ def load_model(
             device_map={"": where},
             trust_remote_code=False,
             output_loading_info=True,
+            **quantised,
         )
         if report["missing_keys"]:
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
+        for layer in module.modules() if in_4bit else ():
+            # On such a CPU, bitsandbytes would repack the weights in a form that has no gradient.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         if is_adapter:
             module = PeftModel.from_pretrained(module, source, is_trainable=tuning is not None)
     return prepare_model(module, tokenizer, precision, tuning)
@@ -101,8 +116,9 @@ def prepare_model(
             module = _add_adapter(module, tuning)
     _require_plain_head(module)
     if tuning is None or tuning.rank == 0:
-        # Merging into bfloat16 weights would round most of the adapter away.
-        if isinstance(module, PeftModel) and (tuning is not None or dtype == torch.float32):
+        # Merging into fewer bits than float32's would round most of the adapter away.
+        exact = tuning is not None or dtype == torch.float32
+        if isinstance(module, PeftModel) and exact and not getattr(module, "is_quantized", False):
             module = module.merge_and_unload()
         module.requires_grad_(tuning is not None)
     # Dropout stays off, so that the learner sees the distribution that was sampled.
@@ -120,6 +136,17 @@ def prepare_model(
             m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)
         ]
     return model
+
+
+def _four_bits(dtype: torch.dtype) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise not_installed("load_in_4bit", "4bit")
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
 
 
 def _require_plain_head(module: Any) -> None:
@@ -156,9 +183,9 @@ def _add_adapter(module: Any, tuning: Tuning) -> Any:
 def _loading(source: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # The Hub, tokenizers and safetensors share no base class.
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"Cannot load the model {source!r}: {_first_line(error)}. Give the Hugging Face name "
             "or the folder of a causal chat model."

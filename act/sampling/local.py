@@ -8,6 +8,7 @@ from torch import Tensor
 
 from act.errors import ActError
 from act.models.language_model import LanguageModel
+from act.models.memory import memory_advice
 from act.models.tree import Tokens, pack
 from act.sampling.decoders import Decoder, PlainDecoder, SharedDecoder
 from act.sampling.prefill import Prefill, prefill
@@ -40,6 +41,7 @@ class LocalSampler:
         self._prefill: Prefill | None = None
 
     @torch.no_grad()
+    @memory_advice("sampling", "Lower samples_per_batch, or else max_reply_tokens")
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
         count = sampling.count
         self._generator.manual_seed(sampling.seed)

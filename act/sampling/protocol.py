@@ -31,6 +31,14 @@ class Sample:
     truncated: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A reply as text alone. Any thought is in its tags, even where the template opened it."""
+
+    text: str
+    truncated: bool
+
+
 class Sampler(Protocol):
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.count` samples for each prompt, in order."""

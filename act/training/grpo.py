@@ -51,7 +51,7 @@ def clipped_examples(
     for one in credits:
         old = torch.tensor(one.sample.logprobs).to(learner.model.device, non_blocking=True)
         scored = (Continuation(one.prompt, one.sample.tokens),) if one.advantage or beta else ()
-        examples.append(Example(scored, Clipped(old, one.advantage, epsilon), one.weight))
+        examples.append(Example(scored, Clipped(old, one.advantage, epsilon), one.weight, old))
     if not beta:
         return examples
     references = learner.score_reference([example.continuations[0] for example in examples])

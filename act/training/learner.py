@@ -1,14 +1,18 @@
 """Turns weighted examples into optimiser steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from act.models.language_model import LanguageModel
+from act.models.memory import memory_advice
 from act.models.tree import Continuation
 from act.training.example import Example
+
+Sums = dict[str, Tensor | float]
 
 
 class Learner:
@@ -26,51 +30,70 @@ class Learner:
         self.tokens_per_microbatch = tokens_per_microbatch
         self.temperature = temperature
         self.max_gradient_norm = max_gradient_norm
-        self.weights = model.trainable()
+        self.named = {name: w for name, w in model.module.named_parameters() if w.requires_grad}
+        self.weights = list(self.named.values())
         self.optimiser = torch.optim.AdamW(self.weights, weight_decay=weight_decay, fused=True)
         self._reference: list[Tensor] = []
 
+    @memory_advice("training", "Lower tokens_per_microbatch, or set checkpoint_activations=true")
     def update(self, examples: Sequence[Example], learning_rate: float) -> dict[str, float]:
         """One step. It is skipped, and says so, if its loss or gradient is not finite."""
         measured = self.accumulate(examples)
-        measured["gradient_norm"] = torch.nn.utils.clip_grad_norm_(
-            self.weights, self.max_gradient_norm
-        )
+        measured["gradient_norm"] = norm = self._gradient_norm()
+        torch.nn.utils.clip_grads_with_norm_(self.weights, self.max_gradient_norm, norm)
         metrics = {name: float(value) for name, value in measured.items()}
         finite = math.isfinite(metrics["loss"] + metrics["gradient_norm"])
         if finite:
             self.optimiser.param_groups[0]["lr"] = learning_rate
             self.optimiser.step()
-            self.model.version += 1
+        # Even after a skip, so that no cache outlives a step: a resumed run would lack it.
+        self.model.version += 1
         self.optimiser.zero_grad()
         return metrics | {"skipped": int(not finite)}
 
-    def accumulate(self, examples: Sequence[Example]) -> dict[str, Tensor | float]:
+    def accumulate(self, examples: Sequence[Example]) -> Sums:
         """Adds the gradient of the weighted mean loss, however it is split into micro-batches."""
         total_weight = sum(example.weight for example in examples)
         active = [example for example in examples if example.weight and example.continuations]
-        groups = [example.continuations for example in active]
-        loss, entropy = torch.zeros(2, device=self.model.device)
-        computed_tokens = scored_tokens = 0
-        for members in self.model.microbatches(groups, self.tokens_per_microbatch):
-            scored = self.model.score([c for i in members for c in groups[i]], self.temperature)
-            remaining = iter(scored.logprobs)
-            terms = [
-                active[i].loss([next(remaining) for _ in groups[i]]) * active[i].weight
-                for i in members
-            ]
-            part = torch.stack(terms).sum() / total_weight
-            part.backward()
-            loss = loss + part.detach()
-            entropy = entropy + scored.entropy.sum()
-            computed_tokens += scored.computed_tokens
-            scored_tokens += len(scored.entropy)
-        return {
-            "loss": loss,
-            "entropy": entropy / max(scored_tokens, 1),
-            "computed_tokens": computed_tokens,
-            "scored_tokens": scored_tokens,
+        sums: Sums = defaultdict(float)
+        for part in self._passes(active, total_weight):
+            for name, value in part.items():
+                sums[name] = sums[name] + value
+        measured = {
+            "loss": sums["loss"],
+            "entropy": sums["entropy"] / (sums["scored_tokens"] or 1),
+            "computed_tokens": sums["computed_tokens"],
+            "scored_tokens": sums["scored_tokens"],
         }
+        if sums["drawn_tokens"]:
+            measured["sampler_gap"] = sums["gap"] / sums["drawn_tokens"]
+        return measured
+
+    def _passes(self, examples: Sequence[Example], total_weight: float) -> list[Sums]:
+        groups = [example.continuations for example in examples]
+        return [
+            self._backward([examples[i] for i in members], total_weight)
+            for members in self.model.microbatches(groups, self.tokens_per_microbatch)
+        ]
+
+    def _backward(self, examples: Sequence[Example], total_weight: float) -> Sums:
+        scored = self.model.score([c for e in examples for c in e.continuations], self.temperature)
+        remaining = iter(scored.logprobs)
+        found = [(one, [next(remaining) for _ in one.continuations]) for one in examples]
+        loss = torch.stack([e.loss(scores) * e.weight for e, scores in found]).sum() / total_weight
+        loss.backward()
+        gaps = [scores[0].detach() - e.drawn for e, scores in found if e.drawn is not None]
+        return {
+            "loss": loss.detach(),
+            "entropy": scored.entropy.sum(),
+            "computed_tokens": scored.computed_tokens,
+            "scored_tokens": len(scored.entropy),
+            "gap": torch.cat(gaps).abs().sum() if gaps else 0,
+            "drawn_tokens": sum(map(len, gaps)),
+        }
+
+    def _gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
 
     def cost(self, examples: Sequence[Example]) -> int:
         """The `computed_tokens` that an update would report."""
@@ -96,6 +119,10 @@ class Learner:
         finally:
             self._swap_reference()
 
+    @torch.no_grad()
     def _swap_reference(self) -> None:
+        # By value, since FSDP keeps its own view of each weight's memory.
         for weight, other in zip(self.weights, self._reference, strict=True):
-            weight.data, other.data = other.data, weight.data
+            held = weight.clone()
+            weight.copy_(other)
+            other.copy_(held)

@@ -2,29 +2,40 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+from act import ranks, signals
 from act.console import notice, progress
 from act.errors import ActError
+from act.files import new_folder
 from act.runs import Run
 from act.settings import TrainSettings
+from act.tracking import tracking
 from act.training import checkpoints
 from act.training.learner import Learner
 from act.training.schedule import learning_rate
-from act.training.stage import Stage
+from act.training.stage import POLICY, Stage
 
 _MOST_SKIPPED_IN_A_ROW = 3
+_STOPPING = "Stopping after this step, with a checkpoint. Ctrl-C twice stops at once."
 
 
 def run_stage(
     stage: Stage, learners: Mapping[str, Learner], settings: TrainSettings, run: Run
 ) -> None:
-    """Trains to the stage's end, from the run's newest checkpoint if it has one."""
-    stored = checkpoints.saved(run.checkpoints)
-    first = checkpoints.restore(stored[-1], stage, learners) if stored else 0
+    """Trains to the stage's end, from the run's newest whole checkpoint, and saves the model."""
+    first = skipped = 0
+    if state := checkpoints.restore(run.checkpoints, learners):
+        first, skipped = state["step"], state["skipped"]
+        stage.load_state_dict(state["stage"])
+        notice(f"Going on after step {first} of {stage.steps}.")
     run.trim_logs(first)
-    skipped = 0
-    with progress(f"Training {run.stage}", stage.steps - first) as advance:
+    with (
+        tracking(settings.track, run, first) as track,
+        signals.deferred(_STOPPING),
+        progress(f"Training {run.stage}", stage.steps - first) as advance,
+    ):
         for step in range(first, stage.steps):
             rate = learning_rate(step, stage.steps, settings.learning_rate, settings.warmup_steps)
             started, done = time.perf_counter(), step + 1
@@ -35,13 +46,45 @@ def run_stage(
                 # JSON has no NaN.
                 row = {key: x if math.isfinite(x) else None for key, x in metrics.items()}
                 row |= {"learning_rate": rate, "seconds": seconds}
-                run.log(done, update.role, row, update.samples)
+                with _writing(run, f"the log of step {done}"):
+                    run.log(done, update.role, row, update.samples)
+                track(done, update.role, row)
                 note = "  ".join(f"{k} {metrics[k]:.3f}" for k in ("loss", *update.metrics)[:3])
                 skipped = skipped + 1 if metrics["skipped"] else 0
                 if skipped:
                     notice(f"Skipped step {done}: its loss or gradient is not finite.")
                 if skipped == _MOST_SKIPPED_IN_A_ROW:
-                    raise ActError(f"Training diverged at step {done}. Lower learning_rate.")
-            if settings.checkpoint_every and done % settings.checkpoint_every == 0:
-                checkpoints.save(run.checkpoints, done, stage, learners)
+                    raise ActError(
+                        f"Training diverged at step {done}. Lower learning_rate, in a new run."
+                    )
+            signal = ranks.stop_signal()
+            if signal or (settings.checkpoint_every and done % settings.checkpoint_every == 0):
+                state = {"skipped": skipped, "stage": stage.state_dict()}
+                with _writing(run, f"the checkpoint of step {done}"):
+                    run.flush_logs()
+                    keep = settings.keep_checkpoints
+                    checkpoints.save(run.checkpoints, done, state, learners, keep)
+            if signal:
+                notice(f"Saved step {done}. Go on with {run.how_to_resume}.")
+                signals.stop(signal)
             advance(note=note)
+        with _writing(run, "the model"), new_folder(run.model) as partial:
+            learners[POLICY].model.save(partial)
+
+
+@contextmanager
+def _writing(run: Run, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers pass on the system's error only as text.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        stored = checkpoints.saved(run.checkpoints)
+        kept = (
+            f"The last checkpoint, {stored[-1]}, is whole." if stored else "It has no checkpoint."
+        )
+        raise ActError(
+            f"Could not write {what} to {run.folder}: {getattr(error, 'strerror', None) or error}. "
+            f"{kept} Make room on the disk, and go on with {run.how_to_resume}."
+        ) from error

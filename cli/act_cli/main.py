@@ -7,10 +7,13 @@ from typing import Any
 
 import click
 
+import act
+from act import signals
 from act.errors import ActError, InputError
 from act_cli.build_pairs import build_pairs
 from act_cli.doctor import doctor
 from act_cli.eval import evaluate
+from act_cli.export import export
 from act_cli.inspect import inspect
 from act_cli.play import play
 from act_cli.report import report
@@ -21,6 +24,8 @@ from act_cli.train import train
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            if "LOCAL_RANK" in os.environ:
+                act.join_ranks()
             return super().invoke(ctx)
         except (ActError, OSError) as error:
             if isinstance(error, BrokenPipeError):
@@ -36,7 +41,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build_pairs, inspect, train, evaluate, run, report, play, doctor],
+    commands=[build_pairs, inspect, train, evaluate, run, report, export, play, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="agentic-critical-training")
@@ -55,4 +60,5 @@ def main() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # As `python -m` does, so that --env finds a user's module; last, so that it shadows nothing.
     sys.path.append("")
+    signal.signal(signal.SIGTERM, signals.stop)
     cli()

@@ -10,12 +10,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from act.console import notice
 from act.errors import InputError
-from act.files import new_folder
+from act.files import new_folder, sole_writer
 from act.runs import kind_of
+from act.settings import FREE_TO_CHANGE
 from act.studies import JobRecord, Study
 from act_cli.study_plan import Plan, plan_recipe
 
@@ -33,18 +32,11 @@ def run_recipe(
     if kind_of(out) != "study":
         with new_folder(out) as partial:
             study.save(partial)
-    lock = FileLock(out / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another `act run` is working in {out}. Wait, or change --out.") from None
-    try:
+    with sole_writer(out):
         study.jobs = _kept_jobs(plan, Study.open(out))
         study.save(out)
         _work(plan, study)
         return study.write_summary(out)
-    finally:
-        lock.release()
 
 
 def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
@@ -56,7 +48,7 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
         faults = [
             f"its {key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key)
+            if before.get(key) != now.get(key) and key not in FREE_TO_CHANGE
         ]
         faults += [
             f"the work before it, {n}, is gone" for n in now.get("inputs", ()) if n not in kept

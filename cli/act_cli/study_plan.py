@@ -162,7 +162,7 @@ def _evaluate(
 ) -> None:
     from act.evaluation.evaluator import measure
 
-    measure(target, data, settings, arm).store(folder)
+    measure(target, data, settings, arm, folder.parent, folder.name)
 
 
 def _as_trained(recipe: Recipe) -> dict[str, Any]:

@@ -45,11 +45,12 @@ def train(
     """
     import act
     from act.console import notice
-    from act.runs import Run
+    from act.runs import Run, kind_of
     from act_cli.workspace import latest_pairs, latest_run, new_output
 
     settings = gather(**options)
-    if resume:
+    # A command that names its model and its folder also serves as the first launch.
+    if resume and not (out and (model or init) and kind_of(out) != "run"):
         run = Run.open(out) if out else latest_run(stage, finished=False)
         if run is None:
             raise InputError(f"No unfinished {stage} run under runs/. Name one with --out.")

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Protocol
 
 from act.console import progress
+from act.journal import UNKEPT, Journal, digest
 from act.records import Episode, Pair, State, Step, normalise
 from act_data_builders.aliases import Canonical, is_alias
 from act_data_builders.hints import Phrasebook
@@ -30,6 +31,7 @@ def make_pairs(
     phrasebook: Phrasebook | None = None,
     listed: Mapping[str, Sequence[Sequence[str]]] | None = None,
     fallbacks: Counter[str] | None = None,
+    journal: Journal = UNKEPT,
 ) -> tuple[list[Pair], dict[str, Counter[str]]]:
     """The pairs, and counts of the states and alternatives dropped, as `kind/reason`.
 
@@ -58,7 +60,7 @@ def make_pairs(
             proposals[kind] = _shuffled_valid(places, listed or {}, settings.seed)
         else:
             assert agent is not None
-            proposals[kind] = iter(_sampled(places, agent, settings))
+            proposals[kind] = iter(_sampled(places, agent, settings, journal))
 
     pairs = []
     alternatives: Counter[str] = Counter()
@@ -126,13 +128,17 @@ def _shuffled_valid(
 
 
 def _sampled(
-    places: Sequence[tuple[Episode, int]], agent: Proposer, settings: PairSettings
+    places: Sequence[tuple[Episode, int]], agent: Proposer, settings: PairSettings, journal: Journal
 ) -> list[list[str | None]]:
-    samples: list[list[str | None]] = []
-    with progress("Sampling alternatives", len(places)) as advance:
-        # Consecutive states extend each other, so the sampler can share their prefixes.
-        for start in range(0, len(places), _STATES_PER_CALL):
-            states = [episode.state(i) for episode, i in places[start : start + _STATES_PER_CALL]]
-            samples += agent.propose(states, settings.alternatives_per_state, settings.temperature)
-            advance(len(states))
-    return samples
+    def sample(waiting: list[tuple[Episode, int]]) -> Iterator[list[str | None]]:
+        count = settings.alternatives_per_state
+        with progress("Sampling alternatives", len(waiting)) as advance:
+            # Consecutive states extend each other, so the sampler can share their prefixes.
+            for start in range(0, len(waiting), _STATES_PER_CALL):
+                states = [e.state(i) for e, i in waiting[start : start + _STATES_PER_CALL]]
+                yield from agent.propose(states, count, settings.temperature)
+                advance(len(states))
+
+    # By content, since logs can be edited between two attempts.
+    digests = {name: digest(one) for name, one in {e.id: e for e, _ in places}.items()}
+    return list(journal.each(places, lambda p: (digests[p[0].id], p[1]), list[str | None], sample))

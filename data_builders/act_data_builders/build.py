@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,11 @@ from act.envs import Demonstrator, Env, open_env
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
 from act.files import require_unused
+from act.journal import Journal, journal_in
 from act.pairs import PairSet, read_pairs, write_pairs
 from act.records import SPLITS, Episode, Pair
+from act.runs import model_stamp
+from act.settings import FREE_TO_CHANGE, RequestSettings
 from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
 from act_data_builders.experts import collect_experts
 from act_data_builders.hints import Phrasebook, Translator
@@ -25,16 +28,23 @@ _LEADING_CHARS = 1_000_000
 
 
 def build_pairs(out: str | Path, settings: PairSettings) -> PairSet:
-    """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`."""
+    """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`.
+
+    A call that was cut short goes on from where it stopped.
+    """
     out = Path(out)
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
-    data = build(out, settings)
+    definition = out.name, settings.model_dump(exclude=FREE_TO_CHANGE), model_stamp(settings.model)
+    with journal_in(out.parent, definition) as journal, ExitStack() as held:
+        data = build(out, settings, journal, held)
     _report(data, settings)
     return data
 
 
-def _from_simulator(out: Path, settings: PairSettings) -> PairSet:
+def _from_simulator(
+    out: Path, settings: PairSettings, journal: Journal, held: ExitStack
+) -> PairSet:
     assert settings.env is not None
     with open_pool(settings.env, settings.env_options, settings.simulators) as pool:
         env = pool.envs[0]
@@ -43,23 +53,26 @@ def _from_simulator(out: Path, settings: PairSettings) -> PairSet:
                 f"{settings.env} cannot supply expert episodes. Give it system, max_steps, "
                 "tasks(split), reset(task), step(action), close() and expert(task)."
             )
-        agent = _load_agent(settings)
-        experts = collect_experts(pool, settings)
+        agent = held.enter_context(_open_agent(settings))
+        experts = collect_experts(pool, settings, journal)
     if not experts.episodes:
         cause = next(iter(experts.failures.values()), "It lists no tasks.")
         raise ActError(f"{settings.env} gave no winning episode. {cause} Check its expert.")
 
     phrasebook = env if isinstance(env, Phrasebook) else None
-    pairs, dropped = make_pairs(experts.episodes, settings, agent, phrasebook, experts.listed)
+    pairs, dropped = make_pairs(
+        experts.episodes, settings, agent, phrasebook, experts.listed, journal=journal
+    )
     dropped = {"episodes": experts.dropped_episodes, "steps": experts.dropped_steps, **dropped}
-    pairs, verified = _verified(experts.episodes, pairs, settings, dropped)
+    pairs, verified = _verified(experts.episodes, pairs, settings, dropped, journal)
     _require_pairs(pairs, dropped, "Raise --episodes, or choose other --alternatives.")
     manifest = _manifest(settings, env, experts.episodes, pairs, dropped) | verified
+    manifest |= {"simulated": True}
     manifest |= {"idle_steps_kept": experts.idle_steps_kept, "failures": experts.failures}
     return write_pairs(out, experts.episodes, pairs, manifest)
 
 
-def _mined(out: Path, settings: PairSettings) -> PairSet:
+def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack) -> PairSet:
     """The held-out pairs stay as they are, so that the rounds can be compared."""
     assert settings.mine is not None
     before = read_pairs(Path(settings.mine))
@@ -72,12 +85,14 @@ def _mined(out: Path, settings: PairSettings) -> PairSet:
             pass
     train = before.episodes_in("train")
     phrasebook = env if isinstance(env, Phrasebook) else None
-    pairs, dropped = make_pairs(train, settings, _load_agent(settings), phrasebook)
-    pairs, verified = _verified(train, pairs, settings, dropped)
+    agent = held.enter_context(_open_agent(settings))
+    pairs, dropped = make_pairs(train, settings, agent, phrasebook, journal=journal)
+    pairs, verified = _verified(train, pairs, settings, dropped, journal)
     _require_pairs(pairs, dropped, "Raise temperature or alternatives_per_state.")
     pairs += [pair for pair in before.pairs if pair.split != "train"]
     episodes = list(before.episodes.values())
     manifest = _manifest(settings, env, episodes, pairs, dropped) | verified
+    manifest |= {"simulated": before.manifest.get("simulated", False)}
     return write_pairs(out, episodes, pairs, manifest)
 
 
@@ -86,12 +101,13 @@ def _verified(
     pairs: list[Pair],
     settings: PairSettings,
     dropped: Mapping[str, Counter[str]],
+    journal: Journal,
 ) -> tuple[list[Pair], dict[str, Any]]:
     """The pairs to keep, and what the manifest gains. Adds to `dropped`."""
     if not (settings.verify and settings.env and pairs):
         return pairs, {}
     with open_pool(settings.env, settings.env_options, settings.simulators) as pool:
-        pairs, counts = verify_pairs(pool, {episode.id: episode for episode in episodes}, pairs)
+        pairs, counts = verify_pairs(pool, {e.id: e for e in episodes}, pairs, journal)
     as_good = Counter({f"{kind}/{AS_GOOD}": count[AS_GOOD] for kind, count in counts.items()})
     dropped["alternatives"].update(+as_good)
     return pairs, {"verified": counts}
@@ -103,7 +119,7 @@ def _require_pairs(pairs: Sequence[Pair], dropped: Mapping[str, Counter[str]], r
         raise InputError(f"No state got an alternative ({reasons}). {remedy}")
 
 
-def _from_logs(out: Path, settings: PairSettings) -> PairSet:
+def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitStack) -> PairSet:
     env, system = None, ""
     if settings.env:
         # Opened now, so that a wrong name or option is not first met after training.
@@ -121,13 +137,13 @@ def _from_logs(out: Path, settings: PairSettings) -> PairSet:
     listed = any(step.admissible for episode in unpaired for step in episode.steps)
     if unpaired and "admissible" in settings.alternatives and not listed:
         raise InputError("These logs list no valid actions. Use --alternatives matched or policy.")
-    agent = _load_agent(settings) if unpaired else None
+    agent = held.enter_context(_open_agent(settings)) if unpaired else None
     fallbacks: Counter[str] = Counter()
     phrasebook = env if isinstance(env, Phrasebook) else None
     pairs: list[Pair] = []
     dropped: dict[str, Counter[str]] = {"states": Counter(), "alternatives": Counter()}
     if unpaired:
-        pairs, dropped = make_pairs(unpaired, settings, agent, phrasebook, None, fallbacks)
+        pairs, dropped = make_pairs(unpaired, settings, agent, phrasebook, None, fallbacks, journal)
     elif settings.model or settings.alternatives != ["matched"]:
         notice("These pairs are ready-made, so --model and --alternatives are not used.")
     given, unusable = given_pairs((e for e in episodes if e.id in logs.rejected), logs.rejected)
@@ -198,19 +214,17 @@ def _manifest(
     }
 
 
-def _load_agent(settings: PairSettings) -> Proposer | None:
+def _open_agent(settings: PairSettings) -> AbstractContextManager[Proposer | None]:
     if "policy" not in settings.alternatives:
         if settings.model:
             notice(f"{settings.model} is not loaded: only 'policy' alternatives use a model.")
-        return None
+        return nullcontext()
     # Only this kind needs torch, which takes seconds to import.
     from act.agents import PolicyAgent
 
     assert settings.model is not None
-    agent: Proposer = PolicyAgent.load(
-        settings.model, max_prompt_tokens=settings.max_prompt_tokens, seed=settings.seed
-    )
-    return agent
+    shared = {"max_prompt_tokens", "seed", *RequestSettings.model_fields}
+    return PolicyAgent.open(settings.model, settings.model_dump(include=shared))
 
 
 def _count(episodes: Sequence[Episode], pairs: Sequence[Pair]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from act.console import progress
 from act.envs import Demonstrator, Env, Task
 from act.envs.pool import EnvPool
 from act.errors import InputError, SimulatorError
+from act.journal import Journal
 from act.records import SPLITS, Episode, Split, Step
 from act_data_builders.hints import Lister, Pruner
 from act_data_builders.settings import PairSettings
@@ -58,7 +59,7 @@ class Experts:
         return True
 
 
-def collect_experts(pool: EnvPool, settings: PairSettings) -> Experts:
+def collect_experts(pool: EnvPool, settings: PairSettings, journal: Journal) -> Experts:
     """Plays each split's first tasks. One that fails is replaced by the next in the list."""
     tasks = {split: list(pool.envs[0].tasks(split)) for split in SPLITS}
     ids = Counter(task.id for split in SPLITS for task in tasks[split])
@@ -80,7 +81,8 @@ def collect_experts(pool: EnvPool, settings: PairSettings) -> Experts:
             waiting, missing = tasks[split], wanted[split]
             while missing and waiting:
                 batch, waiting = waiting[:missing], waiting[missing:]
-                results = pool.each(partial(play, split), batch)
+                work = partial(pool.each, partial(play, split))
+                results = journal.each(batch, lambda task: task, Replay, work, keep=_won)
                 for task, result in zip(batch, results, strict=True):
                     errors = errors + 1 if isinstance(result, SimulatorError) else 0
                     if errors == min(_ERRORS_IN_A_ROW, len(ids)):
@@ -91,6 +93,10 @@ def collect_experts(pool: EnvPool, settings: PairSettings) -> Experts:
             if missing:
                 advance(missing)
     return experts
+
+
+def _won(result: Replay | SimulatorError) -> bool:
+    return isinstance(result, Replay) and result.episode.success
 
 
 def demonstrate(env: Env, task: Task, split: Split, settings: PairSettings) -> Replay:

@@ -4,13 +4,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from act.config import Settings
 from act.records import Split
+from act.settings import RequestSettings, Seed
 
 Kind = Literal["policy", "matched", "admissible"]
 
 
-class PairSettings(Settings):
+class PairSettings(RequestSettings):
     env: str | None = None
     """Left out, it is ScienceWorld, unless there are `sources`."""
     env_options: dict[str, Any] = Field(default_factory=dict)
@@ -25,7 +25,7 @@ class PairSettings(Settings):
     temperature: float = Field(default=1.0, gt=0)
     max_prompt_tokens: int = Field(default=4096, ge=1)
     simulators: int = Field(default=2, ge=1, le=256)
-    seed: int = 0
+    seed: Seed = 0
     verify: bool = False
     """Plays each alternative, and drops its pair if it is as good as the expert's action."""
     mine: str | None = None

@@ -9,6 +9,7 @@ from act.console import notice, progress
 from act.envs import Env, Task
 from act.envs.pool import EnvPool
 from act.errors import SimulatorError
+from act.journal import UNKEPT, Journal
 from act.records import Episode, Pair, normalise
 from act.replay import Replayed, carry_on, replay, tasks_of
 from act_data_builders.hints import Replanner
@@ -22,24 +23,26 @@ WORSE, AS_GOOD, REPLAY_FAILED, SIMULATOR_ERROR = OUTCOMES = (
 
 
 def verify_pairs(
-    pool: EnvPool, episodes: Mapping[str, Episode], pairs: Sequence[Pair]
+    pool: EnvPool, episodes: Mapping[str, Episode], pairs: Sequence[Pair], journal: Journal = UNKEPT
 ) -> tuple[list[Pair], dict[str, dict[str, int]]]:
     """The pairs less those whose alternative is as good, and each kind's count of outcomes."""
     tasks = tasks_of(pool.envs[0], episodes.values())
     groups = [list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id)]
 
-    def check(env: Env, group: list[Pair]) -> list[str]:
+    def check(env: Env, group: list[Pair]) -> list[str] | SimulatorError:
         name = group[0].episode_id
         try:
             return list(_outcomes(env, tasks[name], episodes[name], group))
-        except SimulatorError:
-            return [SIMULATOR_ERROR] * len(group)
+        except SimulatorError as error:
+            return error
 
     outcomes: list[str] = []
     with progress("Playing alternatives", len(pairs)) as advance:
-        for found in pool.each(check, groups):
-            outcomes += found
-            advance(len(found))
+        work = partial(pool.each, check)
+        results = journal.each(groups, tuple, list[str], work, lambda one: isinstance(one, list))
+        for group, found in zip(groups, results, strict=True):
+            outcomes += found if isinstance(found, list) else [SIMULATOR_ERROR] * len(group)
+            advance(len(group))
     if set(outcomes) == {SIMULATOR_ERROR}:
         raise SimulatorError("The simulator failed in every episode, so no pair was verified.")
     judged = list(zip(pairs, outcomes, strict=True))

@@ -1,0 +1,130 @@
+"""A model whose weights are spread over the ranks by FSDP2."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from act import ranks
+from act.models.language_model import LanguageModel, Scored
+from act.models.memory import memory_advice
+from act.models.tree import Continuation
+
+IDLE = Continuation((0,), (0,))
+"""What a rank with no work scores, since every pass gathers weights from all of them."""
+
+
+class _Root(torch.nn.Module):
+    """Its forward includes the kernel, which needs the head's weight whole."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, score: Callable[[], Scored]) -> tuple[Tensor, Tensor, int]:
+        scored = score()
+        return torch.cat(list(scored.logprobs)), scored.entropy, scored.computed_tokens
+
+
+class ShardedModel(LanguageModel):
+    """Takes over `model` on every rank. Gradients are summed over the ranks, not averaged.
+
+    Sampling takes another number of passes on each rank, so it uses a copy of the modules, whose
+    weights are gathered when needed and dropped before an update.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(model.module, model.chat, model.dtype)
+        self.uses_tree, self.checkpointed = model.uses_tree, model.checkpointed
+        empty = {
+            id(weight): torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+            for weight in self.module.parameters()
+        }
+        self._copy = LanguageModel(deepcopy(self.module, empty), self.chat, self.dtype)
+        self._copy.uses_tree = self.uses_tree
+        self.drop_copy()
+
+        mesh = init_device_mesh(self.device.type, (ranks.size(),))
+        # Left to autocast, each layer's cast weights would be kept whole until the backward pass.
+        precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        kinds = self.causal_lm._no_split_modules or ()
+        layers = [m for m in self.module.modules() if type(m).__name__ in kinds]
+        self._root: Any = _Root(self.module)
+        units: list[Any] = [*reversed(layers), self._root]
+        for unit in units:
+            fully_shard(unit, mesh=mesh, mp_policy=precision)
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+
+    def score(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Scored:
+        flat, entropy, computed = self._root(partial(super().score, continuations, temperature))
+        if not torch.is_grad_enabled():
+            # FSDP would keep the root's weights for a backward pass, and they would go stale.
+            self._root.reshard()
+        return Scored(flat.split([len(one.tokens) for one in continuations]), entropy, computed)
+
+    def rounds(self, groups: Sequence[Sequence[Continuation]], tokens: int) -> list[list[int]]:
+        """This rank's micro-batches: as many as any other's, so the last may be empty."""
+        batches = list(self.microbatches(groups, tokens))
+        # A round lasts as long as its largest micro-batch.
+        batches.sort(key=lambda members: -self.cost([c for i in members for c in groups[i]]))
+        batches += [[]] * (-len(batches) % ranks.size())
+        return batches[ranks.rank() :: ranks.size()]
+
+    def _enough(self, groups: Sequence[Sequence[Continuation]], tokens: int) -> float:
+        share = self.cost([c for group in groups for c in group]) / ranks.size() if groups else 0
+        return min(super()._enough(groups, tokens), share)
+
+    @ranks.together
+    @torch.no_grad()
+    @memory_advice("scoring", "Lower tokens_per_microbatch")
+    def score_all(
+        self, continuations: Sequence[Continuation], tokens: int, temperature: float = 1.0
+    ) -> list[Tensor]:
+        own: dict[int, Tensor] = {}
+        for members in self.rounds([[one] for one in continuations], tokens):
+            scored = self.score([continuations[i] for i in members] or [IDLE], temperature)
+            own.update(zip(members, scored.logprobs, strict=False))
+        results = {index: scores for part in ranks.gather(own) for index, scores in part.items()}
+        return [results[index] for index in range(len(continuations))]
+
+    @torch.no_grad()
+    @memory_advice("gathering the model", "A LoRA run can sample elsewhere, with --set server=URL")
+    def whole(self) -> LanguageModel:
+        if self._copy.version != self.version:
+            for held, shard in self._weights():
+                held.data = shard.to(self.dtype).full_tensor()
+            self._copy.version = self.version
+        return self._copy
+
+    def drop_copy(self) -> None:
+        for held in self._copy.module.parameters():
+            held.data = torch.empty(0, device=self.device)
+        self._copy.version = -1
+
+    def save_weights(self, folder: Path) -> None:
+        try:
+            self._bring_to_leader()
+            self._copy.save_weights(folder)
+        finally:
+            self.drop_copy()
+
+    @ranks.together
+    @torch.no_grad()
+    def _bring_to_leader(self) -> None:
+        self.drop_copy()
+        for held, shard in self._weights():
+            if shard.requires_grad:
+                weight = shard.full_tensor()
+                if ranks.rank() == 0:
+                    held.data = weight.cpu()
+
+    def _weights(self) -> Iterator[tuple[Tensor, Any]]:
+        shards = dict(self.module.named_parameters())
+        return ((held, shards[name]) for name, held in self._copy.module.named_parameters())

@@ -1,0 +1,26 @@
+"""Samples on every rank, each taking some of the prompts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from act import ranks
+from act.models.language_model import LanguageModel
+from act.models.tree import Tokens
+from act.sampling.local import LocalSampler
+from act.sampling.protocol import Sample, Sampling
+
+
+class SplitSampler:
+    """Make it inside `ranks.together`. In a lone process it is a `LocalSampler`."""
+
+    def __init__(self, model: LanguageModel, samples_per_batch: int) -> None:
+        self._model = model
+        self._local = LocalSampler(model, samples_per_batch)
+        ranks.mirror(self)
+
+    @ranks.together
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
+        self._local.model = self._model.whole()
+        # With one seed, ranks that were given the same prompt would draw the same replies.
+        own = replace(sampling, seed=sampling.seed ^ ranks.rank())
+        return ranks.split(prompts, lambda part: self._local.sample(part, own))

@@ -1,0 +1,102 @@
+"""A local stand-in for vLLM 0.35.0's routes, on plain transformers and peft."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+class StandIn:
+    """`faults` has functions that take the next completions' places. `chat` answers chats."""
+
+    def __init__(self, base):
+        self.base, self.tokenizer = base, AutoTokenizer.from_pretrained(base)
+        self.adapters, self.loaded, self.faults, self.requests = {}, [], [], []
+        self.takes_adapters, self.chat = True, None
+        self.active = self.most_active = 0
+        self.lock = threading.Lock()
+
+    def answer(self, path, body):
+        if path.endswith("/completions") and self.faults:
+            return self.faults.pop(0)(self, body)
+        if path == "/v1/chat/completions":
+            time.sleep(0.01)
+            return 200, {"choices": [{"message": self.chat(body), "finish_reason": "stop"}]}
+        if path == "/v1/models":
+            return 200, {"data": [{"id": name} for name in ["base", *self.adapters]]}
+        if path == "/v1/completions" and body["model"] in self.adapters:
+            return 200, self.complete(body)
+        if path == "/v1/load_lora_adapter" and self.takes_adapters:
+            base = AutoModelForCausalLM.from_pretrained(self.base)
+            self.adapters[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"])
+            self.loaded.append((body["lora_name"], body["lora_path"], len(self.adapters)))
+            return 200, "Success"
+        if path == "/v1/unload_lora_adapter" and self.adapters.pop(body["lora_name"], None):
+            return 200, "Success"
+        return 404, {"detail": "Not Found"}
+
+    def complete(self, body):
+        return {"choices": [self._choice(body, body["seed"] + i) for i in range(body["n"])]}
+
+    @torch.no_grad()
+    def _choice(self, body, seed):
+        model, draws = self.adapters[body["model"]], torch.Generator().manual_seed(seed)
+        tokens, scores, reason = [], [], "length"
+        while len(tokens) < body["max_tokens"] and reason == "length":
+            logits = model(torch.tensor([body["prompt"] + tokens])).logits[0, -1]
+            # As in vLLM, a request that does not say gets the checkpoint's default.
+            if top_k := body.get("top_k", 1):
+                logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
+            table = (logits / body["temperature"]).log_softmax(-1)
+            tokens.append(int(torch.multinomial(table.exp(), 1, generator=draws)))
+            scores.append(float(table[tokens[-1]]))
+            text = self.tokenizer.decode(tokens)
+            if tokens[-1] in body["stop_token_ids"] or any(s in text for s in body["stop"]):
+                reason = "stop"
+        return {
+            "text": text,
+            "token_ids": tokens if body.get("return_token_ids") else None,
+            "logprobs": None if body.get("logprobs") is None else {"token_logprobs": scores},
+            "finish_reason": reason,
+        }
+
+
+@contextmanager
+def serving(base):
+    stand_in = StandIn(base)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            with stand_in.lock:
+                stand_in.requests.append((self.path, body, self.headers["Authorization"]))
+                stand_in.active += 1
+                stand_in.most_active = max(stand_in.most_active, stand_in.active)
+            status, answer = stand_in.answer(self.path, body)
+            with stand_in.lock:
+                stand_in.active -= 1
+            content = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.send_header("Retry-After", "0.01")
+                self.send_header("Content-Length", str(len(content)))
+                self.end_headers()
+                self.wfile.write(content)
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        stand_in.url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            yield stand_in
+        finally:
+            server.shutdown()
