@@ -13,6 +13,7 @@ from torch import Tensor
 
 from act.models.attention import Attention, TreeAttention, to_device
 from act.models.chat import ChatEncoder
+from act.models.few_rows import suit_few_rows
 from act.models.head import TokenHead
 from act.models.lora import streamline
 from act.models.memory import memory_advice
@@ -54,6 +55,7 @@ class LanguageModel:
         self.version = 0
         self.checkpointed: list[torch.nn.Module] = []
         streamline(module)
+        suit_few_rows(module, self.device, dtype)
 
     def save(self, folder: Path) -> None:
         self.save_weights(folder)

@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from act.models.few_rows import suit_few_rows
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(), (1,), (2,), (3, 5), (1, 128), (129,)])
+@torch.no_grad()
+def test_a_layer_gives_the_same_values_at_any_number_of_rows(shape, bias):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(7, 11, bias), torch.randn(*shape, 7)
+    expected = layer(inputs)
+    suit_few_rows(layer, torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(layer(inputs), expected, check_stride=True)
