@@ -7,21 +7,32 @@ import pytest
 import torch
 
 import act
+from act.envs import Observation
 from act.pairs import read_pairs
 from act.sampling.protocol import Sample
 from act.training.losses import Preference
 from tests.run_folders import metrics
 from tests.test_stages import totals
 from tests.tiny import FAST
+from tests.toy_env import COLOURS, Doors
 
 
-@pytest.mark.parametrize("mode", ["offline", "online"])
-def test_action_rl_raises_its_reward(mode, novice, toy_pairs, tmp_path):
-    settings = {"mode": mode, "steps": 60, "episodes_per_step": 4, "max_reply_tokens": 12}
+def pay_late_for_any_key(self, action):
+    """Only the first action counts, and only the second step tells."""
+    if not self._done:
+        self._done, self._took = 1, action in [f"take {colour} key" for colour in COLOURS]
+        return Observation("You take red key.")
+    return Observation("The end.", score=float(self._took), done=True, success=self._took)
+
+
+@pytest.mark.parametrize(("mode", "steps"), [("offline", 60), ("online", 40)])
+def test_action_rl_raises_its_reward(mode, steps, novice, toy_pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr(Doors, "step", pay_late_for_any_key)
+    settings = {"mode": mode, "steps": steps, "episodes_per_step": 4, "max_reply_tokens": 12}
     settings |= {"learning_rate": 1e-3, "dtype": "fp32"}
     run = act.train("action-rl", toy_pairs, tmp_path / "r", init=novice, settings=settings)
     rewards = [row["reward"] for row in metrics(run)]
-    assert fmean(rewards[-15:]) > fmean(rewards[:15]) + 0.1
+    assert fmean(rewards[-steps // 4 :]) > fmean(rewards[: steps // 4]) + 0.15
 
 
 def test_dpo_starts_at_log_two_and_learns_the_preference(novice, toy_pairs, tmp_path):
