@@ -36,8 +36,8 @@ class Contender:
 
 
 def contenders(case: str, device: str, best_rows: int | None) -> list[Contender]:
-    """TRL's micro-batch is searched on `groups`, and the cases after it use the best."""
-    sizes = _ROWS[device] if case == "groups" or best_rows is None else (best_rows,)
+    """TRL's micro-batch is searched on the first GRPO case, and later cases use the best."""
+    sizes = _ROWS[device] if best_rows is None else (best_rows,)
     if case == "imitation":
         # Episodes differ in length, and one row at a time needs no padding.
         sizes = (1,) if device == "cpu" else (1, 8)
@@ -111,19 +111,24 @@ def main() -> None:
     add("--model", default=_DEFAULT_MODEL[device.type], help=shapes)
     add("--dtype", default="auto", choices=["auto", "bf16", "fp32"])
     add("--rounds", type=int, default=1 if cuda else 3, help="(default: %(default)s)")
+    add("--rows", type=int, help="TRL's micro-batch, in place of a search")
     add("--out", type=Path, metavar="FILE", help="rewrite FILE as JSON after every case")
     add("--deadline", type=float, default=math.inf, help="start no run after this many seconds")
     options = parser.parse_args()
+    if options.rounds < 1 or (options.rows is not None and options.rows < 1):
+        parser.error("--rounds and --rows must be at least 1")
 
     setup = Setup(options.model, device, choose_dtype(options.dtype, device))
     report, deadline = Report(device, options.out), time.monotonic() + options.deadline
     common = {"model": setup.model, "dtype": str(setup.dtype).removeprefix("torch.")}
-    best_rows = None
+    best_rows = options.rows
     for case in options.case or CASES:
         entrants = contenders(case, device.type, best_rows)
         fastest = measure(setup, case, entrants, options.rounds, deadline)
         if fastest is not None:
-            fastest.name, best_rows = "trl", best_rows or fastest.setting["rows"]
+            fastest.name = "trl"
+            if case != "imitation":
+                best_rows = fastest.setting["rows"]
         for one in entrants:
             if one.seconds:
                 report.add(case, one.name, one.seconds, one.peak_bytes, **common, **one.setting)
