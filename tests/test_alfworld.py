@@ -47,7 +47,10 @@ def opened(roots):
 
 
 @pytest.mark.env
-@pytest.mark.parametrize("expert", ["searcher", "explorer", "planner", "walkthrough"])
+@pytest.mark.parametrize(
+    "expert",
+    ["searcher", "explorer", "walkthrough", pytest.param("planner", marks=pytest.mark.slow)],
+)
 def test_each_expert_wins_a_real_game(opened, expert):
     env, task = opened("move", expert=expert)
     seen = replay(env, task, env.expert(task))

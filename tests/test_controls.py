@@ -50,6 +50,7 @@ def test_the_dpo_loss_by_hand():
     assert float(loss) == pytest.approx(math.log(1 + math.exp(-0.5 * (4 - 1))))
 
 
+@pytest.mark.slow
 def test_supervised_choice_learns_to_judge(tiny_model, toy_pairs, tmp_path):
     settings = FAST | {"steps": 200, "episodes_per_step": 4}
     run = act.train("choice", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)

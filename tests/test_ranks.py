@@ -143,6 +143,7 @@ def test_two_ranks_match_one_process(tmp_path):
                 torch.testing.assert_close(found[name], values, rtol=1e-3, atol=1e-3, msg=case)
 
 
+@pytest.mark.slow
 def test_torchrun_trains_and_evaluates_and_a_checkpoint_resumes_on_one_rank(novice, tmp_path):
     recipe = tmp_path / "toy.toml"
     recipe.write_text(f"""

@@ -88,6 +88,7 @@ def test_the_real_model_survives_kills_on_scienceworld_pairs(tmp_path):
     assert_same_run(cut, whole)
 
 
+@pytest.mark.slow
 def test_a_killed_study_goes_on(tiny_model, tmp_path):
     recipe = tmp_path / "toy.toml"
     recipe.write_text(f"""

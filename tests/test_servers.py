@@ -115,6 +115,7 @@ def test_a_fault_is_retried_a_bounded_number_of_times(name, train, server):
     assert not server.faults and len(metrics(run)) == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_lost_its_server_resumes_exactly(train, server):
     whole = train("whole")
     served = sum(path == "/v1/completions" for path, _, _ in server.requests)
@@ -200,6 +201,7 @@ def test_a_history_that_an_endpoint_refuses_loses_its_oldest_steps(server, capfd
     assert "1 prompts lost their oldest steps" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_export_behind_transformers_serve_acts_as_its_run(
     novice, toy_pairs, tmp_path, monkeypatch
 ):
