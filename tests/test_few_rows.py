@@ -5,7 +5,7 @@ from act.models.few_rows import suit_few_rows
 
 
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("shape", [(), (1,), (2,), (3, 5), (1, 128), (129,)])
+@pytest.mark.parametrize("shape", [(), (1,), (4,), (3, 5), (1, 48), (49,)])
 @torch.no_grad()
 def test_a_layer_gives_the_same_values_at_any_number_of_rows(shape, bias):
     torch.manual_seed(0)

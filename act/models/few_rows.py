@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-# On AMD Zen 3, MKL takes 20% to 60% less time over these with the weight as the left operand.
-_ROWS = range(2, 129)
+# With the weight as the left operand, MKL takes about 20% to 60% less time over these on both AMD
+# Zen 3 and Intel Skylake. Outside them it takes longer on Skylake.
+_ROWS = range(4, 49)
 
 
 class _WeightFirst(torch.nn.Linear):
