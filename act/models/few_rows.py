@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 # With the weight as the left operand, MKL takes about 20% to 60% less time over these on both AMD
-# Zen 3 and Intel Skylake. Outside them it takes longer on Skylake.
+# Zen 3 and Intel Skylake. At 3 rows and at 64 it takes longer on Skylake.
 _ROWS = range(4, 49)
 
 
