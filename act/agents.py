@@ -3,13 +3,12 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Protocol
 
 from act.prompter import MAX_ACTION_TOKENS
 from act.prompts import CLOSE
 from act.records import State
-from act.runs import PASSED_TO_SUCCESSORS, Run, kind_of
+from act.runs import PASSED_TO_SUCCESSORS, trained_with
 from act.sampling.protocol import Sampling
 from act.settings import ModelSettings
 from act.speakers import LocalSpeaker, Speaker, open_speaker
@@ -36,9 +35,7 @@ class PolicyAgent:
     @contextmanager
     def open(cls, name: str, settings: Mapping[str, Any]) -> Iterator["PolicyAgent"]:
         """`name` is as in `open_speaker`. A run is prompted as it was trained."""
-        trained = Run.open(Path(name)).config.settings if kind_of(name) == "run" else {}
-        passed = {key: value for key, value in trained.items() if key in PASSED_TO_SUCCESSORS}
-        chosen = ModelSettings(**{**passed, **settings})
+        chosen = ModelSettings(**{**trained_with(name, PASSED_TO_SUCCESSORS), **settings})
         with open_speaker(name, chosen) as speaker:
             local = isinstance(speaker, LocalSpeaker)
             yield cls(speaker, MAX_ACTION_TOKENS if local else _ENDPOINT_REPLY_TOKENS, chosen.seed)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from act.client import Client, RefusedError
 from act.console import notice
-from act.prompts import THINK_FIRST, Message, messages, parse_action
+from act.prompts import THINK_FIRST, Chat, Message, messages, parse_action
 from act.records import State
 from act.sampling.protocol import Reply, Sampling
 from act.settings import ModelSettings
@@ -20,7 +20,7 @@ from act.tool_calls import format_calls
 
 # As OpenAI, vLLM and llama.cpp word it.
 _TOO_LONG = re.compile(r"context.(length|size|window)|model length", re.IGNORECASE)
-_Chat = Callable[[int], dict[str, Any]]
+_Request = Callable[[int], dict[str, Any]]
 """A request's own part, given how often its history has been halved."""
 
 
@@ -86,9 +86,9 @@ class Endpoint:
         chats = [partial(self._chat, *case, False) for case in cases]
         return [choice.reply() for choice in self._complete(chats, sampling)]
 
-    def answer(self, questions: Sequence[str], sampling: Sampling) -> list[Reply]:
-        chats = [partial(_alone, text) for text in questions]
-        return [choice.reply() for choice in self._complete(chats, sampling)]
+    def answer(self, chats: Sequence[Chat], sampling: Sampling, think: bool) -> list[Reply]:
+        whole = [partial(_whole, chat) for chat in chats]
+        return [choice.reply() for choice in self._complete(whole, sampling)]
 
     def _chat(self, state: State, question: str, may_call: bool, halvings: int) -> dict[str, Any]:
         shown = state if self._show_admissible else replace(state, admissible=None)
@@ -101,7 +101,7 @@ class Endpoint:
         offered = {"tools": tools} | ({} if may_call else {"tool_choice": "none"})
         return {"messages": chat} | (offered if tools else {})
 
-    def _complete(self, chats: Sequence[_Chat], sampling: Sampling) -> list[_Choice]:
+    def _complete(self, chats: Sequence[_Request], sampling: Sampling) -> list[_Choice]:
         seeds = random.Random(sampling.seed)
         common = {
             "model": self._name,
@@ -109,7 +109,7 @@ class Endpoint:
             "temperature": sampling.temperature,
         }
 
-        def complete(chat: _Chat, seed: int, halvings: int = 0) -> tuple[_Choice, bool]:
+        def complete(chat: _Request, seed: int, halvings: int = 0) -> tuple[_Choice, bool]:
             body = common | chat(halvings) | {"seed": seed}
             try:
                 done = self._client.ask("/chat/completions", body, _Completion.model_validate_json)
@@ -126,8 +126,8 @@ class Endpoint:
         return [choice for choice, _ in results]
 
 
-def _alone(question: str, _halvings: int) -> dict[str, Any]:
-    return {"messages": [{"role": "user", "content": question}]}
+def _whole(chat: Chat, _halvings: int) -> dict[str, Any]:
+    return {"messages": chat}
 
 
 def _on_the_wire(message: Message) -> Message:

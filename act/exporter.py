@@ -11,12 +11,13 @@ from transformers import GenerationConfig
 
 from act.config import Settings, validate
 from act.console import notice
+from act.data import Data, read_data
 from act.files import new_folder, require_unused, write_json
 from act.methods import method_for
 from act.models.chat import END_OF_THOUGHT
 from act.models.language_model import LanguageModel
 from act.models.loading import load_model
-from act.pairs import PairSet, read_pairs
+from act.pairs import PairSet
 from act.prompter import Prompter
 from act.prompts import (
     BETWEEN_ACTIONS,
@@ -25,7 +26,11 @@ from act.prompts import (
     messages,
     question_about,
     tagged,
+    turns,
 )
+from act.questions.folder import QuestionSet
+from act.questions.question import Question
+from act.questions.repair import writer_chat
 from act.records import State
 from act.runs import Run
 from act.settings import Seed
@@ -50,11 +55,14 @@ def export(
     chosen = validate(ExportSettings, settings or {}, "export")
     out, source = Path(out), Run.open(Path(run))
     require_unused(out)
-    pairs = read_pairs(Path(data or source.data))
+    dataset = read_data(Path(data or source.data))
     model = load_model(source.finished_model(), "cpu", "fp32")
     if source.config.settings.get("load_in_4bit"):
         notice(f"{run} was trained on 4-bit weights, and is merged into the full ones.")
-    prompt_format = _prompt_format(source, pairs, model)
+    if isinstance(dataset, PairSet):
+        prompt_format = _prompt_format(source, dataset, model)
+    else:
+        prompt_format = _single_turn_format(source, dataset)
     if chosen.dtype == "bf16":
         model.module.to(torch.bfloat16)
     # The base's sampling defaults would make it another agent than the one that was evaluated.
@@ -67,7 +75,7 @@ def export(
         stopping = {"eos_token_id": stops, "pad_token_id": stops[0]}
         write_json(partial / "generation_config.json", greedy | stopping)
         write_json(partial / "prompt_format.json", prompt_format)
-        (partial / "README.md").write_text(_card(source, pairs, prompt_format), encoding="utf-8")
+        (partial / "README.md").write_text(_card(source, dataset, prompt_format), encoding="utf-8")
     return out
 
 
@@ -98,7 +106,17 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
     }
 
 
-def _card(run: Run, pairs: PairSet, prompt_format: Mapping[str, Any]) -> str:
+def _single_turn_format(run: Run, data: QuestionSet) -> dict[str, Any]:
+    asked = Question("{question}", "").asked(data.checker)
+    writes = "task_model" in run.config.settings
+    return {
+        "format_version": FORMAT_VERSION,
+        "messages": writer_chat(asked, "{answer}") if writes else turns(asked),
+        "enable_thinking": not writes,
+    }
+
+
+def _card(run: Run, data: Data, prompt_format: Mapping[str, Any]) -> str:
     base = run.config.model
     local = Path(base).is_absolute()
     templates = Environment(
@@ -107,11 +125,12 @@ def _card(run: Run, pairs: PairSet, prompt_format: Mapping[str, Any]) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
+    train = data.episodes_in("train") if isinstance(data, PairSet) else data.splits["train"]
     facts = {
         "base_model": Path(base).name if local else base,
         "stages": run.config.stages,
-        "data": pairs.manifest.get("env_label") or "logs",
-        "training_episodes": len(pairs.episodes_in("train")),
+        "data": data.manifest.get("env_label") or "logs",
+        "training_episodes": len(train),
     }
     return templates.get_template("model_card.md.jinja").render(
         hub_name=None if local else json.dumps(base),

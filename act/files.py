@@ -1,17 +1,23 @@
 """Versioned JSON files, and folders that appear whole or not at all."""
 
+import codecs
+import hashlib
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
 from act.errors import InputError
+
+R = TypeVar("R")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -49,6 +55,32 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     return rows
+
+
+def read_records(path: Path, adapter: TypeAdapter[R], remedy: str) -> Iterator[tuple[str, R]]:
+    """For files that people may edit: each line's place and record. `remedy` makes a new file."""
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                    where = f"{path}, line {number}"
+                    yield where, adapter.validate_json(line, strict=True)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        reason = fault["msg"].replace("at line 1 column", "at column")
+        raise InputError(
+            f"{where}: {f'{key!r}: ' if key else ''}{reason}. Correct that line."
+        ) from None
+
+
+def digest_rows(*tables: Iterable[Mapping[str, Any]]) -> str:
+    digest = hashlib.sha256()
+    for row in chain(*tables):
+        digest.update(json.dumps(row, sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:

@@ -35,10 +35,9 @@ class Journal:
                     with suppress(ValueError, TypeError):
                         key, value = json.loads(line)
                         self._earlier[key] = value
-            notice(
-                f"Going on from {len(self._earlier):,} results of an earlier attempt. Remove "
-                f"{path} to start afresh."
-            )
+
+    def __len__(self) -> int:
+        return len(self._earlier)
 
     def has(self, key: object) -> bool:
         return bool(self._earlier) and digest(key) in self._earlier
@@ -79,6 +78,27 @@ class Journal:
 UNKEPT = Journal()
 
 
+class Cache(Journal):
+    """A journal that stays, so that no result is worked out twice. `definition` names its file.
+
+    Without a `folder` it lasts as long as the process.
+    """
+
+    def __init__(self, folder: Path | None, definition: object) -> None:
+        super().__init__(folder and folder / f"v{FORMAT_VERSION}-{digest(definition)}.jsonl")
+
+    def note(self, key: object, kind: Any, value: object) -> None:
+        super().note(key, kind, value)
+        self._earlier[digest(key)] = _adapter(kind).dump_python(value, mode="json")
+
+    def get(self, keys: Sequence[T], kind: Any, work: Callable[[list[T]], Iterable[R]]) -> list[R]:
+        """Each key's result. `work` gets those that are new, once each."""
+        if new := list({digest(key): key for key in keys if not self.has(key)}.values()):
+            for key, value in zip(new, work(new), strict=True):
+                self.note(key, kind, value)
+        return [self.recall(key, kind) for key in keys]
+
+
 @contextmanager
 def journal_in(folder: Path | None, definition: object) -> Iterator[Journal]:
     """The journal of the work that `definition` decides. It stays only if that is cut short."""
@@ -87,8 +107,14 @@ def journal_in(folder: Path | None, definition: object) -> Iterator[Journal]:
         return
     path = folder / f".progress-v{FORMAT_VERSION}-{digest(definition)}.jsonl"
     inherited = path.exists()
+    journal = Journal(path)
+    if inherited:
+        notice(
+            f"Going on from {len(journal):,} results of an earlier attempt. Remove {path} to "
+            "start afresh."
+        )
     try:
-        yield Journal(path)
+        yield journal
     except InputError:
         # The remedy changes the definition, unless an earlier attempt got past this fault.
         if not inherited:

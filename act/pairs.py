@@ -1,19 +1,16 @@
 """The pairs folder: expert episodes, the pairs that point at them, and a manifest."""
 
-import codecs
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from act.errors import InputError
-from act.files import append_jsonl, new_folder, read_versioned
+from act.files import append_jsonl, digest_rows, new_folder, read_records, read_versioned
 from act.records import Episode, Pair, Split, State, Step, normalise
 from act.tool_calls import parse_calls
 
@@ -45,14 +42,14 @@ class PairSet:
     @cached_property
     def digest(self) -> str:
         """A hash of the episodes and pairs, whatever the layout of the files that held them."""
-        return _digest(_rows(_EPISODE, self.episodes.values()), _rows(_PAIR, self.pairs))
+        return digest_rows(_rows(_EPISODE, self.episodes.values()), _rows(_PAIR, self.pairs))
 
     @cached_property
     def held_out_digest(self) -> str:
         """As `digest`, without `train`, so it stays the same when new alternatives are mined."""
         episodes = (episode for episode in self.episodes.values() if episode.split != "train")
         pairs = (pair for pair in self.pairs if pair.split != "train")
-        return _digest(_rows(_EPISODE, episodes), _rows(_PAIR, pairs))
+        return digest_rows(_rows(_EPISODE, episodes), _rows(_PAIR, pairs))
 
     def episodes_in(self, split: Split) -> list[Episode]:
         """The split's episodes, in the order of the environment's tasks."""
@@ -101,7 +98,7 @@ def read_pairs(folder: Path) -> PairSet:
         raise InputError(f"There is no pairs folder at {folder}. {_REBUILD}")
     manifest = _read_manifest(folder / "manifest.json")
     episodes: dict[str, Episode] = {}
-    for where, episode in _read(folder / "episodes.jsonl", _EPISODE):
+    for where, episode in read_records(folder / "episodes.jsonl", _EPISODE, _REBUILD):
         if episode.id in episodes:
             raise InputError(f"{where}: the id {episode.id!r} is used twice. {_CORRECT}")
         if not episode.steps:
@@ -112,7 +109,7 @@ def read_pairs(folder: Path) -> PairSet:
     if not episodes:
         raise InputError(f"{folder / 'episodes.jsonl'} holds no episodes. {_REBUILD}")
     pairs = []
-    for where, pair in _read(folder / "pairs.jsonl", _PAIR):
+    for where, pair in read_records(folder / "pairs.jsonl", _PAIR, _REBUILD):
         if fault := _fault(pair, episodes):
             raise InputError(f"{where}: {fault}. {_CORRECT}")
         pairs.append(pair)
@@ -143,13 +140,6 @@ def _lists_objects(text: str) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _digest(*tables: Iterable[Mapping[str, Any]]) -> str:
-    digest = hashlib.sha256()
-    for row in chain(*tables):
-        digest.update(json.dumps(row, sort_keys=True).encode())
-    return digest.hexdigest()
-
-
 def _rows(adapter: TypeAdapter[R], records: Iterable[R]) -> Iterator[dict[str, Any]]:
     return (adapter.dump_python(record) for record in records)
 
@@ -169,27 +159,6 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             "object. Correct the file."
         )
     return manifest
-
-
-def _read(path: Path, adapter: TypeAdapter[R]) -> Iterator[tuple[str, R]]:
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                if line := line.removeprefix(codecs.BOM_UTF8).strip():
-                    where = f"{path}, line {number}"
-                    yield where, _parse(line, adapter, where)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {_REBUILD}") from error
-
-
-def _parse(line: bytes, adapter: TypeAdapter[R], where: str) -> R:
-    try:
-        return adapter.validate_json(line, strict=True)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        reason = fault["msg"].replace("at line 1 column", "at column")
-        raise InputError(f"{where}: {f'{key!r}: ' if key else ''}{reason}. {_CORRECT}") from None
 
 
 def _fault(pair: Pair, episodes: Mapping[str, Episode]) -> str | None:

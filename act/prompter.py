@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from act.models.tree import Continuation, Tokens
 from act.prompts import (
     THINK_FIRST,
     Judge,
+    Message,
     action_message,
     both_orders,
     messages,
@@ -59,12 +60,14 @@ class Prompter:
     def asking(self, state: State, question: str, think: bool) -> Tokens:
         return self._fit(state, question, think)
 
-    def alone(self, question: str) -> Tokens:
-        prompt = self.chat.prompt([{"role": "user", "content": question}], thinking=True)
-        if len(prompt) > self.max_tokens:
+    def alone(self, chat: Sequence[Message], think: bool, spare: int = 0) -> Tokens:
+        """A chat about no state. `spare` more tokens must fit, for text that will be added."""
+        prompt = self.chat.prompt(chat, think)
+        if len(prompt) + spare > self.max_tokens:
             raise InputError(
-                f"The question {question[:60]!r}... has {len(prompt)} tokens, and the limit is "
-                f"{self.max_tokens}. Raise max_prompt_tokens, or lower max_reply_tokens."
+                f"The prompt that ends on {chat[-1]['content'][:60]!r}... needs "
+                f"{len(prompt) + spare} tokens, and the limit is {self.max_tokens}. Raise "
+                "max_prompt_tokens, or lower max_reply_tokens."
             )
         return prompt
 

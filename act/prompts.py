@@ -5,12 +5,14 @@ that the steps of an episode share their prefix.
 """
 
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any, Literal
 
 from act.records import Pair, State, Step
 from act.tool_calls import parse_calls
 
 Message = dict[str, Any]
+Chat = list[Message]
 Judge = Literal["reasoned", "direct"]
 
 OPEN, CLOSE = "<action>", "</action>"
@@ -43,6 +45,18 @@ def parse_action(reply: str) -> str | None:
     return rest.partition(CLOSE)[0].strip() or None
 
 
+def after_thought(reply: str) -> str:
+    """What a reply says outside its thought. An unfinished thought says nothing."""
+    said = reply.rpartition("</think>")[2]
+    return "" if "<think>" in said else said.strip()
+
+
+def turns(*texts: str) -> Chat:
+    """A chat in which the user speaks first, and then each in turn."""
+    roles = cycle(("user", "assistant"))
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
 def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
     """The candidates with the expert's first, then with it second."""
     return (pair.expert, pair.alternative), (pair.alternative, pair.expert)
@@ -72,15 +86,15 @@ def messages(
     first, *later = *state.history[dropped:], Step(state.observation, "", results=state.results)
     goal = "" if state.goal == first.observation else state.goal
     gap = f"({dropped} earlier steps are not shown.)" if dropped else ""
-    chat.append({"role": "user", "content": _paragraphs(goal, gap, first.observation)})
+    chat.append({"role": "user", "content": paragraphs(goal, gap, first.observation)})
     for turn, (before, now) in enumerate(zip([first, *later], later, strict=False)):
         chat.append(action_message(before.action, native, turn))
         chat += _observed(now, chat[-1].get("tool_calls", []))
     listed = VALID_ACTIONS + BETWEEN_ACTIONS.join(state.admissible) if state.admissible else ""
-    if ending := _paragraphs(listed, question):
+    if ending := paragraphs(listed, question):
         if chat[-1]["role"] != "user":
             chat.append({"role": "user", "content": ""})
-        chat[-1]["content"] = _paragraphs(chat[-1]["content"], ending)
+        chat[-1]["content"] = paragraphs(chat[-1]["content"], ending)
     return chat
 
 
@@ -107,5 +121,5 @@ def _observed(step: Step, calls: list[Message]) -> Iterator[Message]:
         yield {"role": "user", "content": said}
 
 
-def _paragraphs(*texts: str) -> str:
+def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))

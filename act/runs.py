@@ -16,13 +16,17 @@ from pydantic import BaseModel, ValidationError
 
 from act.errors import InputError
 from act.files import append_jsonl, flush_to_disk, new_folder, read_versioned, write_json
-from act.settings import PromptSettings
+from act.settings import PromptSettings, RepairSettings
 
 FORMAT_VERSION = 1
 ENDPOINT = "openai:"
 """Begins the name of a model behind an OpenAI-compatible endpoint."""
 PASSED_TO_SUCCESSORS = (*PromptSettings.model_fields, "load_in_4bit")
-PASSED_TO_EVALUATION = (*PASSED_TO_SUCCESSORS, "judge", "think", "max_reply_tokens")
+PASSED_TO_EVALUATION = (
+    *PASSED_TO_SUCCESSORS,
+    *RepairSettings.model_fields,
+    *("judge", "think", "max_reply_tokens"),
+)
 _PACKAGES = ("agentic-critical-training", "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
 
@@ -147,7 +151,7 @@ def relative(path: Path, run_folder: Path) -> str:
 
 
 def kind_of(folder: str | Path) -> str | None:
-    """`pairs` or `run` for a folder that act wrote."""
+    """`pairs`, `questions`, `run` or `study`, for a folder that act wrote."""
     try:
         return str(json.loads(Path(folder, "manifest.json").read_bytes())["kind"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -172,3 +176,9 @@ def model_stamp(name: str | Path | None) -> list[Any]:
         return [name]
     folder = Path(model_source(name)).resolve()
     return [folder, sorted((p.name, p.stat().st_mtime_ns) for p in folder.glob("*.*"))]
+
+
+def trained_with(name: str | Path, keys: Sequence[str]) -> dict[str, Any]:
+    """Those of `keys` that are settings of the run `name`. A plain model has none."""
+    settings = Run.open(Path(name)).config.settings if kind_of(name) == "run" else {}
+    return {key: settings[key] for key in keys if key in settings}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
     from act.prompter import Prompter
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+ModelName = Annotated[
+    str,
+    Field(min_length=1),
+    AfterValidator(lambda name: str(Path(name).resolve()) if Path(name).is_dir() else name),
+]
+"""A model, run or endpoint. A folder is stored so that it is found from any other."""
 
 _SMALL_MODEL_WEIGHTS = 10**9
 _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
@@ -34,6 +41,20 @@ class PromptSettings(Settings):
     show_admissible: bool = True
 
 
+class CheckSettings(Settings):
+    checker_seconds: PositiveFloat = 10
+
+
+class RepairSettings(Settings):
+    """How a frozen task model answers and revises. A run passes these on to its evaluations."""
+
+    task_model: ModelName | None = None
+    first_answers: Literal["model", "given"] = "model"
+    shots: NonNegativeInt = 6
+    max_answer_tokens: PositiveInt = 256
+    max_critique_tokens: PositiveInt = 64
+
+
 class RequestSettings(Settings):
     """How a server is asked."""
 
@@ -44,10 +65,12 @@ class RequestSettings(Settings):
 
 FREE_TO_CHANGE = {
     *RequestSettings.model_fields,
+    "checker_seconds",
     "checkpoint_activations",
     "checkpoint_every",
     "device",
     "keep_checkpoints",
+    "max_requests",
     "samples_per_batch",
     "server",
     "simulators",

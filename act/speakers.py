@@ -1,6 +1,6 @@
 """Frozen models, asked in text. One runs in this job or behind an endpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from act.errors import InputError
 from act.models.language_model import LanguageModel
 from act.models.tree import Tokens
 from act.prompter import Prompter
+from act.prompts import Chat
 from act.records import State
 from act.runs import ENDPOINT, model_source
 from act.sampling.protocol import Reply, Sampler, Sampling
@@ -32,8 +33,8 @@ class Speaker(Protocol):
     ) -> list[Reply]:
         """One reply to each question about a state."""
 
-    def answer(self, questions: Sequence[str], sampling: Sampling) -> list[Reply]:
-        """One reply to each question that stands alone."""
+    def answer(self, chats: Sequence[Chat], sampling: Sampling, think: bool) -> list[Reply]:
+        """One reply to each chat that is about no state."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class LocalSpeaker:
             [self.prompter.asking(*case, think) for case in cases], sampling, think
         )
 
-    def answer(self, questions: Sequence[str], sampling: Sampling) -> list[Reply]:
-        return self._replies(list(map(self.prompter.alone, questions)), sampling, think=True)
+    def answer(self, chats: Sequence[Chat], sampling: Sampling, think: bool) -> list[Reply]:
+        return self._replies([self.prompter.alone(chat, think) for chat in chats], sampling, think)
 
     def _replies(self, prompts: list[Tokens], sampling: Sampling, think: bool) -> list[Reply]:
         opening = "<think>" if think and self.prompter.chat.opens_thought else ""
@@ -93,3 +94,10 @@ def _load(source: str | Path, settings: ModelSettings) -> tuple[LanguageModel, S
     """Each rank holds the whole model."""
     model = ranks.mirror(settings.load(source))
     return model, SplitSampler(model, settings.samples_per_batch)
+
+
+def require_fit(speaker: Speaker, chats: Iterable[Chat], think: bool, spare: int = 0) -> None:
+    """Refuses a chat that is too long before any is answered. An endpoint's limit is unknown."""
+    if isinstance(speaker, LocalSpeaker):
+        for chat in chats:
+            speaker.prompter.alone(chat, think, spare)

@@ -10,12 +10,12 @@ import torch
 from act import ranks
 from act.config import merge, validate
 from act.console import notice
+from act.data import Data, read_data
 from act.errors import InputError
 from act.files import require_unused, sole_writer
 from act.methods import method_for
 from act.methods.method import Workbench
 from act.models.loading import Tuning
-from act.pairs import PairSet, read_pairs
 from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runs import PASSED_TO_SUCCESSORS, Run, RunConfig, kind_of, model_source, relative
 from act.sampling.protocol import Sampler
@@ -24,7 +24,6 @@ from act.settings import FREE_TO_CHANGE, TrainSettings
 from act.tracking import require_trackers
 from act.training.learner import Learner
 from act.training.loop import run_stage
-from act.training.stage import POLICY
 
 
 def train(
@@ -37,7 +36,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
 ) -> Path:
-    """Trains `stage` on the pairs folder `data`, and returns the run folder `out`.
+    """Trains `stage` on the pairs or questions in `data`, and returns the run folder `out`.
 
     It starts from `model`, or from the run `init`, or else from the quickstart's model with the
     quickstart's settings. With `resume`, it continues `out`, whose settings it keeps; given a
@@ -58,12 +57,12 @@ def train(
         init = earlier.parent
         model = None if init or earlier.config.default_model else earlier.config.model
     parent = None if init is None else Run.open(Path(init))
-    pairs = read_pairs(Path(data))
-    config = _describe(stage, pairs, out, model, parent)
+    dataset = read_data(Path(data), method.kinds)
+    config = _describe(stage, dataset, out, model, parent)
     if earlier is not None:
         inherited = earlier.config.settings
     else:
-        defaults = default_stage_settings(stage, pairs) if config.default_model else {}
+        defaults = default_stage_settings(stage, dataset) if config.default_model else {}
         inherited = merge(defaults, _inherited(parent))
     chosen = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
     if earlier is not None:
@@ -79,7 +78,7 @@ def train(
     with ExitStack() as held:
         if earlier is not None:
             held.enter_context(sole_writer(out))
-        chosen, bench = _set_up(source, chosen, pairs, out, held)
+        chosen, bench = _set_up(source, chosen, dataset, out, held, method.needs_values(chosen))
         job = method.build(chosen, bench)
         config.settings = chosen.model_dump(mode="json")
         run = earlier or Run.create(out, config)
@@ -90,17 +89,17 @@ def train(
         policy = bench.learner.model
         spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
-            f"Training {stage} for {job.steps} steps on {pairs.folder}, from "
+            f"Training {stage} for {job.steps} steps on {dataset.folder}, from "
             f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
             f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
         )
-        run_stage(job, {POLICY: bench.learner}, chosen, run)
+        run_stage(job, bench.learners, chosen, run)
     bench.prompter.report()
     return out
 
 
 def _describe(
-    stage: str, pairs: PairSet, out: Path, model: str | Path | None, parent: Run | None
+    stage: str, dataset: Data, out: Path, model: str | Path | None, parent: Run | None
 ) -> RunConfig:
     name = DEFAULT_MODEL if model is None else str(model)
     base = str(Path(name).resolve()) if name and Path(name).is_dir() else name
@@ -109,9 +108,9 @@ def _describe(
         model=parent.config.model if parent else base,
         default_model=parent.config.default_model if parent else model is None,
         parent=relative(parent.folder, out) if parent else None,
-        data=relative(pairs.folder, out),
-        data_digest=pairs.digest,
-        held_out_digest=pairs.held_out_digest,
+        data=relative(dataset.folder, out),
+        data_digest=dataset.digest,
+        held_out_digest=dataset.held_out_digest,
         settings={},
     )
 
@@ -124,7 +123,12 @@ def _inherited(parent: Run | None) -> dict[str, Any]:
 
 
 def _set_up(
-    source: str | Path, settings: TrainSettings, pairs: PairSet, out: Path, held: ExitStack
+    source: str | Path,
+    settings: TrainSettings,
+    dataset: Data,
+    out: Path,
+    held: ExitStack,
+    values: bool = False,
 ) -> tuple[TrainSettings, Workbench]:
     if settings.load_in_4bit and ranks.size() > 1:
         raise InputError("load_in_4bit trains on one GPU. Leave it out, or do without torchrun.")
@@ -138,11 +142,15 @@ def _set_up(
         server = ServerSampler(learner.model, settings.server, folder, settings, tokens)
         sampler = held.enter_context(closing(server))
         server.publish()
-    return settings, Workbench(pairs, learner, sampler, settings.prompter(learner.model), held)
+    value_learner = _load(source, settings, values=True)[1] if values else None
+    prompter = settings.prompter(learner.model)
+    return settings, Workbench(dataset, learner, sampler, prompter, held, out, value_learner)
 
 
 @ranks.together
-def _load(source: str | Path, settings: TrainSettings) -> tuple[TrainSettings, Learner, Sampler]:
+def _load(
+    source: str | Path, settings: TrainSettings, values: bool = False
+) -> tuple[TrainSettings, Learner, Sampler]:
     tuning = Tuning(
         settings.lora_rank,
         settings.lora_alpha,
@@ -153,7 +161,10 @@ def _load(source: str | Path, settings: TrainSettings) -> tuple[TrainSettings, L
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         model = settings.load(source, tuning)
-    settings = settings.suited(model.module.num_parameters())
+    if values:
+        model.become_value_model()
+    else:
+        settings = settings.suited(model.module.num_parameters())
     kind = Learner
     if ranks.size() > 1:
         from act.models.sharded import ShardedModel

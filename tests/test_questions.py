@@ -6,10 +6,15 @@ import pytest
 
 import act
 from act.errors import InputError
-from act.evaluation.questions import Question, read_questions
-from act.evaluation.reasoning import final_answer, is_right
+from act.questions.checkers import load_check
+from act.questions.question import Question, final_answer
+from act.questions.reading import read_questions
 
 GPQA = "Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2\r\nWhich?,None,007,é\r\n"
+
+
+def is_right(answer, question):
+    return load_check("math")(question, f"\\boxed{{{answer}}}")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import act
 from act.agents import PolicyAgent
 from act.errors import InputError, SimulatorError
-from act.evaluation.offline import DirectJudge
+from act.judges import DirectJudge
 from act.recipes import DEFAULT_MODEL, load_recipe
 from act_cli.study import run_recipe
 from act_data_builders import PairSettings, build_pairs

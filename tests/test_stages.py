@@ -14,12 +14,8 @@ from act.pairs import read_pairs
 from act.trainer import _set_up
 from act.training.learner import Learner
 from tests.run_folders import assert_same_run, metrics
+from tests.teaching import totals
 from tests.tiny import FAST
-
-
-def totals(run, **settings):
-    rows = act.evaluate(run, settings=settings)
-    return {row["metric"]: row["value"] for row in rows if not row["task"] and not row["origin"]}
 
 
 def test_imitation_learns_to_win(agent):

@@ -62,3 +62,58 @@ class Doors:
         draw = random.Random(task.id)
         colours = draw.choice(_ROOMS)
         return colours, draw.choice(colours)
+
+
+class Bridge:
+    """A rotten bridge loses at once. Without `rot`, an agent learns always to take the bridge."""
+
+    system = "Actions: take bridge, take ford."
+    max_steps = 2
+    _ACTIONS = ("take bridge", "take ford")
+
+    def __init__(self, rot=True):
+        self._rot = rot
+
+    def tasks(self, split):
+        kinds = ("sound", "rotten" if self._rot else "sound")
+        return [Task(f"{split}/{index}", kinds[index % 2]) for index in range(8)]
+
+    def expert(self, task):
+        return ["take ford" if task.type == "rotten" else "take bridge"]
+
+    def reset(self, task):
+        self._rotten = task.type == "rotten"
+        return Observation("red" if self._rotten else "green", "Cross.", self._ACTIONS)
+
+    def step(self, action):
+        won = action in self._ACTIONS[self._rotten :]
+        return Observation("You cross." if won else "You fall.", "", None, float(won), True, won)
+
+    def close(self):
+        pass
+
+
+class Chain:
+    """Three choices, and nothing is told until after the last. Only red, blue, red wins."""
+
+    system = "Actions: red, blue."
+    max_steps = 3
+    WAY = ("red", "blue", "red")
+
+    def tasks(self, split):
+        return [Task(f"{split}/{index}") for index in range(16)]
+
+    def expert(self, task):
+        return self.WAY
+
+    def reset(self, task):
+        self._taken = ()
+        return Observation("0", "Win.")
+
+    def step(self, action):
+        self._taken += (action,)
+        won = self._taken == self.WAY
+        return Observation(str(len(self._taken)), "", None, float(won), len(self._taken) == 3, won)
+
+    def close(self):
+        pass

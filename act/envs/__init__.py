@@ -12,6 +12,7 @@ __all__ = ["Demonstrator", "Env", "Observation", "Task", "open_env"]
 
 BUILT_IN = {
     "alfworld": "act.envs.alfworld:AlfWorld",
+    "babyai": "act.envs.babyai:BabyAi",
     "scienceworld": "act.envs.scienceworld:ScienceWorld",
     "webshop": "act.envs.webshop:WebShop",
 }

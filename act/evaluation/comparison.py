@@ -20,7 +20,10 @@ Scores = dict[int, dict[Item, Outcome]]
 
 BETTER, WORSE, UNDECIDED = "better", "worse", "no measurable difference"
 # The others describe the data or a bias, so more of them is not better.
-COMPARED = ("action_accuracy", "success", "score", "judgment_accuracy", "accuracy")
+COMPARED = (
+    *("action_accuracy", "success", "score", "judgment_accuracy"),
+    *("answer_accuracy", "answer_score", "accuracy"),
+)
 UNSEEDED = -1
 """The seed of an arm that trains nothing, and so stands beside every seed of another."""
 _SIGN_FLIPS = 10_000

@@ -1,11 +1,8 @@
 """Metrics that need no simulator: judging pairs, and predicting the expert's next action."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Protocol, TypeVar
-
-import torch
+from typing import Any, TypeVar
 
 from act import ranks
 from act.agents import Agent
@@ -13,80 +10,14 @@ from act.blind import blind_outcomes
 from act.console import notice, progress
 from act.evaluation.summary import Outcome
 from act.journal import UNKEPT, Journal
-from act.models.language_model import LanguageModel
-from act.models.tree import Continuation
+from act.judges import Judgment, PairJudge, Verdicts
 from act.pairs import PairSet
-from act.prompter import Prompter
-from act.prompts import both_orders, parse_action, question_about
-from act.records import Episode, Pair, State, normalise
-from act.sampling.protocol import Sampling
-from act.speakers import Speaker
+from act.records import Episode, Pair, normalise
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _ITEMS_PER_RANK = 64
-
-Verdicts = tuple[float | None, float | None]
-"""With the expert's action first, then second: 1 if it was picked, 0 if the alternative was,
-0.5 for a tie, and None if the reply named neither."""
-
-
-@dataclass(frozen=True)
-class Judgment:
-    """`replies` is what a reasoned judge wrote, in each order."""
-
-    verdicts: Verdicts
-    replies: tuple[str, ...] = ()
-
-
-class PairJudge(Protocol):
-    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]: ...
-
-
-@dataclass(frozen=True)
-class DirectJudge:
-    model: LanguageModel
-    prompter: Prompter
-    tokens_per_microbatch: int
-
-    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
-        answers = [answer for case in cases for answer in self.prompter.verdicts(*case)]
-        totals = _totals(self.model, answers, self.tokens_per_microbatch)
-        picks = [
-            0.5 if expert == other else float(expert > other)
-            for expert, other in zip(totals[0::2], totals[1::2], strict=True)
-        ]
-        return list(map(Judgment, zip(picks[0::2], picks[1::2], strict=True)))
-
-
-@ranks.together
-def _totals(model: LanguageModel, answers: list[Continuation], tokens: int) -> list[float]:
-    def totals(own: Sequence[Continuation]) -> list[float]:
-        return torch.stack([scores.sum() for scores in model.score_all(own, tokens)]).tolist()
-
-    return ranks.split(answers, totals)
-
-
-@dataclass(frozen=True)
-class ReasonedJudge:
-    speaker: Speaker
-    max_reply_tokens: int
-
-    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
-        asked = [
-            (state, question_about(order, "reasoned"))
-            for state, pair in cases
-            for order in both_orders(pair)
-        ]
-        sampling = Sampling(self.max_reply_tokens, temperature=0)
-        texts = [reply.text for reply in self.speaker.ask(asked, sampling, think=True)]
-        judgments = []
-        for (_, pair), *replies in zip(cases, texts[0::2], texts[1::2], strict=True):
-            meaning = {normalise(pair.expert): 1.0, normalise(pair.alternative): 0.0}
-            first, second = (meaning.get(normalise(parse_action(text) or "")) for text in replies)
-            judgments.append(Judgment((first, second), tuple(replies)))
-        return judgments
 
 
 def judge_pairs(

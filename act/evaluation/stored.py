@@ -17,11 +17,16 @@ _REMEDY = "Give a folder that `act eval` wrote."
 
 @dataclass
 class Measured:
-    """`replies` has a row for each pair judged or question answered."""
+    """`replies` has a row for each pair judged or question answered.
+
+    An agent that weighs candidates has `decisions`, a row a step, and the `alpha` that it used.
+    """
 
     outcomes: list[Outcome] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
     replies: list[dict[str, Any]] = field(default_factory=list)
+    decisions: list[dict[str, Any]] = field(default_factory=list)
+    alpha: float | None = None
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,17 @@ class Evaluation:
     def store(self, folder: Path) -> None:
         version = {"format_version": FORMAT_VERSION}
         with new_folder(folder) as partial:
-            write_json(partial / "config.json", version | self.config)
+            write_json(
+                partial / "config.json", version | self.config | {"alpha": self.measured.alpha}
+            )
             write_json(partial / "summary.json", version | {"rows": self.rows})
             append_jsonl(partial / "outcomes.jsonl", map(asdict, self.measured.outcomes))
             if self.measured.episodes:
                 append_jsonl(partial / "episodes.jsonl", map(asdict, self.measured.episodes))
             if self.measured.replies:
                 append_jsonl(partial / "replies.jsonl", self.measured.replies)
+            if self.measured.decisions:
+                append_jsonl(partial / "decisions.jsonl", self.measured.decisions)
         notice(f"Wrote {folder}.")
 
 
@@ -53,13 +62,16 @@ class Stored:
     split: str
     items: str
     settings: dict[str, Any]
+    alpha: float | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
         config = read_versioned(folder / "config.json", FORMAT_VERSION, _REMEDY)
         try:
             where = config["target"], config["env"], config["split"]
-            return cls(folder, *where, config["items_digest"], config["settings"])
+            return cls(
+                folder, *where, config["items_digest"], config["settings"], config.get("alpha")
+            )
         except KeyError as error:
             raise InputError(f"{folder / 'config.json'} has no {error}. {_REMEDY}") from None
 
@@ -72,7 +84,7 @@ class Stored:
             raise InputError(f"{path} has a row that is no outcome: {error}. {_REMEDY}") from None
 
     def rows_of(self, name: str) -> list[dict[str, Any]]:
-        """Those of `episodes` or `replies`, which not every evaluation has."""
+        """Those of `episodes`, `replies` or `decisions`, which not every evaluation has."""
         path = self.folder / f"{name}.jsonl"
         return read_jsonl(path) if path.exists() else []
 

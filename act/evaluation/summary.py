@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.stats import binomtest
 
 _RESAMPLES = 2000
-_GRADED = {"score"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +34,7 @@ def summarise(outcomes: Iterable[Outcome], seed: int, **labels: Any) -> list[dic
         parts += [(task, None, part) for task, part in whole.groupby("task") if task]
         parts += [(None, origin, part) for origin, part in whole.groupby("origin")]
         for task, origin, part in parts:
-            low, high = _interval(part, metric in _GRADED, seed)
+            low, high = _interval(part, "score" in str(metric), seed)
             figures = {"value": float(part["value"].mean()), "low": low, "high": high}
             where = {"task": task, "origin": origin, "metric": metric}
             rows.append({**labels, **where, **figures, "n": len(part)})

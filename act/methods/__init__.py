@@ -16,6 +16,10 @@ STAGES = {
     "early-experience": "act.methods.early_experience",
     "dpo": "act.methods.dpo",
     "choice": "act.methods.choice",
+    "lac": "act.methods.lac",
+    "nlac": "act.methods.nlac",
+    "critique-grpo": "act.methods.critique_grpo",
+    "rl4f": "act.methods.rl4f",
 }
 
 

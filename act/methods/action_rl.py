@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from act.errors import SimulatorError
-from act.methods.method import Method, Stateless, Workbench, plan, plan_states
+from act.methods.attempts import Attempts, Case
+from act.methods.method import Method, Stateless, Workbench, plan_states, plan_tasks
 from act.methods.sampled import (
     GROUPS_LOGGED_PER_STEP,
     SampledSettings,
@@ -24,7 +25,7 @@ from act.methods.sampled import (
 )
 from act.models.tree import Tokens
 from act.prompter import MAX_ACTION_TOKENS
-from act.prompts import CLOSE
+from act.prompts import CLOSE, THINK_FIRST
 from act.records import Episode, State
 from act.rewards import action_reward
 from act.rollout import ENVIRONMENT_FAILURE, play_noted
@@ -41,6 +42,12 @@ class ActionRlSettings(SampledSettings):
     think: bool = False
     simulators: PositiveInt = 8
 
+    @model_validator(mode="after")
+    def _critiques_need_an_expert(self) -> Self:
+        if self.mode == "online" and self.critique != "none":
+            raise ValueError("a critique needs the expert's action. Remove it, or use mode=offline")
+        return self
+
     def action_sampling(self, step: int, turn: int = 0) -> Sampling:
         # A thought may mention the closing tag.
         draws = random.Random(f"{self.seed}/act/{step}/{turn}")
@@ -55,26 +62,23 @@ class OfflineActionRl(Stateless):
     def __init__(self, settings: ActionRlSettings, bench: Workbench) -> None:
         self._settings, self._bench = settings, bench
         self._batches, self.steps = plan_states(settings, bench, settings.think)
+        self._attempts = Attempts(settings, bench)
 
     def updates(self, step: int) -> Iterator[Update]:
-        settings, prompter = self._settings, self._bench.prompter
-        places = self._batches.at(step)
-        states = [episode.state(i) for episode, i in places]
-        about = [{"episode_id": e.id, "step": i, "expert": e.steps[i].action} for e, i in places]
-        prompts = [prompter.acting(state, settings.think) for state in states]
-        groups = self._bench.sampler.sample(prompts, settings.action_sampling(step))
-        rewards = [
-            [
-                action_reward(
-                    prompter.read(state, sample.text, sample.truncated, settings.think),
-                    episode.steps[i].action,
-                    state.admissible or (),
-                )
-                for sample in group
-            ]
-            for (episode, i), state, group in zip(places, states, groups, strict=True)
-        ]
-        yield reinforce(settings, self._bench, prompts, groups, rewards, about)
+        cases = [self._case(*place) for place in self._batches.at(step)]
+        drawn = self._attempts.groups(cases, self._settings.action_sampling(step))
+        yield reinforce(self._settings, self._bench, *drawn)
+
+    def _case(self, episode: Episode, step: int) -> Case:
+        state, expert, think = episode.state(step), episode.steps[step].action, self._settings.think
+        read = self._bench.prompter.read
+
+        def rewards(group: Sequence[Sample]) -> list[float | None]:
+            actions = (read(state, sample.text, sample.truncated, think) for sample in group)
+            return [action_reward(action, expert, state.admissible or ()) for action in actions]
+
+        about = {"episode_id": episode.id, "step": step, "expert": expert}
+        return Case(state, THINK_FIRST if think else "", think, expert, rewards, about)
 
 
 class OnlineActionRl(Stateless):
@@ -83,8 +87,7 @@ class OnlineActionRl(Stateless):
     def __init__(self, settings: ActionRlSettings, bench: Workbench) -> None:
         self._settings, self._bench = settings, bench
         self._pool = bench.simulators(settings.simulators, "Online action-rl")
-        tasks = self._pool.envs[0].tasks("train")[: len(bench.data.episodes_in("train"))]
-        self._batches, self.steps = plan(([task] for task in tasks), settings, bench, "tasks")
+        self._batches, self.steps = plan_tasks(settings, bench, self._pool)
 
     def updates(self, step: int) -> Iterator[Update]:
         settings = self._settings

@@ -13,13 +13,14 @@ from typing import Any, Self
 from pydantic import NonNegativeInt, model_validator
 
 from act.console import notice
+from act.methods.attempts import Attempts, Case
 from act.methods.method import Method, Stateless, Workbench, plan_pairs
 from act.methods.sampled import SampledSettings, prepare, reinforce
 from act.models.tree import Continuation, Tokens
-from act.prompts import Judge, both_orders
+from act.prompts import Judge, both_orders, question_about
 from act.records import Pair
 from act.rewards import judgment_reward
-from act.sampling.protocol import Sample
+from act.sampling.protocol import Sample, Sampling
 from act.settings import TrainSettings
 from act.training.example import Example
 from act.training.losses import ExpectedReward, Nll
@@ -66,6 +67,7 @@ class ReasonedCritic:
         self._settings, self._bench = settings, bench
         self._read = bench.prompter.read_reasoned
         prepare(settings, bench)
+        self._attempts = Attempts(settings, bench)
         self._batches, self._grpo_steps = plan_pairs(settings, bench, "reasoned")
         given = settings.format_steps
         self.load_state_dict({"format_steps": self._needed_warmup() if given is None else given})
@@ -95,7 +97,8 @@ class ReasonedCritic:
         return examples
 
     def _needed_warmup(self) -> int:
-        _, groups = self._sample(self._batches.at(0)[:4], step=0)
+        trial = self._attempts.first(*self._cases(self._batches.at(0)[:4], step=0))
+        groups = [group.samples for group in trial]
         formed = [self._read(sample.text) is not None for group in groups for sample in group]
         if fmean(formed) >= _WELL_FORMED_ENOUGH:
             return 0
@@ -108,23 +111,25 @@ class ReasonedCritic:
         return _WARMUP_STEPS
 
     def _reinforce(self, step: int) -> Update:
-        pairs = self._batches.at(step)
-        prompts, groups = self._sample(pairs, step)
-        rewards = [self._rewards(pair, group) for pair, group in zip(pairs, groups, strict=True)]
-        about = [{"episode_id": p.episode_id, "step": p.step, "expert": p.expert} for p in pairs]
-        return reinforce(self._settings, self._bench, prompts, groups, rewards, about)
+        cases, sampling = self._cases(self._batches.at(step), step)
+        return reinforce(self._settings, self._bench, *self._attempts.groups(cases, sampling))
 
-    def _sample(self, pairs: Sequence[Pair], step: int) -> tuple[list[Tokens], list[list[Sample]]]:
+    def _cases(self, pairs: Sequence[Pair], step: int) -> tuple[list[Case], Sampling]:
         draws = random.Random(f"{self._settings.seed}/judge/{step}")
-        prompts = [self._prompt(pair, draws.choice(both_orders(pair))) for pair in pairs]
-        return prompts, self._bench.sampler.sample(prompts, self._settings.sampling(draws))
+        cases = [self._case(pair, draws.choice(both_orders(pair))) for pair in pairs]
+        return cases, self._settings.sampling(draws)
+
+    def _case(self, pair: Pair, order: tuple[str, str]) -> Case:
+        state = self._bench.data.state(pair)
+
+        def rewards(group: Sequence[Sample]) -> list[float | None]:
+            return [judgment_reward(self._read(sample.text), pair, state) for sample in group]
+
+        about = {"episode_id": pair.episode_id, "step": pair.step, "expert": pair.expert}
+        return Case(state, question_about(order, "reasoned"), True, pair.expert, rewards, about)
 
     def _prompt(self, pair: Pair, order: tuple[str, str]) -> Tokens:
         return self._bench.prompter.judging(self._bench.data.state(pair), order, "reasoned")
-
-    def _rewards(self, pair: Pair, group: Sequence[Sample]) -> list[float]:
-        state = self._bench.data.state(pair)
-        return [judgment_reward(self._read(sample.text), pair, state) for sample in group]
 
 
 def _build(settings: CriticSettings, bench: Workbench) -> Stage:

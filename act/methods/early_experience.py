@@ -22,7 +22,7 @@ from act.records import Pair, State
 from act.replay import replay, tasks_of
 from act.sampling.protocol import Sampling
 from act.settings import TrainSettings
-from act.speakers import LocalSpeaker, Speaker, open_speaker
+from act.speakers import Speaker, open_speaker
 from act.training.example import Example
 from act.training.losses import Nll
 from act.training.stage import Update
@@ -75,8 +75,7 @@ class EarlyExperience:
         if self._settings.explainer:
             with open_speaker(self._settings.explainer, self._settings) as speaker:
                 return self._explain_all(speaker)
-        bench = self._bench
-        return self._explain_all(LocalSpeaker(bench.learner.model, bench.sampler, bench.prompter))
+        return self._explain_all(self._bench.policy)
 
     def _explain_all(self, speaker: Speaker) -> dict[str, list[str]]:
         settings, data = self._settings, self._bench.data

@@ -1,35 +1,75 @@
 """What a method declares, and what it is given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any, TypeVar
 
+from act.data import PAIRS, Data
+from act.envs import Task
 from act.envs.pool import EnvPool, open_pool
 from act.errors import InputError
 from act.pairs import PairSet
 from act.prompter import Prompter
 from act.prompts import Judge
+from act.questions.checking import Checker
+from act.questions.folder import QuestionSet
+from act.questions.question import Question
 from act.records import Episode, Pair
 from act.sampling.protocol import Sampler
-from act.settings import TrainSettings
+from act.settings import CheckSettings, TrainSettings
+from act.speakers import LocalSpeaker, Speaker, open_speaker
 from act.training.learner import Learner
 from act.training.schedule import Batches
-from act.training.stage import Stage
+from act.training.stage import POLICY, VALUE, Stage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Workbench:
-    """The data, and the policy's learner, sampler and prompter. `held` closes with the run."""
+    """The data, and the policy's learner, sampler and prompter. `held` closes with the run.
 
-    data: PairSet
+    `folder` is the run's, and exists from the first update on. `value_learner` is there for a
+    method that asks for one.
+    """
+
+    source: Data
     learner: Learner
     sampler: Sampler
     prompter: Prompter
     held: ExitStack
+    folder: Path
+    value_learner: Learner | None = None
+
+    @property
+    def learners(self) -> dict[str, Learner]:
+        return {POLICY: self.learner} | ({VALUE: self.value_learner} if self.value_learner else {})
+
+    @property
+    def data(self) -> PairSet:
+        assert isinstance(self.source, PairSet)
+        return self.source
+
+    @property
+    def questions(self) -> QuestionSet:
+        assert isinstance(self.source, QuestionSet)
+        return self.source
+
+    @property
+    def policy(self) -> LocalSpeaker:
+        """The model being trained, asked in text."""
+        return LocalSpeaker(self.learner.model, self.sampler, self.prompter)
+
+    def speaker(self, name: str | None, settings: TrainSettings) -> Speaker:
+        """A frozen model, or without a name the policy."""
+        return self.held.enter_context(open_speaker(name, settings)) if name else self.policy
+
+    def checker(self, settings: CheckSettings) -> Checker:
+        checker = Checker(self.questions.checker, settings.checker_seconds)
+        return self.held.enter_context(closing(checker))
 
     def simulators(self, count: int, user: str) -> EnvPool:
         if self.data.env is None:
@@ -42,11 +82,16 @@ class Workbench:
 
 @dataclass(frozen=True)
 class Method:
-    """`build` gets an instance of `settings`. `measures` are what `act eval` reports by default."""
+    """`build` gets an instance of `settings`, and a data folder of one of the `kinds`.
+
+    `measures` are what `act eval` reports by default on pairs.
+    """
 
     settings: type[TrainSettings]
     build: Callable[[Any, Workbench], Stage]
-    measures: tuple[str, ...]
+    measures: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = (PAIRS,)
+    needs_values: Callable[[Any], bool] = lambda _settings: False
 
 
 def plan(
@@ -58,7 +103,7 @@ def plan(
     )
     if not batches.steps_per_epoch:
         raise InputError(
-            f"{bench.data.folder} has no {what} in its train split. "
+            f"{bench.source.folder} has no {what} in its train split. "
             "Build it again from more episodes."
         )
     return batches, settings.steps or settings.epochs * batches.steps_per_epoch
@@ -81,6 +126,19 @@ def plan_pairs(
         bench.prompter.require_pairs_fit(bench.data.episodes, pairs, judge)
     by_episode = (list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id))
     return plan(by_episode, settings, bench, "pairs")
+
+
+def plan_tasks(
+    settings: TrainSettings, bench: Workbench, pool: EnvPool
+) -> tuple[Batches[Task], int]:
+    """As many of the simulator's training tasks as the data has episodes."""
+    tasks = pool.envs[0].tasks("train")[: len(bench.data.episodes_in("train"))]
+    return plan(([task] for task in tasks), settings, bench, "tasks")
+
+
+def plan_questions(settings: TrainSettings, bench: Workbench) -> tuple[Batches[Question], int]:
+    """A question is an episode of one step."""
+    return plan(([q] for q in bench.questions.questions_in("train")), settings, bench, "questions")
 
 
 class Stateless:

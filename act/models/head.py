@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from act_kernels import Scores, linear_logprobs
+from act_kernels import Scores, linear_logprobs, logprobs
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class TokenHead:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", 1) or 1) / getattr(config, "logits_scaling", 1)
         softcap = getattr(config, "final_logit_softcapping", None)
-        return cls(model.get_output_embeddings(), scale, softcap, dtype)
+        linear = model.get_output_embeddings()
+        return (ValueHead if linear.out_features == 1 else cls)(linear, scale, softcap, dtype)
 
     def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores:
         hidden, weight = hidden.to(self.dtype), self.linear.weight.to(self.dtype)
@@ -33,9 +34,24 @@ class TokenHead:
             hidden, weight, targets, bias, temperature / self.scale, self.softcap
         )
 
+    def score_logits(self, logits: Tensor, targets: Tensor, temperature: float) -> Scores:
+        return logprobs(logits, targets, temperature)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits, for the few rows of a decoding step. Call it under autocast."""
         logits: Tensor = self.linear(hidden).float()
         if self.softcap is not None:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits if self.scale == 1 else logits * self.scale
+
+
+class ValueHead(TokenHead):
+    """Has one output. A token's score is the value of the text before it, whatever the token."""
+
+    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores:
+        values = torch.nn.functional.linear(hidden.float(), self.linear.weight.float())
+        return self.score_logits(values, targets, temperature)
+
+    def score_logits(self, logits: Tensor, targets: Tensor, temperature: float) -> Scores:
+        values = logits[:, 0].float()
+        return Scores(values, torch.zeros_like(values))

@@ -18,7 +18,6 @@ from act.models.head import TokenHead
 from act.models.lora import streamline
 from act.models.memory import memory_advice
 from act.models.tree import Continuation, Indices, PrefixTree, pack
-from act_kernels import logprobs
 
 # Tokens at which a CPU's matmuls reach their speed. A larger micro-batch only takes more memory.
 _ENOUGH_FOR_A_CPU = 512
@@ -65,6 +64,13 @@ class LanguageModel:
         # By default peft asks the Hub whether the vocabulary has grown, which it never does here.
         options = {"save_embedding_layers": False} if isinstance(self.module, PeftModel) else {}
         self.module.save_pretrained(folder, **options)
+
+    def become_value_model(self) -> None:
+        """Replaces the head by a trainable one with a single output, which starts at zero."""
+        head = torch.nn.Linear(self.head.linear.in_features, 1, bias=False, device=self.device)
+        torch.nn.init.zeros_(head.weight)
+        self.causal_lm.set_output_embeddings(head)
+        self.head = TokenHead.of(self.causal_lm, self.dtype)
 
     def whole(self) -> "LanguageModel":
         """A model with the present weights, that this process can run without any other."""
@@ -166,7 +172,7 @@ class LanguageModel:
         with self.precision():
             logits = self.causal_lm(input_ids=tokens, use_cache=False, **options).logits
         chosen = logits[self.tensor(rows), self.tensor(columns)]
-        scores = logprobs(chosen, self.tensor(targets), temperature)
+        scores = self.head.score_logits(chosen, self.tensor(targets), temperature)
         return scores.logprobs, scores.entropy, tokens.numel()
 
 

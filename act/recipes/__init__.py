@@ -11,13 +11,16 @@ from act.errors import InputError
 from act.settings import Seed
 
 if TYPE_CHECKING:
-    from act.pairs import PairSet
+    from act.data import Data
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHIPPED = Path(__file__).parent
 
 # Names become folders.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]
+Primary = Literal[
+    "action_accuracy", "success", "score", "judgment_accuracy", "answer_accuracy", "answer_score"
+]
 
 
 class Arm(Settings):
@@ -36,7 +39,7 @@ class Recipe(Settings):
     model: str = DEFAULT_MODEL
     seed: Seed = 0
     seeds: tuple[Seed, ...] | None = Field(None, min_length=1)
-    primary: Literal["action_accuracy", "success", "score", "judgment_accuracy"] = "action_accuracy"
+    primary: Primary = "action_accuracy"
     data: dict[str, Any]
     stages: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     arms: dict[str, Arm] = Field(min_length=1)
@@ -46,7 +49,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
-        if taken := {"pairs", "eval"} & self.stages.keys():
+        if taken := {str(self.data.get("kind", "pairs")), "eval"} & self.stages.keys():
             raise ValueError(f"the folder {min(taken)!r} is act's own, so rename that stage")
         if len({folder_name(name).lower() for name in self.arms}) < len(self.arms):
             raise ValueError("two arms would share a folder, so let their letters or digits differ")
@@ -86,7 +89,7 @@ def load_recipe(name: str | Path, overrides: dict[str, Any] | None = None) -> Re
     return validate(Recipe, merge(read_toml(path), overrides or {}), f"the recipe {name}")
 
 
-def default_stage_settings(stage: str, data: "PairSet") -> dict[str, Any]:
+def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:
     """The quickstart's settings for a stage. On other data than its own, only the judge."""
     quickstart = load_recipe("quickstart")
     settings = dict(quickstart.stages.get(stage, {}))

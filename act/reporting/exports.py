@@ -44,6 +44,7 @@ def as_markdown(findings: Findings) -> str:
         "Results": tables.by_split,
         "Paired differences": tables.paired,
         "Cost": tables.cost,
+        "Tokens per step": tables.tokens_per_step,
         "Results by task": tables.by_task,
     }
     for heading, make in sections.items():

@@ -22,6 +22,8 @@ METRIC_NAMES = {
     "judgment_accuracy": "Judgment accuracy",
     "blind_accuracy": "Blind accuracy",
     "first_position_rate": "First-position rate",
+    "answer_accuracy": "Right answers",
+    "answer_score": "Score of the answers",
     "accuracy": "General reasoning",
 }
 

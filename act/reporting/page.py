@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from act.evaluation.comparison import ArmResults, Row
 from act.evaluation.stored import Stored
+from act.files import read_jsonl
 from act.reporting import tables
 from act.reporting.findings import METRIC_NAMES, Findings, metrics_of
 from act.runs import Run
@@ -19,6 +20,7 @@ from act.runs import Run
 _POINTS = 60
 _EXAMPLES = 2
 _EPISODES = 4
+_DECISIONS = 1000
 
 
 def as_html(findings: Findings) -> str:
@@ -42,6 +44,8 @@ def as_html(findings: Findings) -> str:
         curves=list(_curves(findings.arms)),
         judged=list(_judged(findings.arms)),
         played=_side_by_side(findings),
+        decided=list(_decided(findings.arms)),
+        spent=tables.tokens_per_step(findings),
     )
 
 
@@ -96,6 +100,18 @@ def _judged(arms: Sequence[ArmResults]) -> Iterator[dict[str, Any]]:
                 for title, group in groups.items()
             }
             yield {"arm": arm.name, "groups": drawn}
+
+
+def _decided(arms: Sequence[ArmResults]) -> Iterator[dict[str, Any]]:
+    """An agent's decisions in each evaluation, and those that a stage logged as it trained."""
+    for arm in arms:
+        sources = {f"on {s.env} {s.split}": s.rows_of("decisions") for s in _first_seed(arm)}
+        for run in next(iter(arm.runs.values()), [])[-1:]:
+            logged = (row for log in sorted(run.glob("samples/*.jsonl")) for row in read_jsonl(log))
+            sources["in training, newest first"] = [r for r in logged if "candidates" in r][::-1]
+        for where, rows in sources.items():
+            if rows:
+                yield {"title": f"{arm.name}, {where}", "all": len(rows), "rows": rows[:_DECISIONS]}
 
 
 def _side_by_side(findings: Findings) -> dict[str, Any] | None:

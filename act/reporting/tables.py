@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from statistics import fmean
 
 from act.evaluation.comparison import Row
 from act.evaluation.settings import QUESTIONS
@@ -50,6 +51,18 @@ def cost(findings: Findings) -> list[Table]:
         for row in findings.costs()
     ]
     return [Table("For one seed, with shared stages counted in full", columns, lines)] * bool(lines)
+
+
+def tokens_per_step(findings: Findings) -> list[Table]:
+    lines = []
+    for arm in findings.arms:
+        evaluations = [stored for seed in arm.evaluations.values() for stored in seed]
+        if tokens := [row["tokens"] for one in evaluations for row in one.rows_of("decisions")]:
+            alphas = (f"{one.alpha:g}" for one in evaluations if one.alpha is not None)
+            figures = f"{len(tokens):,}", f"{fmean(tokens):,.0f}", f"{max(tokens):,}"
+            lines.append([arm.name, ", ".join(dict.fromkeys(alphas)), *figures])
+    columns = ["arm", "α", "decisions", "mean tokens", "most tokens"]
+    return [Table("Read or written by local models for one step", columns, lines)] * bool(lines)
 
 
 def by_metric(findings: Findings, rows: Iterable[Row]) -> dict[str, list[Row]]:

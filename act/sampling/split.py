@@ -1,11 +1,13 @@
-"""Samples on every rank, each taking some of the prompts."""
+"""Samples and scores on every rank, each taking some of the prompts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from act import ranks
 from act.models.language_model import LanguageModel
-from act.models.tree import Tokens
+from act.models.tree import Continuation, Tokens
 from act.sampling.local import LocalSampler
 from act.sampling.protocol import Sample, Sampling
 
@@ -24,3 +26,13 @@ class SplitSampler:
         # With one seed, ranks that were given the same prompt would draw the same replies.
         own = replace(sampling, seed=sampling.seed ^ ranks.rank())
         return ranks.split(prompts, lambda part: self._local.sample(part, own))
+
+
+@ranks.together
+def total_logprobs(model: LanguageModel, replies: list[Continuation], tokens: int) -> list[float]:
+    """Each reply's log-probability, under a model that every rank holds whole."""
+
+    def totals(own: Sequence[Continuation]) -> list[float]:
+        return torch.stack([scores.sum() for scores in model.score_all(own, tokens)]).tolist()
+
+    return ranks.split(replies, totals)

@@ -134,10 +134,15 @@ def _read(folder: Path, learner: Learner) -> None:
 
 def _tensors(learner: Learner) -> dict[str, Tensor]:
     """They share the learner's memory, so loading into them restores it."""
-    return {
+    trained = {
         f"{name}/{part}": value.detach() if value.dim() else value.detach().view(1)
         for name, weight in learner.named.items()
         for part, value in {"weight": weight, **learner.optimiser.state[weight]}.items()
+    }
+    return trained | {
+        f"{name}/copy_{label}": value
+        for label, copy in learner.copies.items()
+        for name, value in zip(learner.named, copy, strict=True)
     }
 
 

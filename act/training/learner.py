@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,7 +17,10 @@ Sums = dict[str, Tensor | float]
 
 
 class Learner:
-    """Owns one model's optimiser. Tokens are scored at `temperature`, which samplers must share."""
+    """Owns one model's optimiser. Tokens are scored at `temperature`, which samplers must share.
+
+    `copies` of the trained weights are checkpointed, so a stage makes them as it is built.
+    """
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class Learner:
         self.named = {name: w for name, w in model.module.named_parameters() if w.requires_grad}
         self.weights = list(self.named.values())
         self.optimiser = torch.optim.AdamW(self.weights, weight_decay=weight_decay, fused=True)
+        self.copies: dict[str, list[Tensor]] = {}
         self._reference: list[Tensor] = []
 
     @memory_advice("training", "Lower tokens_per_microbatch, or set checkpoint_activations=true")
@@ -113,16 +118,39 @@ class Learner:
 
     def score_reference(self, continuations: Sequence[Continuation]) -> list[Tensor]:
         """As `score`, under the weights that `fix_reference` kept."""
-        self._swap_reference()
+        self._exchange(self._reference)
         try:
             return self.score(continuations)
         finally:
-            self._swap_reference()
+            self._exchange(self._reference)
+
+    def keep(self, name: str) -> None:
+        self.copies[name] = [weight.detach().clone() for weight in self.weights]
 
     @torch.no_grad()
-    def _swap_reference(self) -> None:
+    def blend(self, name: str, share: float) -> None:
+        """Moves a copy `share` of the way to the present weights."""
+        for copy, weight in zip(self.copies[name], self.weights, strict=True):
+            copy.lerp_(weight, share)
+
+    def swap(self, name: str) -> None:
+        """The model and a copy exchange their weights."""
+        self._exchange(self.copies[name])
+        self.model.version += 1
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        """Within the block, scores and samples come from a copy."""
+        self.swap(name)
+        try:
+            yield
+        finally:
+            self.swap(name)
+
+    @torch.no_grad()
+    def _exchange(self, others: Sequence[Tensor]) -> None:
         # By value, since FSDP keeps its own view of each weight's memory.
-        for weight, other in zip(self.weights, self._reference, strict=True):
+        for weight, other in zip(self.weights, others, strict=True):
             held = weight.clone()
             weight.copy_(other)
             other.copy_(held)

@@ -37,10 +37,11 @@ def run_stage(
         progress(f"Training {run.stage}", stage.steps - first) as advance,
     ):
         for step in range(first, stage.steps):
-            rate = learning_rate(step, stage.steps, settings.learning_rate, settings.warmup_steps)
+            usual = learning_rate(step, stage.steps, settings.learning_rate, settings.warmup_steps)
             started, done = time.perf_counter(), step + 1
             note = ""
             for update in stage.updates(step):
+                rate = update.learning_rate or usual
                 metrics = {**update.metrics, **learners[update.role].update(update.examples, rate)}
                 seconds, started = time.perf_counter() - started, time.perf_counter()
                 # JSON has no NaN.
@@ -49,7 +50,8 @@ def run_stage(
                 with _writing(run, f"the log of step {done}"):
                     run.log(done, update.role, row, update.samples)
                 track(done, update.role, row)
-                note = "  ".join(f"{k} {metrics[k]:.3f}" for k in ("loss", *update.metrics)[:3])
+                shown = ("loss", *update.metrics)[:3]
+                note = note or "  ".join(f"{key} {metrics[key]:.3f}" for key in shown)
                 skipped = skipped + 1 if metrics["skipped"] else 0
                 if skipped:
                     notice(f"Skipped step {done}: its loss or gradient is not finite.")

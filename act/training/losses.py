@@ -1,5 +1,6 @@
 """Losses. Each holds its own data, so that one update can mix them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,16 +24,40 @@ class Nll:
 
 @dataclass(frozen=True)
 class Clipped:
-    """GRPO for one sample: -mean min(ρA, clip(ρ, 1 - ε, 1 + ε)A), with ρ = π / π_old a token."""
+    """For one sample: -mean min(ρA, clip(ρ, 1 - ε, 1 + ε)A), with ρ = π / π_old a token.
+
+    GRPO has one advantage for the sample, and PPO one for each token.
+    """
 
     old_logprobs: Tensor
-    advantage: float
+    advantage: float | Tensor
     epsilon: float = 0.2
 
     def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
         ratio = _bounded_exp(logprobs[0] - self.old_logprobs)
         clipped = ratio.clamp(1 - self.epsilon, 1 + self.epsilon)
         return -torch.minimum(ratio * self.advantage, clipped * self.advantage).mean()
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """-mean A p / (p + γ), for tokens that were drawn under another prompt than they are scored."""
+
+    advantage: float
+    gamma: float
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        return -self.advantage * (logprobs[0] - math.log(self.gamma)).sigmoid().mean()
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Half the mean squared error of a value model, whose scores are values."""
+
+    returns: Tensor
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        return (logprobs[0] - self.returns).square().mean() / 2
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,18 @@ class ShardedLearner(Learner):
     def score_reference(self, continuations: Sequence[Continuation]) -> list[Tensor]:
         return super().score_reference(continuations)
 
+    @ranks.together
+    def keep(self, name: str) -> None:
+        super().keep(name)
+
+    @ranks.together
+    def blend(self, name: str, share: float) -> None:
+        super().blend(name, share)
+
+    @ranks.together
+    def swap(self, name: str) -> None:
+        super().swap(name)
+
     def _passes(self, examples: Sequence[Example], total_weight: float) -> list[Sums]:
         groups = [example.continuations for example in examples]
         own = []

@@ -6,17 +6,21 @@ from typing import Any, Protocol
 
 from act.training.example import Example
 
-POLICY = "policy"
+POLICY, VALUE = "policy", "value"
 
 
 @dataclass(frozen=True)
 class Update:
-    """One optimiser step for the learner of `role`. `metrics` and `samples` are only logged."""
+    """One optimiser step for the learner of `role`. `metrics` and `samples` are only logged.
+
+    A stage whose phases need schedules of their own gives the `learning_rate`.
+    """
 
     examples: Sequence[Example]
     role: str = POLICY
     metrics: Mapping[str, float] = field(default_factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
+    learning_rate: float | None = None
 
 
 class Stage(Protocol):

@@ -10,7 +10,7 @@ from act_cli.options import PATH, gather, setting_options
 
 @click.command("build-pairs")
 @click.option(
-    "--env", metavar="ENV", help="scienceworld, alfworld, webshop or package.module:Class."
+    "--env", metavar="ENV", help="scienceworld, alfworld, webshop, babyai or package.module:Class."
 )
 @click.option(
     "--from",

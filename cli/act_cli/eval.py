@@ -14,9 +14,12 @@ from act_cli.options import PATH, gather, setting_options
 @click.argument("target", metavar="[RUN | MODEL]", required=False)
 @click.option("--ood", is_flag=True, help="Measure the held-out tasks, not the `id` split.")
 @click.option("--env", metavar="ENV", help="The simulator.  [default: that of the pairs]")
-@click.option("--data", type=PATH, metavar="DIR", help="A pairs folder.  [default: the run's]")
+@click.option("--data", type=PATH, metavar="DIR", help="Pairs or questions.  [default: the run's]")
 @click.option("--episodes", type=int, metavar="N", help="[default: as many as the pairs have]")
-@click.option("--agent", type=click.Choice(["policy"]), help="Who acts.  [default: policy]")
+@click.option(
+    "--agent", type=click.Choice(["policy", "judged", "lac"]), help="Who acts.  [default: policy]"
+)
+@click.option("--critic", metavar="RUN", help="For judged or lac.  [default: the actor itself]")
 @click.option(
     "--questions",
     metavar="FILE",
@@ -35,11 +38,12 @@ def evaluate(
     \b
     Example:
       act eval runs/critic --ood
+      act eval runs/imitation --agent judged --critic runs/critic
     """
     import act
     from act.runs import kind_of
     from act_cli.tables import print_json, print_results
-    from act_cli.workspace import ROOT, latest_pairs, latest_run
+    from act_cli.workspace import ROOT, latest_data, latest_run
 
     settings = gather(**options, split="ood" if ood else None)
     if target is None:
@@ -53,6 +57,6 @@ def evaluate(
     if kind_of(target) != "run":
         out = ROOT / "eval" / re.sub(r"\W+", "-", target).strip("-")
         if not settings.get("questions"):
-            data = data or latest_pairs()
+            data = data or latest_data(("pairs", "questions"))
     rows = act.evaluate(target, data, settings=settings, out=out)
     (print_json if as_json else print_results)(rows)

@@ -26,11 +26,11 @@ def inspect(folder: Path | None, as_json: bool, **options: Any) -> None:
     """
     from act.console import notice
     from act_cli.tables import print_audit
-    from act_cli.workspace import latest_pairs
+    from act_cli.workspace import latest_data
     from act_data_builders import inspect_pairs
 
     settings = gather(**options)
-    folder = folder or latest_pairs()
+    folder = folder or latest_data()
     notice(f"Inspecting {folder}.")
     audit = inspect_pairs(folder, settings)
     if as_json:

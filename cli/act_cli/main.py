@@ -11,6 +11,7 @@ import act
 from act import signals
 from act.errors import ActError, InputError
 from act_cli.build_pairs import build_pairs
+from act_cli.build_questions import build_questions
 from act_cli.doctor import doctor
 from act_cli.eval import evaluate
 from act_cli.export import export
@@ -41,7 +42,18 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build_pairs, inspect, train, evaluate, run, report, export, play, doctor],
+    commands=[
+        build_pairs,
+        build_questions,
+        inspect,
+        train,
+        evaluate,
+        run,
+        report,
+        export,
+        play,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="agentic-critical-training")

@@ -8,6 +8,7 @@ from typing import Any
 
 import act
 from act.config import merge, validate
+from act.data import QUESTIONS
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
 from act.evaluation.settings import EvalSettings
@@ -16,9 +17,11 @@ from act.methods import method_for
 from act.recipes import Arm, Recipe, folder_name, load_recipe
 from act.runs import PASSED_TO_EVALUATION
 from act.studies import Replicate, Study, StudyArm
-from act_data_builders import PairSettings, build_pairs
+from act_data_builders import PairSettings, QuestionSettings, build_pairs, build_questions
 
 _PAIRS = "pairs"
+_RUN = "run:"
+"""In a setting, this begins a chain of stages and stands for its run at the same seed."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class Plan:
     jobs: dict[str, Job] = field(default_factory=dict)
     arms: dict[str, StudyArm] = field(default_factory=dict)
 
+    @property
+    def data(self) -> str:
+        """The data's folder, which is named after its kind."""
+        return str(self.recipe.data.get("kind", _PAIRS))
+
     def study(self) -> Study:
         return Study(seed=self.recipe.seed, primary=self.recipe.primary, arms=[*self.arms.values()])
 
@@ -53,11 +61,7 @@ def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> Pla
     """Validates every setting. Arms share their common stages, and each seed is done in turn."""
     recipe = load_recipe(name, dict(settings))
     plan = Plan(recipe, out)
-    values = {"seed": recipe.seed} | recipe.data
-    data = validate(PairSettings, values, "the recipe's [data]")
-    origin = ", ".join(data.sources) or data.mine or data.env
-    work = partial(build_pairs, out / _PAIRS, data)
-    plan.jobs[_PAIRS] = Job(f"Build pairs from {origin}", (_PAIRS,), values, out / _PAIRS, work)
+    plan.jobs[plan.data] = _building(plan)
     plan.arms = {name: StudyArm(name=name, versus=arm.versus) for name, arm in recipe.arms.items()}
     replicates = [
         (rank, label, seed)
@@ -69,6 +73,39 @@ def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> Pla
         evaluations = list(_evaluations(plan, label, seed, runs))
         plan.arms[label].replicates.append(Replicate(seed=seed, runs=runs, evaluations=evaluations))
     return plan
+
+
+def _building(plan: Plan) -> Job:
+    values = {"seed": plan.recipe.seed} | plan.recipe.data
+    values.pop("kind", None)
+    folder, where = plan.out / plan.data, "the recipe's [data]"
+    work: Callable[[], object]
+    if plan.data == _PAIRS:
+        pairs = validate(PairSettings, values, where)
+        origin = ", ".join(pairs.sources) or pairs.mine or pairs.env
+        work = partial(build_pairs, folder, pairs)
+    elif plan.data == QUESTIONS:
+        questions = validate(QuestionSettings, values, where)
+        origin = ", ".join(questions.sources) or questions.generate
+        work = partial(build_questions, folder, questions)
+    else:
+        raise InputError(f"The `kind` of {where} must be {_PAIRS} or {QUESTIONS}.")
+    return Job(f"Build {plan.data} from {origin}", (plan.data,), values, folder, work)
+
+
+def _named_runs(plan: Plan, settings: Mapping[str, Any], seed: int) -> dict[str, str]:
+    """Plans the runs that settings name, and gives each one's name by its setting."""
+    named = {}
+    for key, value in settings.items():
+        if isinstance(value, str) and value.startswith(_RUN):
+            stages = value.removeprefix(_RUN).split("+")
+            if missing := [stage for stage in stages if stage not in plan.recipe.stages]:
+                raise InputError(f"The recipe's {key} needs a table [stages.{missing[0]}].")
+            try:
+                named[key] = _chain(plan, stages, seed)[-1]
+            except RecursionError:
+                raise InputError(f"{value} needs itself. Name another run in {key}.") from None
+    return named
 
 
 def _suffix(recipe: Recipe, seed: int) -> str:
@@ -93,20 +130,24 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
     stage = str(settings.pop("stage", entry))
     source = str(out / before[0]) if before else plan.recipe.model
     mine, rival = settings.pop("mine", False), settings.pop("tokens_of", None)
-    data = _PAIRS if mine is False else _mining(plan, name, source, before, mine, seed)
+    data = plan.data if mine is False else _mining(plan, name, source, before, mine, seed)
     matched = [] if rival is None else _chain(plan, _rival(plan, rival, where).stages, seed)
     validate(method_for(stage).settings, settings | ({"tokens": 1} if matched else {}), where)
+    if plan.data not in method_for(stage).kinds or (mine and plan.data != _PAIRS):
+        raise InputError(f"The recipe's [data] gives {plan.data}, which {where} cannot use.")
+    named = _named_runs(plan, settings, seed)
+    given = settings | {key: str(out / run) for key, run in named.items()}
 
     def work() -> Path:
         logs = (row for run in matched for row in read_jsonl(out / run / "metrics.jsonl"))
         budget = {"tokens": int(sum(row["computed_tokens"] for row in logs))} if matched else {}
         begun = (out / name).exists()
         return act.train(
-            stage, out / data, out / name, model=source, settings=settings | budget, resume=begun
+            stage, out / data, out / name, model=source, settings=given | budget, resume=begun
         )
 
     definition = {"stage": stage, "model": plan.recipe.model, **settings}
-    definition["inputs"] = [data, *before, *matched]
+    definition["inputs"] = [data, *before, *matched, *named.values()]
     description = f"Train {name} from {before[0] if before else source}"
     return Job(description, ("train", entry), definition, out / name / "model", work)
 
@@ -149,8 +190,11 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
         settings = {"seed": recipe.seed} | values
         validate(EvalSettings, settings, f"the evaluation of {label!r}")
         name = f"eval/{folder_name(label)}{suffix}/{place}"
-        definition = settings | {"model": recipe.model, "inputs": [_PAIRS, *runs]}
-        work = partial(_evaluate, target, plan.out / _PAIRS, settings, label, plan.out / name)
+        named = _named_runs(plan, settings, recipe.seed if seed == UNSEEDED else seed)
+        inputs = [plan.data, *runs, *named.values()]
+        definition = settings | {"model": recipe.model, "inputs": inputs}
+        settings |= {key: str(plan.out / run) for key, run in named.items()}
+        work = partial(_evaluate, target, plan.out / plan.data, settings, label, plan.out / name)
         kind = ("evaluate", label, place)
         description = f"Evaluate {label}{suffix} on {place}"
         plan.jobs[name] = Job(description, kind, definition, plan.out / name, work)
@@ -160,9 +204,9 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
 def _evaluate(
     target: str | Path, data: Path, settings: Mapping[str, Any], arm: str, folder: Path
 ) -> None:
-    from act.evaluation.evaluator import measure
+    from act.evaluation.evaluator import CACHE, measure
 
-    measure(target, data, settings, arm, folder.parent, folder.name)
+    measure(target, data, settings, arm, folder.parent, folder.name, folder.parents[1] / CACHE)
 
 
 def _as_trained(recipe: Recipe) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from act.errors import InputError
-from act.methods import STAGES
+from act.methods import STAGES, method_for
 from act_cli.options import PATH, gather, setting_options
 
 
 @click.command()
 @click.option("--stage", required=True, type=click.Choice(list(STAGES)))
-@click.option("--data", type=PATH, metavar="DIR", help="A pairs folder.  [default: the latest]")
+@click.option("--data", type=PATH, metavar="DIR", help="Pairs or questions.  [default: the latest]")
 @click.option("--model", metavar="MODEL", help="Start from this Hugging Face name or folder.")
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
 @click.option(
@@ -46,7 +46,7 @@ def train(
     import act
     from act.console import notice
     from act.runs import Run, kind_of
-    from act_cli.workspace import latest_pairs, latest_run, new_output
+    from act_cli.workspace import latest_data, latest_run, new_output
 
     settings = gather(**options)
     # A command that names its model and its folder also serves as the first launch.
@@ -61,7 +61,7 @@ def train(
             notice("No finished critic run under runs/, so imitation starts from the base model.")
         else:
             init = critic.folder
-    data = data or (Run.open(init).data if init else latest_pairs())
+    data = data or (Run.open(init).data if init else latest_data(method_for(stage).kinds))
     out = out or new_output(stage)
     click.echo(
         act.train(stage, data, out, model=model, init=init, settings=settings, resume=resume)

@@ -13,10 +13,11 @@ def new_output(name: str) -> Path:
     return unused_name(ROOT / name)
 
 
-def latest_pairs() -> Path:
-    if found := _newest_first("pairs"):
+def latest_data(kinds: tuple[str, ...] = ("pairs",)) -> Path:
+    if found := _newest_first(*kinds):
         return found[0]
-    raise InputError(f"No pairs folder under {ROOT}/. Run `act build-pairs`, or give --data.")
+    kind = kinds[0]
+    raise InputError(f"No {kind} folder under {ROOT}/. Run `act build-{kind}`, or give --data.")
 
 
 def latest_run(stage: str | None = None, finished: bool = True) -> Run | None:
@@ -26,8 +27,8 @@ def latest_run(stage: str | None = None, finished: bool = True) -> Run | None:
     )
 
 
-def _newest_first(kind: str) -> list[Path]:
+def _newest_first(*kinds: str) -> list[Path]:
     # A recipe's outputs lie one level down. Folders still being written are hidden.
     manifests = [*ROOT.glob("[!.]*/manifest.json"), *ROOT.glob("[!.]*/[!.]*/manifest.json")]
     manifests.sort(key=lambda path: (path.stat().st_mtime_ns, path), reverse=True)
-    return [path.parent for path in manifests if kind_of(path.parent) == kind]
+    return [path.parent for path in manifests if kind_of(path.parent) in kinds]

@@ -1,43 +1,59 @@
-"""Reads files of general reasoning questions: GSM8K, MATH and multiple choice."""
+"""Reads files of questions: GSM8K, MATH, multiple choice, or any table with named columns."""
 
 import random
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 import pandas as pd
 
+from act.config import Settings
 from act.errors import InputError
+from act.questions.question import Question, last_boxed
 
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r"\.(jsonl|json|csv|tsv|parquet)(\.gz)?$", re.I)
 _WRONG_ANSWER = re.compile(r"incorrect answer \d+")
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
-    """With `choices`, `answer` is a letter. Without, it is LaTeX."""
+class Columns(Settings):
+    """What a file calls each field, in any case. Left out, a field goes by its usual names."""
 
-    text: str
-    answer: str
-    choices: tuple[str, ...] = ()
-    subject: str = ""
+    question: str | None = None
+    answer: str | None = None
+    choices: str | None = None
+    subject: str | None = None
+    solution: str | None = None
+    attempt: str | None = None
+    critique: str | None = None
 
 
 def label_of(source: str) -> str:
     return _FILE.sub("", Path(source).name) if _FILE.search(source) else source
 
 
-def read_questions(source: str) -> list[Question]:
-    """`source` is a file, or a Hub data set as `owner/name[:config[:split]]`."""
+def read_questions(
+    source: str, columns: Columns | None = None, maths: bool = True, hub_split: str = "test"
+) -> list[Question]:
+    """`source` is a file, or a Hub data set as `owner/name[:config[:split]]`.
+
+    With `maths`, an answer may come after `####`, or in a box in the solution.
+    """
+    named = (columns or Columns()).model_dump(exclude_none=True)
     questions = []
-    for number, row in enumerate(_rows(source), start=1):
-        fields = {str(key).strip().lower(): value for key, value in row.items() if _filled(value)}
+    for number, row in enumerate(_rows(source, hub_split), start=1):
+        given = {str(key).strip().lower(): value for key, value in row.items()}
         try:
-            questions.append(_question(fields))
+            given |= {field: given[name.strip().lower()] for field, name in named.items()}
+        except KeyError as error:
+            raise InputError(
+                f"{source} has no column {error}. Name one of: {', '.join(map(str, row))}."
+            ) from None
+        try:
+            questions.append(_question({k: v for k, v in given.items() if _filled(v)}, maths))
         except ValueError as error:
             raise InputError(f"{source}, question {number}: {error}. Correct it.") from None
     if not questions:
@@ -45,19 +61,7 @@ def read_questions(source: str) -> list[Question]:
     return questions
 
 
-def last_boxed(text: str) -> str | None:
-    r"""What the last `\boxed{...}` holds, if it is closed."""
-    _, found, rest = text.rpartition("\\boxed")
-    depth = 0
-    if found and rest.lstrip().startswith("{"):
-        for brace in re.finditer(r"\\.|[{}]", rest):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                return rest[: brace.start()].lstrip()[1:].strip()
-    return None
-
-
-def _rows(source: str) -> Iterable[Mapping[Any, Any]]:
+def _rows(source: str, hub_split: str) -> Iterable[Mapping[Any, Any]]:
     kind, hub = _FILE.search(source), _HUB_NAME.fullmatch(source)
     if not kind and (not hub or Path(source).exists()):
         raise InputError(
@@ -70,7 +74,7 @@ def _rows(source: str) -> Iterable[Mapping[Any, Any]]:
         import datasets
 
         assert hub is not None
-        return list(datasets.load_dataset(hub[1], hub[2] or None, split=hub[3] or "test"))
+        return list(datasets.load_dataset(hub[1], hub[2] or None, split=hub[3] or hub_split))
     # The file, network and Arrow layers beneath these share no base for their errors.
     except Exception as error:
         raise InputError(f"Cannot read {source}: {error}. Check it.") from error
@@ -93,11 +97,25 @@ def _filled(value: Any) -> bool:
     return not pd.api.types.is_scalar(value) or (pd.notna(value) and str(value).strip() != "")
 
 
-def _question(fields: Mapping[str, Any]) -> Question:
-    text = str(fields.get("question", fields.get("problem", ""))).strip()
+def _text(fields: Mapping[str, Any], *names: str) -> str:
+    name = next((name for name in names if name in fields), None)
+    if name and not pd.api.types.is_scalar(fields[name]):
+        raise ValueError(f"its {name!r} must be text, not a list or an object")
+    return str(fields[name]) if name else ""
+
+
+def _question(fields: Mapping[str, Any], maths: bool) -> Question:
+    text, solution = _text(fields, "question", "problem").strip(), _text(fields, "solution")
     if not text:
         raise ValueError("it has no 'question' or 'problem'")
-    subject = str(fields.get("subject") or fields.get("category") or "")
+    made = partial(
+        Question,
+        text,
+        subject=str(fields.get("subject") or fields.get("category") or ""),
+        solution=solution,
+        attempt=_text(fields, "attempt"),
+        critique=_text(fields, "critique"),
+    )
     if "correct answer" in fields:
         right = str(fields["correct answer"]).strip()
         wrong = [str(fields[key]).strip() for key in sorted(fields) if _WRONG_ANSWER.fullmatch(key)]
@@ -105,18 +123,19 @@ def _question(fields: Mapping[str, Any]) -> Question:
             raise ValueError("it needs from 1 to 25 of 'Incorrect Answer 1' and so on")
         # Seeded by the question, so that every model sees one order.
         at = random.Random(text).randrange(len(wrong) + 1)
-        return Question(text, ascii_uppercase[at], (*wrong[:at], right, *wrong[at:]), subject)
-    given = fields.get("answer")
+        return made(ascii_uppercase[at], (*wrong[:at], right, *wrong[at:]))
     if (listed := fields.get("choices", fields.get("options"))) is not None:
         if isinstance(listed, str | dict) or not pd.api.types.is_list_like(listed):
             raise ValueError("its 'choices' must be a list")
         choices = tuple(map(str, listed))
-        return Question(text, _letter(given, choices), choices, subject)
-    answer = last_boxed(str(fields.get("solution", ""))) if given is None else str(given)
+        return made(_letter(fields.get("answer"), choices), choices)
+    answer = _text(fields, "answer") or (last_boxed(solution) if maths else None)
     if not answer:
-        raise ValueError("it has no 'answer', and no 'solution' with a boxed one")
-    _, marked, number = answer.rpartition("####")
-    return Question(text, number.strip().replace(",", "") if marked else answer, (), subject)
+        raise ValueError("it has no 'answer'" + maths * ", and no 'solution' with a boxed one")
+    working, marked, number = answer.rpartition("####")
+    if maths and marked:
+        return made(number.strip().replace(",", ""), solution=solution or working.strip())
+    return made(answer)
 
 
 def _letter(answer: Any, choices: tuple[str, ...]) -> str:

@@ -1,0 +1,1 @@
+"""Agents that propose several actions, and let a critic weigh them."""

@@ -1,0 +1,131 @@
+"""Measures a critic or an agent on one split of a pairs folder."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from act.agents import Agent, PolicyAgent
+from act.choosing.agent import open_choosing
+from act.config import merge
+from act.console import notice
+from act.envs import open_env
+from act.errors import InputError
+from act.evaluation.decisions import choose_alpha, decision_rows
+from act.evaluation.live import live_outcomes, play_split
+from act.evaluation.offline import action_outcomes, judge_pairs, judgment_outcomes
+from act.evaluation.settings import EvalSettings
+from act.evaluation.stored import Measured
+from act.journal import Journal
+from act.judges import make_judge
+from act.pairs import PairSet
+from act.records import Episode
+from act.speakers import LocalSpeaker, Speaker, open_speaker
+
+# By default a reply may be this much longer than the expert's longest.
+_SPARE_ACTION_TOKENS = 16
+
+
+def with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
+    """Fills in the data's environment, and tries its options before any slow work."""
+    env = settings.env or pairs.env
+    if pairs.env not in (None, env):
+        raise InputError(
+            f"{pairs.folder} comes from {pairs.env}, not {env}. Give pairs of {env} with --data."
+        )
+    options = merge(pairs.env_options, settings.env_options)
+    measures = settings.measures
+    if env is None:
+        measures = tuple(measure for measure in measures if measure != "live")
+        if not measures:
+            raise InputError(f"{pairs.folder} names no simulator. Give one with --env.")
+    elif "live" in measures:
+        with closing(open_env(env, options)):
+            pass
+    return settings.model_copy(update={"env": env, "env_options": options, "measures": measures})
+
+
+def measure_split(
+    target: str | Path, settings: EvalSettings, data: PairSet, cache: Path | None, journal: Journal
+) -> Measured:
+    episodes = data.episodes_in(settings.split)[: settings.episodes]
+    if not episodes:
+        raise InputError(
+            f"{data.folder} has no {settings.split} episodes. Evaluate another split, or build "
+            "pairs that have this one."
+        )
+    how = f", with the {settings.judge} judge" if "judgment" in settings.measures else ""
+    notice(
+        f"Evaluating {target} on the {settings.split} split of {data.folder}: "
+        f"{', '.join(settings.measures)}{how}."
+    )
+    measured = Measured()
+    with open_speaker(target, settings) as speaker:
+        policy = _policy(speaker, settings, episodes)
+        if "judgment" in settings.measures:
+            measured = _judged(speaker, settings, data, episodes, journal)
+        if "action" in settings.measures and isinstance(speaker, LocalSpeaker):
+            speaker.prompter.require_steps_fit(episodes, settings.think)
+        if settings.agent == "policy":
+            _act(policy, settings, episodes, journal, measured)
+            return measured
+        with open_choosing(target, speaker, policy, settings, cache) as agent:
+            agent.alpha = choose_alpha(agent, settings, data)
+            measured.alpha = agent.alpha if agent.prior else None
+            _act(agent, settings, episodes, journal, measured)
+            predicted = episodes if "action" in settings.measures else []
+            measured.decisions += decision_rows(agent, predicted, live=False)
+            measured.decisions += decision_rows(agent, measured.episodes, live=True)
+    return measured
+
+
+def _act(
+    agent: Agent,
+    settings: EvalSettings,
+    episodes: Sequence[Episode],
+    journal: Journal,
+    measured: Measured,
+) -> None:
+    if "action" in settings.measures:
+        measured.outcomes += action_outcomes(agent, episodes, journal)
+    if "live" in settings.measures and settings.env is not None:
+        count = settings.live_episodes or settings.episodes or len(episodes)
+        where = settings.env, settings.env_options, settings.split
+        measured.episodes = play_split(agent, *where, count, settings.simulators, journal)
+        measured.outcomes += live_outcomes(measured.episodes)
+
+
+def _policy(speaker: Speaker, settings: EvalSettings, episodes: Sequence[Episode]) -> PolicyAgent:
+    # An endpoint may think before it acts, whatever the prompt says.
+    tokens = settings.max_action_tokens or settings.max_reply_tokens
+    if isinstance(speaker, LocalSpeaker) and not settings.max_action_tokens:
+        answer = speaker.prompter.answer
+        longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
+        tokens = longest + _SPARE_ACTION_TOKENS
+    tokens += settings.think * settings.max_reply_tokens
+    speaker.reserve(tokens)
+    return PolicyAgent(speaker, tokens, settings.seed, settings.think)
+
+
+def _judged(
+    speaker: Speaker,
+    settings: EvalSettings,
+    data: PairSet,
+    episodes: Sequence[Episode],
+    journal: Journal,
+) -> Measured:
+    chosen = {episode.id for episode in episodes}
+    pairs = [pair for pair in data.pairs_in(settings.split) if pair.episode_id in chosen]
+    if not pairs:
+        notice(f"These {len(episodes)} episodes have no pairs: judgment is not measured.")
+        return Measured()
+    judge = make_judge(speaker, settings.judge, settings.max_reply_tokens, settings)
+    if isinstance(speaker, LocalSpeaker):
+        speaker.prompter.require_pairs_fit(data.episodes, pairs, settings.judge)
+    judgments = judge_pairs(judge, data, pairs, journal)
+    outcomes = list(judgment_outcomes(data, pairs, [one.verdicts for one in judgments]))
+    values = [outcome.value for outcome in outcomes if outcome.metric == "judgment_accuracy"]
+    replies = [
+        data.describe(pair) | {"replies": list(judgment.replies), "value": value}
+        for pair, judgment, value in zip(pairs, judgments, values, strict=True)
+    ]
+    return Measured(outcomes, replies=replies)

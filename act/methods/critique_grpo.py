@@ -1,0 +1,63 @@
+"""Critique-GRPO (arXiv 2506.03106) on single-turn tasks. With `critique=none` it is plain GRPO.
+
+It follows the paper, and not its code, except that a refinement's ratio is not clipped: a clip
+would take the gradient from every unlikely token of a refinement with a negative advantage.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from act.data import QUESTIONS
+from act.methods.attempts import Attempts, Case
+from act.methods.method import Method, Stateless, Workbench, plan_questions
+from act.methods.sampled import SampledSettings, prepare, reinforce
+from act.prompts import turns
+from act.questions.question import Question
+from act.sampling.protocol import Sample
+from act.settings import CheckSettings
+from act.speakers import require_fit
+from act.training.stage import Update
+
+
+class CritiqueGrpoSettings(SampledSettings, CheckSettings):
+    samples_per_prompt: int = Field(7, ge=2)
+    critique: Literal["none", "indicative", "answer", "steps"] = "answer"
+    standardise: bool = False
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        size = {"episodes_per_step": 4, "max_reply_tokens": 256} if small else {}
+        return super()._defaults(small) | {"episodes_per_step": 128} | size
+
+
+class CritiqueGrpo(Stateless):
+    def __init__(self, settings: CritiqueGrpoSettings, bench: Workbench) -> None:
+        self._settings, self._bench, data = settings, bench, bench.questions
+        prepare(settings, bench)
+        self._batches, self.steps = plan_questions(settings, bench)
+        chats = (turns(question.asked(data.checker)) for question in data.questions_in("train"))
+        require_fit(bench.policy, chats, think=True)
+        self._checker, self._attempts = bench.checker(settings), Attempts(settings, bench)
+
+    def updates(self, step: int) -> Iterator[Update]:
+        settings = self._settings
+        sampling = settings.sampling(random.Random(f"{settings.seed}/answer/{step}"))
+        cases = [self._case(question) for question in self._batches.at(step)]
+        groups, counts = self._attempts.groups(cases, sampling)
+        counts["checker_failures"] = sum(r is None for group in groups for r in group.rewards)
+        yield reinforce(settings, self._bench, groups, counts, settings.standardise, by_token=True)
+
+    def _case(self, question: Question) -> Case:
+        checker = self._bench.questions.checker
+        opening = "<think>" if self._bench.prompter.chat.opens_thought else ""
+
+        def rewards(group: Sequence[Sample]) -> list[float | None]:
+            return self._checker.scores([(question, opening + sample.text) for sample in group])
+
+        asked, about = question.asked(checker), {"answer": question.answer}
+        return Case(None, asked, True, question.answer, rewards, about, question.reply(checker))
+
+
+METHOD = Method(CritiqueGrpoSettings, CritiqueGrpo, kinds=(QUESTIONS,))

@@ -1,0 +1,127 @@
+"""LAC's optional fine-tune (arXiv 2506.06376) of reflection, world model and critic.
+
+The paper trains on episodes that were annotated by hand. Here the simulator labels them. Each
+step of the expert's won episode is GOOD. A pair's alternative is played in that step's place, and
+then the expert's remaining actions: it is BAD if that episode fails, and else UNKNOWN.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from act.choosing.transcript import (
+    ACTION,
+    BAD,
+    GOOD,
+    REFLECTION,
+    RESULT,
+    UNKNOWN,
+    VERDICT,
+    Line,
+    Transcript,
+    readable,
+)
+from act.envs import Env, Observation
+from act.errors import SimulatorError
+from act.methods.method import Method, Stateless, Workbench, plan_states
+from act.methods.sampled import GROUPS_LOGGED_PER_STEP
+from act.models.tree import Continuation
+from act.records import Episode
+from act.replay import carry_on, replay, tasks_of
+from act.settings import TrainSettings
+from act.training.example import Example
+from act.training.losses import Nll
+from act.training.stage import Update
+
+
+class LacSettings(TrainSettings):
+    reflection: bool = True
+    imagined_steps: NonNegativeInt = 4
+    simulators: PositiveInt = 8
+
+
+class Labelled(NamedTuple):
+    """A step's lines, after those of the expert's steps before it."""
+
+    before: Sequence[list[Line]]
+    lines: list[Line]
+
+
+class Lac(Stateless):
+    def __init__(self, settings: LacSettings, bench: Workbench) -> None:
+        self._settings, self._transcript = settings, Transcript(bench.prompter)
+        self._batches, self.steps = plan_states(settings, bench)
+        self._pool = bench.simulators(settings.simulators, "lac")
+        self._tasks = tasks_of(self._pool.envs[0], bench.data.episodes_in("train"))
+        self._alternatives = defaultdict(list)
+        for pair in bench.data.pairs_in("train"):
+            self._alternatives[pair.episode_id, pair.step].append(pair.alternative)
+
+    def updates(self, step: int) -> Iterator[Update]:
+        wanted = defaultdict(list)
+        for episode, index in self._batches.at(step):
+            wanted[episode].append(index)
+        played = list(self._pool.each(lambda env, one: self._label(env, *one), wanted.items()))
+        found = [(e, one) for e, steps in zip(wanted, played, strict=True) for one in steps]
+        verdicts = [one.lines[-1][1] for _, one in found]
+        metrics = {verdict.lower(): verdicts.count(verdict) for verdict in (GOOD, BAD, UNKNOWN)}
+        logged = [{"episode_id": e.id, "text": readable(one.lines)} for e, one in found]
+        yield Update(
+            [example for episode, one in found for example in self._examples(episode, one)],
+            metrics=metrics | {"unreplayable": sum(not steps for steps in played)},
+            samples=logged[:GROUPS_LOGGED_PER_STEP],
+        )
+
+    def _examples(self, episode: Episode, step: Labelled) -> Iterator[Example]:
+        """A line is an example, so that a verdict counts as much as a long result."""
+        transcript, imagined = self._transcript, self._settings.imagined_steps
+        lines = [line for line in step.lines if imagined or line[0] != RESULT]
+        prompt = transcript.encode(episode.state(0), step.before, len(transcript.lines(lines)))
+        # Actions are written only from the second imagined step on, and should be good ones.
+        acts = imagined > 1 and lines[-1] == (VERDICT, GOOD)
+        for field, text in lines:
+            if field != ACTION or acts:
+                reply = Continuation(prompt + transcript.label(field), transcript.text(text))
+                yield Example((reply,), Nll())
+            prompt += transcript.lines([(field, text)])
+
+    def _label(self, env: Env, episode: Episode, indices: Sequence[int]) -> list[Labelled]:
+        """Nothing, if the simulator fails or the expert's own actions no longer win."""
+        task, actions = self._tasks[episode.id], [step.action for step in episode.steps]
+        try:
+            seen = [env.reset(task)]
+            seen += (env.step(action) for action in actions if not seen[-1].done)
+            if len(seen) <= len(actions) or not seen[-1].success:
+                return []
+            expert = [self._lines(a, *seen[i : i + 2], verdict=GOOD) for i, a in enumerate(actions)]
+            # As the agent writes its history: without reflections, it has no verdicts either.
+            history = [lines if self._settings.reflection else lines[:2] for lines in expert]
+            found = [Labelled(history[:i], expert[i]) for i in indices]
+            for i in indices:
+                for other in self._alternatives.get((episode.id, i), ()):
+                    after = replay(env, task, [*actions[:i], other])
+                    won = carry_on(env, after, actions[i + 1 :]).seen.success
+                    lines = self._lines(other, seen[i], after.seen, verdict=UNKNOWN if won else BAD)
+                    found.append(Labelled(history[:i], lines))
+        except SimulatorError:
+            return []
+        return found
+
+    def _lines(
+        self, action: str, before: Observation, after: Observation, *, verdict: str
+    ) -> list[Line]:
+        reflection = [(REFLECTION, _reflection(before, after))] * self._settings.reflection
+        return [(ACTION, action), (RESULT, after.text), *reflection, (VERDICT, verdict)]
+
+
+def _reflection(before: Observation, after: Observation) -> str:
+    if after.done:
+        return "The task is done." if after.success else "The task is lost."
+    if after.score != before.score:
+        return "The score rose." if after.score > before.score else "The score fell."
+    return "Nothing changed." if after.text == before.text else "The task goes on."
+
+
+METHOD = Method(LacSettings, Lac, measures=("action", "live"))

@@ -1,0 +1,127 @@
+"""NLAC's single-step form: the critic says whether an answer is right, and what is wrong in it."""
+
+import re
+from collections.abc import Sequence
+
+from act.errors import ActError
+from act.methods.method import Workbench, plan
+from act.methods.nlac.memory import Transition
+from act.methods.nlac.settings import NlacSettings
+from act.methods.nlac.world import Worth
+from act.methods.sampled import mean
+from act.models.chat import END_OF_THOUGHT
+from act.models.tree import Continuation, Tokens
+from act.prompts import after_thought, paragraphs, turns
+from act.questions.question import Question
+from act.records import Episode, State, Step
+from act.sampling.protocol import Reply, Sampling
+from act.speakers import Speaker, require_fit
+
+_JUDGE = "An answer was:\n{}\n\nName any errors in it. End with: Correct: yes, or Correct: no."
+_ERRORS = (
+    "A wrong answer was:\n{}\n\nA right one is:\n{}\n\nName the errors of the first in a few "
+    "sentences, as if you had not seen the second."
+)
+_REFINE = (
+    "An answer was:\n{}\n\nCritique: {}\n\nWrite a whole answer of your own, as if for the first "
+    "time. Mention neither that answer nor the critique."
+)
+_VERDICT = re.compile(r"correct\W{1,4}(yes|no)\b", re.I)
+_HINDSIGHT = re.compile(
+    r"\b(critique|feedback|(previous|earlier|original|given) (answer|attempt|solution))", re.I
+)
+
+
+class Answers:
+    """A question is a state, and an answer is an episode of one step, whose id is its index."""
+
+    def __init__(self, settings: NlacSettings, bench: Workbench, teacher: Speaker) -> None:
+        self._settings, self._bench, self._teacher = settings, bench, teacher
+        self._kind, self._checker = bench.questions.checker, bench.checker(settings)
+        self._train = bench.questions.questions_in("train")
+        self._dev = bench.questions.questions_in("dev")[: settings.dev_episodes]
+        indices = ([index] for index in range(len(self._train)))
+        self._batches, self.steps = plan(indices, settings, bench, "questions")
+        for speaker in (bench.policy, teacher):
+            longest = (
+                turns(paragraphs(q.asked(self._kind), _REFINE, q.solution))
+                for q in (*self._train, *self._dev)
+            )
+            require_fit(speaker, longest, think=True, spare=2 * settings.max_reply_tokens)
+
+    def collect(self, step: int, seed: int) -> list[Episode]:
+        indices = self._batches.at(step)
+        tried = self._try([self._train[i] for i in indices], self._settings.drawing(seed))
+        return [
+            Episode(str(i), "train", state.goal, (Step("", answer),), "", "", score, score == 1)
+            for i, (state, answer, score) in zip(indices, tried, strict=True)
+            if score is not None
+        ]
+
+    def dev_score(self) -> float:
+        tried = self._try(self._dev, self._settings.greedy)
+        if scores := [score for *_, score in tried if score is not None]:
+            return mean(scores)
+        raise ActError("The checker failed on every dev answer. Correct it, and run this again.")
+
+    def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
+        replies = self._bench.policy.answer([turns(s.goal) for s in states], sampling, think=True)
+        return [None if reply.truncated else after_thought(reply.text) or None for reply in replies]
+
+    def ask(
+        self, speaker: Speaker, cases: Sequence[tuple[State, str]], sampling: Sampling
+    ) -> list[Reply]:
+        chats = [turns(paragraphs(state.goal, request)) for state, request in cases]
+        return speaker.answer(chats, sampling, think=False)
+
+    def prompt(self, state: State, request: str) -> Tokens:
+        return self._bench.prompter.alone(turns(paragraphs(state.goal, request)), think=False)
+
+    def prediction_request(self, action: str) -> str:
+        return _JUDGE.format(action)
+
+    def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
+        """The verdict is always the checker's."""
+        won = [one.episode.success for one in transitions]
+        targets: list[str | None] = [f"Correct: {'yes' if right else 'no'}" for right in won]
+        asked = {
+            i: (one.state, _ERRORS.format(one.action, self._reference(one)))
+            for i, one in enumerate(transitions)
+            if not (won[i] or self._settings.templates)
+        }
+        replies = self.ask(self._teacher, [*asked.values()], self._settings.greedy)
+        for i, reply in zip(asked, replies, strict=True):
+            errors = after_thought(reply.text)
+            targets[i] = None if reply.truncated else paragraphs(errors, "Correct: no")
+        return targets
+
+    def worth(self, prediction: str) -> Worth | None:
+        found = _VERDICT.findall(after_thought(prediction))
+        return (float(found[-1].lower() == "yes"), 0) if found else None
+
+    def critiques(self, cases: Sequence[tuple[State, str, str]]) -> list[str]:
+        return [prediction for *_, prediction in cases]
+
+    def refinement_request(self, action: str, critique: str) -> str:
+        return _REFINE.format(action, critique)
+
+    def read_refinement(self, reply: Reply) -> str | None:
+        said = after_thought(reply.text)
+        return None if reply.truncated or _HINDSIGHT.search(said) else said or None
+
+    def demonstration(self, state: State, action: str) -> Continuation:
+        prompter = self._bench.prompter
+        closing = END_OF_THOUGHT if prompter.chat.opens_thought else ""
+        prompt = prompter.alone(turns(state.goal), think=True)
+        return Continuation(prompt, prompter.chat.reply(closing + action))
+
+    def _reference(self, transition: Transition) -> str:
+        return self._train[int(transition.episode.id)].reply(self._kind)
+
+    def _try(
+        self, questions: Sequence[Question], sampling: Sampling
+    ) -> list[tuple[State, str, float | None]]:
+        states = [State(question.asked(self._kind), "") for question in questions]
+        answers = [answer or "(no answer)" for answer in self.draw(states, sampling)]
+        scores = self._checker.scores(list(zip(questions, answers, strict=True)))
+        return list(zip(states, answers, scores, strict=True))

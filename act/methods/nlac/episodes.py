@@ -1,0 +1,147 @@
+"""NLAC in a simulator: futures in words, and the language Bellman backup."""
+
+import random
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from act.envs import Task
+from act.errors import InputError, SimulatorError
+from act.methods.method import Workbench, plan_tasks
+from act.methods.nlac.memory import Transition
+from act.methods.nlac.settings import NlacSettings
+from act.methods.nlac.world import TARGET, Worth
+from act.models.tree import Continuation, Tokens
+from act.prompts import CLOSE, OPEN, after_thought, parse_action
+from act.records import Episode, Split, State
+from act.rollout import ENVIRONMENT_FAILURE, play_noted
+from act.sampling.protocol import Reply, Sampling
+from act.speakers import Speaker
+
+_FORM = "Outcome: score S in N steps"
+_PREDICT = f"Predict the future after: {{}}\nEnd with: {_FORM}"
+_BACKUP = (
+    "Suppose you do this: {}\nThen you see: {}\nYou go on with: {}\nFrom there: {}\n\n"
+    "Merge this into one forecast of at most three sentences, most of it about the first result. "
+    f"Write it as a guess made before acting. End with: {_FORM}. S runs from 0 to 100, and N "
+    "counts every action, the first too."
+)
+_EVALUATE = (
+    "Do not act. You are considering: {}\nIts predicted future: {}\n\n"
+    "Say in a few sentences whether it is the best action, why, and what might be better."
+)
+_REFINE = f"You considered: {{}}\nCritique: {{}}\nKeep it or replace it, in {OPEN}...{CLOSE}."
+_OUTCOME = re.compile(r"outcome\W{0,4}score (\d{1,3})\b(?: in (\d{1,4}) step)?", re.I)
+
+
+class Episodes:
+    def __init__(self, settings: NlacSettings, bench: Workbench, teacher: Speaker) -> None:
+        self._settings, self._bench, self._teacher = settings, bench, teacher
+        self._pool = bench.simulators(settings.simulators, "nlac")
+        self._batches, self.steps = plan_tasks(settings, bench, self._pool)
+        self._dev = self._pool.envs[0].tasks("dev")[: settings.dev_episodes]
+        if not self._dev:
+            raise InputError(f"nlac picks its weights on dev. Give {bench.data.env} dev tasks.")
+
+    def collect(self, step: int, seed: int) -> list[Episode]:
+        return self._play(self._batches.at(step), "train", self._settings.drawing(seed))
+
+    def dev_score(self) -> float:
+        return fmean(one.score for one in self._play(self._dev, "dev", self._settings.greedy))
+
+    def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
+        drawn = self._bench.policy.act(states, replace(sampling, stop=CLOSE), think=False)
+        return [action for (action,) in drawn]
+
+    def ask(
+        self, speaker: Speaker, cases: Sequence[tuple[State, str]], sampling: Sampling
+    ) -> list[Reply]:
+        return speaker.ask(cases, sampling, think=False)
+
+    def prompt(self, state: State, request: str) -> Tokens:
+        return self._bench.prompter.asking(state, request, think=False)
+
+    def prediction_request(self, action: str) -> str:
+        return _PREDICT.format(action)
+
+    def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
+        greedy = self._settings.greedy
+        targets: list[str | None] = [
+            None if one.following else f"It ends. {_outcome(one.episode.score, 1)}"
+            for one in transitions
+        ]
+        later = {i: one.following for i, one in enumerate(transitions) if one.following}
+        with self._bench.learner.using(TARGET):
+            drawn = zip(later, self.draw([*later.values()], greedy), strict=True)
+            actions = {i: action for i, action in drawn if action}
+            asked = [(later[i], self.prediction_request(action)) for i, action in actions.items()]
+            replies = zip(actions, self.ask(self._bench.policy, asked, greedy), strict=True)
+            futures = {i: after_thought(r.text) for i, r in replies if self.worth(r.text)}
+            steps = [
+                (transitions[i], later[i].observation, actions[i], futures[i]) for i in futures
+            ]
+            for i, merged in zip(futures, self._backups(steps), strict=True):
+                targets[i] = merged
+        return targets
+
+    def worth(self, prediction: str) -> Worth | None:
+        found = _OUTCOME.findall(after_thought(prediction))
+        if not found or int(found[-1][0]) > 100:
+            return None
+        score, steps = (int(number or 0) for number in found[-1])
+        return score / 100, -steps if score else 0
+
+    def critiques(self, cases: Sequence[tuple[State, str, str]]) -> list[str]:
+        if self._settings.templates:
+            wins = ((self.worth(future) or (0,))[0] == 1 for *_, future in cases)
+            advice = ("Keep it, unless one is quicker." if won else "Change it." for won in wins)
+            return [f"{case[2]} {said}" for case, said in zip(cases, advice, strict=True)]
+        asked = [(state, _EVALUATE.format(action, future)) for state, action, future in cases]
+        replies = self.ask(self._teacher, asked, self._settings.greedy)
+        return [after_thought(reply.text) for reply in replies]
+
+    def refinement_request(self, action: str, critique: str) -> str:
+        return _REFINE.format(action, critique)
+
+    def read_refinement(self, reply: Reply) -> str | None:
+        return parse_action(reply.text)
+
+    def demonstration(self, state: State, action: str) -> Continuation:
+        return self._bench.prompter.demonstration(state, action)
+
+    def _backups(self, steps: Sequence[tuple[Transition, str, str, str]]) -> list[str | None]:
+        """From a transition, what was seen next, the action there, and that action's future."""
+        if self._settings.templates:
+            return [self._merged(*rest) for _, *rest in steps]
+        asked = [(one.state, _BACKUP.format(one.action, *rest)) for one, *rest in steps]
+        replies = self.ask(self._teacher, asked, self._settings.greedy)
+        return [
+            after_thought(reply.text) if self.worth(reply.text) and not reply.truncated else None
+            for reply in replies
+        ]
+
+    def _merged(self, seen: str, action: str, future: str) -> str:
+        score, steps = self.worth(future) or (0, 0)
+        width = self._settings.observation_chars
+        gist = f"Next: {textwrap.shorten(seen, width, placeholder='')} " if width else ""
+        steps = min(1 - steps, self._pool.envs[0].max_steps)
+        return f"{gist}Then {action}. {_outcome(score, steps)}"
+
+    def _play(self, tasks: Sequence[Task], split: Split, sampling: Sampling) -> list[Episode]:
+        seeds = random.Random(sampling.seed)
+
+        def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
+            actions = self.draw(states, replace(sampling, seed=seeds.getrandbits(63)))
+            return [(action, None) for action in actions]
+
+        played = (episode for episode, _ in play_noted(decide, self._pool, tasks, split))
+        if episodes := [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]:
+            return episodes
+        raise SimulatorError(f"The simulator failed in all of {len(tasks)} {split} episodes.")
+
+
+def _outcome(score: float, steps: int) -> str:
+    points = round(100 * score)
+    return f"Outcome: score {points} in {steps} steps." if points else "Outcome: score 0."

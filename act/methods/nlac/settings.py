@@ -1,0 +1,43 @@
+"""NLAC's settings."""
+
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from act.sampling.protocol import Sampling
+from act.settings import CheckSettings, ModelName, TrainSettings
+
+
+class NlacSettings(TrainSettings, CheckSettings):
+    teacher: ModelName | None = None
+    templates: bool = False
+    observation_chars: NonNegativeInt = 80
+    replays_per_step: PositiveInt = 16
+    replay_capacity: PositiveInt = 20_000
+    priority_exponent: NonNegativeFloat = 0.6
+    target_rate: float = Field(0.005, gt=0, le=1)
+    critic_only_steps: NonNegativeInt = 0
+    refinement_rounds: PositiveInt = 1
+    refinements: PositiveInt = 1
+    check_refinements: bool = False
+    temperature: PositiveFloat = 1.0
+    max_reply_tokens: PositiveInt = 512
+    dev_every: PositiveInt = 50
+    dev_episodes: PositiveInt = 32
+    simulators: PositiveInt = 8
+
+    @property
+    def greedy(self) -> Sampling:
+        return Sampling(self.max_reply_tokens, temperature=0)
+
+    def drawing(self, seed: int) -> Sampling:
+        return Sampling(self.max_reply_tokens, temperature=self.temperature, seed=seed)
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        values: dict[str, Any] = {"states_per_episode": 4, "learning_rate": 1e-5}
+        if small:
+            values |= {"learning_rate": 3e-4, "replays_per_step": 4, "target_rate": 0.2}
+            values |= {"max_reply_tokens": 128, "dev_every": 10}
+        if small and not self.teacher:
+            values |= {"templates": True, "check_refinements": True, "refinements": 3}
+        return super()._defaults(small) | values

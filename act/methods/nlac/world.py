@@ -1,0 +1,54 @@
+"""What differs between NLAC in a simulator and NLAC on questions."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from act.methods.nlac.memory import Transition
+from act.models.tree import Continuation, Tokens
+from act.records import Episode, State
+from act.sampling.protocol import Reply, Sampling
+from act.speakers import Speaker
+
+TARGET = "target"
+"""The name of the slowly updated copy of the weights."""
+
+Worth = tuple[float, int]
+"""A predicted score from 0 to 1, and minus the steps to it. More is better."""
+
+
+class World(Protocol):
+    steps: int
+
+    def collect(self, step: int, seed: int) -> list[Episode]:
+        """New episodes of the present policy."""
+
+    def dev_score(self) -> float: ...
+
+    def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
+        """The policy's action in each state."""
+
+    def ask(
+        self, speaker: Speaker, cases: Sequence[tuple[State, str]], sampling: Sampling
+    ) -> list[Reply]: ...
+
+    def prompt(self, state: State, request: str) -> Tokens:
+        """The tokens that `ask` gives the policy."""
+
+    def prediction_request(self, action: str) -> str:
+        """All that the successor model is told besides the state."""
+
+    def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
+        """What the successor model should have predicted; None where that could not be written."""
+
+    def worth(self, prediction: str) -> Worth | None: ...
+
+    def critiques(self, cases: Sequence[tuple[State, str, str]]) -> list[str]:
+        """Of each state's action, given its prediction."""
+
+    def refinement_request(self, action: str, critique: str) -> str: ...
+
+    def read_refinement(self, reply: Reply) -> str | None:
+        """The action alone, or None if there is none that a student may see."""
+
+    def demonstration(self, state: State, action: str) -> Continuation:
+        """The action as the reply to the plain policy prompt."""

@@ -1,0 +1,202 @@
+"""RL4F (arXiv 2305.08844): a small model learns critiques that repair a frozen model's answers.
+
+Unlike the paper's T5, the writer is a causal chat model. It samples from the plain softmax, and
+there is no entropy bonus.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from act.data import QUESTIONS
+from act.methods.method import Method, Workbench, plan_questions
+from act.methods.sampled import GROUPS_LOGGED_PER_STEP, mean, sample_metrics
+from act.models.tree import Continuation, Tokens
+from act.prompts import after_thought
+from act.questions.repair import Attempt, TaskModel, critiqued, writer_chat
+from act.sampling.protocol import Sample, Sampling
+from act.settings import CheckSettings, ModelName, RepairSettings, TrainSettings
+from act.speakers import require_fit
+from act.training.example import Example
+from act.training.losses import Nll
+from act.training.ppo import Rollout, adapted_beta, ppo_examples
+from act.training.schedule import Batches, learning_rate
+from act.training.stage import VALUE, Update
+
+_WARM = "warm"
+
+
+class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
+    task_model: ModelName
+    warm_start_steps: NonNegativeInt | None = None
+    warm_start_learning_rate: PositiveFloat = 1e-4
+    ppo: bool = True
+    reward: Literal["score", "gain"] | None = None
+    ppo_epochs: PositiveInt = 2
+    critiques_per_update: PositiveInt = 32
+    value_learning_rate: PositiveFloat = 1e-4
+    temperature: PositiveFloat = 1.0
+    clip_epsilon: float = Field(0.2, gt=0, lt=1)
+    discount: float = Field(0.99, ge=0, le=1)
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    kl_beta: PositiveFloat = 0.01
+    kl_target: PositiveFloat = 2.0
+    max_gradient_norm: PositiveFloat = 0.5
+    weight_decay: float = Field(0.01, ge=0)
+    max_requests: PositiveInt = 100_000
+
+    @model_validator(mode="after")
+    def _trains_something(self) -> Self:
+        if not self.ppo and (self.warm_start_steps == 0 or self.steps):
+            raise ValueError("with ppo=false, warm_start_steps sets the length. Give it above 0")
+        return self
+
+    @property
+    def scoring_temperature(self) -> float:
+        return self.temperature
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        if not small:
+            return {"epochs": 1, "episodes_per_step": 64, "learning_rate": 1e-5}
+        rates = {"warm_start_learning_rate": 5e-4, "value_learning_rate": 5e-4}
+        return {"epochs": 1, "episodes_per_step": 16, "learning_rate": 1e-4} | rates
+
+
+class Rl4f:
+    """The warm start's steps come first, and add to the steps asked for."""
+
+    def __init__(self, settings: Rl4fSettings, bench: Workbench) -> None:
+        self._settings, self._bench, data = settings, bench, bench.questions
+        self._beta = settings.kl_beta
+        bench.prompter.reserve(settings.max_critique_tokens)
+        questions = data.questions_in("train")
+        chats = (writer_chat(q.asked(data.checker), q.attempt) for q in questions)
+        require_fit(bench.policy, chats, think=False, spare=settings.max_answer_tokens)
+        examples = ([q] for q in critiqued(data)) if settings.warm_start_steps != 0 else ()
+        self._examples = Batches(examples, 1, settings.episodes_per_step, settings.seed)
+        self.steps = self._warm_steps = settings.warm_start_steps or self._examples.steps_per_epoch
+        if settings.ppo:
+            self._batches, ppo_steps = plan_questions(settings, bench)
+            self.steps += ppo_steps
+            speaker, cache = bench.speaker(settings.task_model, settings), bench.folder / "cache"
+            self._task_model = TaskModel(speaker, data, settings, cache, settings.max_requests)
+            self._task_model.require_usable(questions)
+            self._checker = bench.checker(settings)
+            bench.learner.keep(_WARM)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kl_beta": self._beta}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._beta = state["kl_beta"]
+
+    def updates(self, step: int) -> Iterator[Update]:
+        if step < self._warm_steps:
+            yield self._warm_start(step)
+            return
+        if step == self._warm_steps:
+            self._bench.learner.keep(_WARM)
+        yield from self._ppo(step - self._warm_steps)
+
+    def _warm_start(self, step: int) -> Update:
+        settings, chat = self._settings, self._bench.prompter.chat
+        replies = [
+            Continuation(self._prompt(Attempt(q, q.attempt)), chat.reply(q.critique))
+            for q in self._examples.at(step)
+        ]
+        peak, rise = settings.warm_start_learning_rate, settings.warmup_steps
+        return Update(
+            [Example((reply,), Nll(), len(reply.tokens)) for reply in replies],
+            metrics={"warm_start": 1},
+            learning_rate=learning_rate(step, self._warm_steps, peak, rise),
+        )
+
+    def _ppo(self, step: int) -> Iterator[Update]:
+        settings = self._settings
+        draws = random.Random(f"{settings.seed}/critique/{step}")
+        rollouts, metrics, logged = self._roll_out(step, draws)
+        if not rollouts:
+            yield Update([], metrics=metrics, samples=logged)
+            return
+        kl = float(torch.cat([one.kl for one in rollouts]).mean())
+        metrics |= {"kl": kl, "kl_beta": self._beta}
+        pairs = ppo_examples(
+            rollouts, self._beta, settings.discount, settings.gae_lambda, settings.clip_epsilon
+        )
+        self._beta = adapted_beta(self._beta, kl, settings.kl_target)
+        share = learning_rate(step, self.steps - self._warm_steps, 1, settings.warmup_steps)
+        for _ in range(settings.ppo_epochs):
+            draws.shuffle(pairs)
+            for start in range(0, len(pairs), settings.critiques_per_update):
+                policy, value = zip(
+                    *pairs[start : start + settings.critiques_per_update], strict=True
+                )
+                rate = share * settings.learning_rate
+                yield Update(policy, metrics=metrics, samples=logged, learning_rate=rate)
+                yield Update(value, VALUE, learning_rate=share * settings.value_learning_rate)
+                metrics, logged = {}, []
+
+    def _roll_out(
+        self, step: int, draws: random.Random
+    ) -> tuple[list[Rollout], dict[str, float], list[dict[str, Any]]]:
+        settings, model = self._settings, self._task_model
+        model.truncated = 0
+        attempts = model.first(self._batches.at(step))
+        prompts = [self._prompt(attempt) for attempt in attempts]
+        seed = draws.getrandbits(63)
+        sampling = Sampling(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
+        samples = [sample for (sample,) in self._bench.sampler.sample(prompts, sampling)]
+        revised = model.revise(attempts, [after_thought(sample.text) for sample in samples])
+        rewards = self._rewards(attempts, revised)
+        scored = [one for one in zip(prompts, samples, rewards, strict=True) if one[2] is not None]
+        rollouts = self._rollouts(scored)
+        metrics = {
+            "reward": mean([one.reward for one in rollouts]),
+            **sample_metrics(samples),
+            "truncated_answers": model.truncated,
+            "checker_failures": len(samples) - len(rollouts),
+        }
+        logged = [
+            {"question": a.question.text, "attempt": a.text, "critique": sample.text}
+            | {"revision": b.text, "reward": reward}
+            for a, sample, b, reward in zip(attempts, samples, revised, rewards, strict=True)
+        ]
+        return rollouts, metrics, logged[:GROUPS_LOGGED_PER_STEP]
+
+    def _rollouts(self, scored: Sequence[tuple[Tokens, Sample, Any]]) -> list[Rollout]:
+        learner = self._bench.learner
+        replies = [Continuation(prompt, sample.tokens) for prompt, sample, _ in scored]
+        with learner.using(_WARM):
+            references = learner.score(replies)
+        values = self._bench.learners[VALUE].score(replies)
+        return [
+            Rollout(reply, reward, value.new_tensor(sample.logprobs), reference, value)
+            for reply, (_, sample, reward), reference, value in zip(
+                replies, scored, references, values, strict=True
+            )
+        ]
+
+    def _rewards(self, first: Sequence[Attempt], revised: Sequence[Attempt]) -> list[float | None]:
+        after = self._checker.scores([(one.question, one.text) for one in revised])
+        usual = "gain" if self._bench.questions.checker == "edit" else "score"
+        if (self._settings.reward or usual) == "score":
+            return after
+        before = self._checker.scores([(one.question, one.text) for one in first])
+        return list(map(gain, before, after))
+
+    def _prompt(self, attempt: Attempt) -> Tokens:
+        asked = attempt.question.asked(self._bench.questions.checker)
+        return self._bench.prompter.alone(writer_chat(asked, attempt.text), think=False)
+
+
+def gain(before: float | None, after: float | None) -> float | None:
+    """How much a revision's score rose or fell, and 1 for a right one."""
+    if before is None or after is None:
+        return None
+    return 1.0 if after == 1 else after - before
+
+
+METHOD = Method(Rl4fSettings, Rl4f, kinds=(QUESTIONS,), needs_values=lambda settings: settings.ppo)

@@ -1,0 +1,1 @@
+"""Single-turn tasks: a question, a reference answer and a checker."""

@@ -1,0 +1,104 @@
+"""Ways to score a reply from 0 to 1. Each imports its library only when it is chosen."""
+
+import importlib
+import re
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from statistics import fmean
+from types import SimpleNamespace
+
+from act.errors import InputError, not_installed
+from act.prompts import after_thought
+from act.questions.question import Question, final_answer
+
+Check = Callable[[Question, str], float]
+
+_LETTER = re.compile(r"(?:\\\w+\{)?\(?([A-Za-z])(?:[).:].*)?\}?", re.S)
+
+
+def words(text: str) -> list[str]:
+    """In lower case, without punctuation."""
+    return re.findall(r"\w+", text.casefold())
+
+
+def _choice(question: Question, reply: str) -> float:
+    letter = _LETTER.fullmatch(final_answer(reply) or "")
+    return letter is not None and letter[1].upper() == question.answer
+
+
+def _math() -> Check:
+    from math_verify import LatexExtractionConfig, parse, verify
+    from math_verify.errors import TimeoutException
+
+    # LaTeX alone, which a grammar parses. math-verify's plain-text reader goes through `eval`.
+    config = [LatexExtractionConfig()]
+
+    def check(question: Question, reply: str) -> float:
+        if question.choices:
+            return _choice(question, reply)
+        if not (answer := final_answer(reply)):
+            return 0
+        try:
+            both = [
+                parse(f"\\boxed{{{text}}}", config, raise_on_error=True)
+                for text in (question.answer, answer)
+            ]
+            return bool(verify(*both, raise_on_error=True))
+        except TimeoutException:
+            raise TimeoutError from None
+
+    return check
+
+
+def _exact(question: Question, reply: str) -> float:
+    return after_thought(reply).casefold().split() == question.answer.casefold().split()
+
+
+def _edit() -> Check:
+    from rapidfuzz.distance import Levenshtein
+
+    return lambda question, reply: Levenshtein.normalized_similarity(
+        " ".join(words(after_thought(reply))), " ".join(words(question.answer))
+    )
+
+
+def _rouge() -> Check:
+    if find_spec("rouge_score") is None:
+        raise not_installed("The rouge checker", "rouge")
+    from rouge_score.rouge_scorer import RougeScorer
+
+    # The library's own tokenizer drops every letter outside a to z.
+    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=SimpleNamespace(tokenize=words))
+    return lambda question, reply: fmean(
+        score.fmeasure for score in scorer.score(question.answer, after_thought(reply)).values()
+    )
+
+
+BUILT_IN: dict[str, Callable[[], Check]] = {
+    "math": _math,
+    "choice": lambda: _choice,
+    "exact": lambda: _exact,
+    "rouge": _rouge,
+    "edit": _edit,
+}
+
+
+@cache
+def load_check(name: str) -> Check:
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
+    module, colon, attribute = name.partition(":")
+    if not (module and colon and attribute) or module.startswith("."):
+        raise InputError(
+            f"Unknown checker {name!r}. Use {', '.join(BUILT_IN)} or package.module:function."
+        )
+    try:
+        function = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise InputError(
+            f"Cannot import the checker {name!r}: {error}. Install it, or put it on PYTHONPATH."
+        ) from None
+    return lambda question, reply: function(
+        question=question.text, reference=question.answer, reply=after_thought(reply)
+    )

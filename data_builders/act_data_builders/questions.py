@@ -1,0 +1,141 @@
+"""Files of single-turn tasks, or a generated task, into a questions folder."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from act.config import Settings
+from act.console import notice
+from act.errors import InputError
+from act.files import require_unused
+from act.questions import sorting
+from act.questions.checkers import load_check
+from act.questions.folder import QuestionSet, write_questions
+from act.questions.question import BOXED, Question
+from act.questions.reading import Columns, label_of, read_questions
+from act.records import Split
+from act.settings import Seed
+
+_GENERATED_HELD_OUT, _GENERATED_TRAIN = 1000, 40_000
+_DRAWS_PER_QUESTION = 20
+
+
+class QuestionSettings(Settings):
+    sources: list[str] = Field(default_factory=list)
+    """Files or Hub data sets. They give `train` and `dev`, and `id` too unless there is `test`."""
+    test: list[str] = Field(default_factory=list)
+    ood: list[str] = Field(default_factory=list)
+    generate: Literal["sorting"] | None = None
+    checker: str | None = None
+    """Left out, it is `math`, or `edit` for a generated task."""
+    columns: Columns = Columns()
+    questions: PositiveInt | None = None
+    """At most this many in each held-out split."""
+    train_questions: PositiveInt | None = None
+    held_out_share: float = Field(default=0.1, ge=0, le=0.4)
+    min_words: int = Field(default=3, ge=2)
+    max_words: int = Field(default=12, le=100)
+    seed: Seed = 0
+
+    @field_validator("sources", "test", "ood", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return list(map(str, given if isinstance(given, list | tuple) else [given]))
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if bool(self.sources) == bool(self.generate) or (self.generate and self.test + self.ood):
+            raise ValueError("give either --from FILE or --generate sorting")
+        if self.min_words > self.max_words:
+            raise ValueError("min_words is above max_words")
+        return self
+
+
+def build_questions(out: str | Path, settings: QuestionSettings) -> QuestionSet:
+    """Writes the new folder `out`. No question's text is in two splits."""
+    out = Path(out)
+    require_unused(out)
+    checker = settings.checker or ("edit" if settings.generate else "math")
+    load_check(checker)
+    dropped = Counter[str]()
+    splits = _generated(settings) if settings.generate else _read(settings, checker, dropped)
+    for split, questions in splits.items():
+        limit = settings.train_questions if split == "train" else settings.questions
+        splits[split] = questions[:limit]
+        dropped["over_the_limit"] += len(questions) - len(splits[split])
+    if not splits["train"]:
+        raise InputError("No question is left to train on. Give --from other ones than --test.")
+    counts = {split: len(questions) for split, questions in splits.items()}
+    manifest = {
+        "checker": checker,
+        "env_label": settings.generate or label_of(settings.sources[0]),
+        "settings": settings.model_dump(mode="json"),
+        "counts": counts,
+        "dropped": dict(+dropped),
+    }
+    data = write_questions(out, splits, manifest)
+    lost = "".join(f" Left out: {n:,} {why.replace('_', ' ')}." for why, n in (+dropped).items())
+    sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    notice(f"Wrote {out}: {sizes}, for the {checker} checker.{lost}")
+    return data
+
+
+def _generated(settings: QuestionSettings) -> dict[Split, list[Question]]:
+    """The same words in another order are the same question."""
+    held_out = settings.questions or _GENERATED_HELD_OUT
+    wanted = 2 * held_out + (settings.train_questions or _GENERATED_TRAIN)
+    drawn = sorting.generate(settings.min_words, settings.max_words, settings.seed)
+    found: dict[str, Question] = {}
+    for question in islice(drawn, wanted * _DRAWS_PER_QUESTION):
+        found.setdefault(question.answer, question)
+        if len(found) == wanted:
+            questions = list(found.values())
+            dev, test = questions[:held_out], questions[held_out : 2 * held_out]
+            return {"train": questions[2 * held_out :], "dev": dev, "id": test}
+    raise InputError(f"There are not {wanted:,} such lists. Raise max_words, or ask for fewer.")
+
+
+def _read(
+    settings: QuestionSettings, checker: str, dropped: Counter[str]
+) -> dict[Split, list[Question]]:
+    taken: set[tuple[Any, ...]] = set()
+
+    def groups(sources: Sequence[str], hub_split: str) -> list[list[Question]]:
+        """Rows that ask the same stay together, as they may hold different attempts."""
+        found: dict[tuple[Any, ...], list[Question]] = {}
+        for source in sources:
+            for question in read_questions(source, settings.columns, checker in BOXED, hub_split):
+                _require_checkable(question, checker, source)
+                key = (" ".join(question.text.casefold().split()), *sorted(question.choices))
+                if key in taken:
+                    dropped["also_held_out"] += 1
+                else:
+                    found.setdefault(key, []).append(question)
+        taken.update(found)
+        return random.Random(settings.seed).sample(list(found.values()), len(found))
+
+    ood, test = groups(settings.ood, "test"), groups(settings.test, "test")
+    rest = groups(settings.sources, "train")
+    share = min(round(len(rest) * settings.held_out_share), settings.questions or len(rest))
+    dev, rest = rest[:share], rest[share:]
+    if not settings.test:
+        test, rest = rest[:share], rest[share:]
+    splits: dict[Split, list[list[Question]]] = {"train": rest, "dev": dev, "id": test, "ood": ood}
+    return {split: [one for group in part for one in group] for split, part in splits.items()}
+
+
+def _require_checkable(question: Question, checker: str, source: str) -> None:
+    if checker == "choice" and not question.choices:
+        fault = "has no 'choices'. Name their column, or choose another checker"
+    elif question.choices and checker in ("exact", "edit", "rouge"):
+        fault = "has choices. Use --checker choice"
+    elif question.critique and not question.attempt:
+        fault = "has a 'critique' and no 'attempt'. Name that column"
+    else:
+        return
+    raise InputError(f"{source}: the question {question.text[:60]!r} {fault}.")

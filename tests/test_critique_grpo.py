@@ -1,0 +1,173 @@
+"""Critique-GRPO, on questions and as an option of the agents' stages."""
+
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+import act
+from act.methods import attempts
+from act.methods.sampled import Group, SampledSettings, reinforce
+from act.prompts import paragraphs, tagged, turns
+from act.questions.folder import write_questions
+from act.questions.question import Question
+from act.sampling.protocol import Sample
+from act.trainer import _set_up
+from act.training.losses import Shaped
+from act_data_builders import QuestionSettings, build_questions
+from tests.run_folders import metrics
+from tests.stand_in import serving
+from tests.teaching import assert_resumes_exactly, taught, totals, trained_texts
+from tests.tiny import FAST
+
+QUESTIONS = [Question("Enter", "blue"), Question("Lock", "green"), Question("Open", "red")]
+SMALL = FAST | {"max_reply_tokens": 4, "samples_per_prompt": 4, "temperature": 0.5}
+
+
+def test_the_shaped_gradient():
+    p = torch.tensor([1e-9, 0.1, 0.4, 1.0], dtype=torch.float64)
+    logprobs = p.log().requires_grad_()
+    loss = Shaped(advantage=-2, gamma=0.1)([logprobs])
+    loss.backward()
+    assert loss.item() == pytest.approx(2 * (0 + 1 / 2 + 4 / 5 + 10 / 11) / 4)
+    torch.testing.assert_close(logprobs.grad, 2 * (0.1 * p / (p + 0.1) ** 2) / 4)
+
+
+@pytest.fixture(scope="module")
+def stuck(tmp_path_factory):
+    """The questions, and a model that says "black" until a critique tells it the answer."""
+
+    def lessons(prompter):
+        for question in QUESTIONS:
+            yield prompter.alone(turns(question.text), True), "black"
+            for told in ("blue", "green", "red"):
+                feedback = paragraphs(attempts._TEMPLATES["answer"].format(told), attempts._AGAIN)
+                yield prompter.alone(turns(question.text, "black", feedback), True), told
+
+    folder = tmp_path_factory.mktemp("stuck")
+    manifest = {"checker": "exact", "env_label": "colours"}
+    data = write_questions(folder / "q", {"train": QUESTIONS, "id": QUESTIONS}, manifest)
+    return data.folder, taught(folder / "model", lessons, 110)
+
+
+def test_the_objective_matches_a_case_worked_by_hand(stuck, tmp_path):
+    """Rewards 0, 0 and a refinement's 1 have advantages -1/3, -1/3 and 2/3."""
+    data = act.data.read_data(stuck[0])
+    settings, bench = _set_up(stuck[1], SampledSettings(), data, tmp_path, ExitStack())
+    short, long, refined = (Sample("", (5,) * n, (-1.0,) * n, False) for n in (1, 3, 2))
+    group = Group((1, 2), [short, long], [0, 0], {}, (refined, 1))
+    examples = reinforce(settings, bench, [group], {}, standardise=False, by_token=True).examples
+    scores = [[-1.0], [-1.0] * 3, [math.log(0.1), math.log(0.4)]]
+    total = sum(e.weight * e.loss([torch.tensor(s)]) for e, s in zip(examples, scores, strict=True))
+    objective = (1 + 3) * (-1 / 3) / 2 + (1 / 2 + 4 / 5) * 2 / 3
+    assert -total.item() / 2 == pytest.approx(objective)
+
+
+def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(stuck, tmp_path):
+    data, model = stuck
+    settings = SMALL | {"steps": 50, "learning_rate": 1e-3}
+    plain = settings | {"critique": "none"}
+    control = act.train("critique-grpo", data, tmp_path / "a", model=model, settings=plain)
+    assert {(row["reward"], row["dead_groups"]) for row in metrics(control)} == {(0, 1)}
+    with trained_texts() as seen:
+        run = act.train("critique-grpo", data, tmp_path / "b", model=model, settings=settings)
+    first = metrics(run)[0]
+    assert (first["reward"], first["failed_groups"], first["rescued_groups"]) == (0, 3, 3)
+    assert totals(run)["answer_accuracy"] == 1
+    # No critique, and no failed answer, reaches a trained context.
+    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    assert {prompt for prompt, _ in seen} == {chat.format(q.text) for q in QUESTIONS}
+
+
+def test_it_resumes_exactly_and_exports(stuck, tmp_path):
+    settings = SMALL | {"steps": 4, "checkpoint_every": 2}
+    run = assert_resumes_exactly("critique-grpo", *stuck, settings, tmp_path, after_updates=3)
+    assert (
+        '"content": "{question}"'
+        in (act.export(run, tmp_path / "x") / "prompt_format.json").read_text()
+    )
+
+
+def test_a_review_that_contradicts_the_checker_is_asked_for_again(stuck, tmp_path, monkeypatch):
+    def reviewer(body):
+        approves = body["messages"][0]["content"].startswith("Open")
+        return {"content": "Fine. **Verdict:** correct" if approves else "Too dark. Verdict: wrong"}
+
+    with serving(stuck[1]) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        server.chat = reviewer
+        settings = SMALL | {"steps": 1, "critique": "steps", "critique_writer": "openai:x"}
+        run = act.train(
+            "critique-grpo", stuck[0], tmp_path / "r", model=stuck[1], settings=settings
+        )
+    assert len(server.requests) == 4 + 4 + 3 * 4 and metrics(run)[0]["unusable_critiques"] == 4
+    assert "Too dark" in (run / "samples/step_000001.jsonl").read_text()
+
+
+@pytest.mark.parametrize("critique", ["indicative", "steps"])
+def test_a_follow_up_that_does_not_fit_is_counted(critique, stuck, tmp_path):
+    settings = SMALL | {"steps": 1, "critique": critique, "max_prompt_tokens": 20}
+    run = act.train("critique-grpo", stuck[0], tmp_path / "r", model=stuck[1], settings=settings)
+    assert metrics(run)[0]["critiques_too_long"] == 12
+
+
+@pytest.mark.parametrize("stage", ["action-rl", "critic"])
+def test_an_agents_failed_groups_are_rescued(stage, tmp_path):
+    from act_data_builders import PairSettings, build_pairs
+
+    built = PairSettings(env="tests.toy_env:Bridge", alternatives=["admissible"], episodes=2)
+    pairs = build_pairs(tmp_path / "p", built)
+
+    def lessons(prompter):
+        from act.prompts import both_orders, question_about
+
+        for pair in pairs.pairs_in("train"):
+            asked = [question_about(order, "reasoned") for order in both_orders(pair)]
+            for request in asked if stage == "critic" else [""]:
+                told = attempts._TEMPLATES["answer"].format(pair.expert)
+                later = attempts._EARLIER.format(tagged("red")), told, attempts._AGAIN
+                state = pairs.state(pair)
+                yield prompter.asking(state, request, False), tagged("red")
+                yield (
+                    prompter.asking(state, paragraphs(request, *later), False),
+                    tagged(pair.expert),
+                )
+
+    model = taught(tmp_path / "model", lessons, 70)
+    settings = SMALL | {
+        "steps": 1,
+        "max_reply_tokens": 20,
+        "critique": "answer",
+        "temperature": 0.2,
+    }
+    with trained_texts() as seen:
+        run = act.train(stage, pairs.folder, tmp_path / "r", model=model, settings=settings)
+    (row,) = metrics(run)
+    assert (row["dead_groups"], row["rescued_groups"]) == (1, 2) and row["gradient_norm"] > 0
+    assert tagged("take ford") in {reply for _, reply in seen}
+    assert not any("wrong" in prompt or "earlier" in prompt for prompt, _ in seen)
+
+
+def test_the_wrong_kind_of_folder_is_refused(stuck, toy_pairs, tmp_path):
+    with pytest.raises(act.InputError, match="act build-questions"):
+        act.train("critique-grpo", toy_pairs, tmp_path / "r")
+    with pytest.raises(act.InputError, match="act build-pairs"):
+        act.train("imitation", stuck[0], tmp_path / "r")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gsm8k_train", "math500"])
+@pytest.mark.parametrize("stage", ["critique-grpo", "nlac"])
+def test_public_maths_files_train_on_the_real_model(stage, name, tmp_path):
+    path = Path(os.environ.get("ACT_TEST_DATA", ""), "reasoning", f"{name}.jsonl")
+    if not path.exists():
+        pytest.skip("needs ACT_TEST_DATA")
+    data = build_questions(tmp_path / "q", QuestionSettings(sources=path, questions=2)).folder
+    settings = {"steps": 1, "episodes_per_step": 2, "max_reply_tokens": 32}
+    settings |= {"samples_per_prompt": 2} if stage == "critique-grpo" else {}
+    run = act.train(stage, data, tmp_path / "r", settings=settings)
+    assert metrics(run)[0].get("failed_groups") or metrics(run)[0]["targets"]
+    assert [row["n"] for row in act.evaluate(run) if not row["task"]] == [2]

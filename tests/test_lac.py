@@ -1,0 +1,227 @@
+"""LAC and the judged agent."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import act
+from act.choosing.decision import Candidate, Options, choose
+from act.choosing.foresight import Foresight
+from act.choosing.proposals import Proposer
+from act.choosing.transcript import Transcript
+from act.evaluation.settings import EvalSettings
+from act.files import read_jsonl
+from act.journal import Cache
+from act.models.tree import Continuation
+from act.pairs import read_pairs
+from act.speakers import open_speaker
+from act_cli.study import run_recipe
+from act_data_builders import PairSettings, build_pairs
+from tests.stand_in import serving
+from tests.teaching import assert_resumes_exactly, totals, trained_texts
+from tests.tiny import FAST, own_logprobs
+
+# log π + αQ is -0.2 - α, -1.2 + 0.5α and -4.2 + α: the lead changes at α = 2/3 and at α = 6.
+WORKED = [Candidate("likely", -0.2, -1), Candidate("sound", -1.2, 0.5), Candidate("odd", -4.2, 1)]
+SHORT = {"max_imagined_tokens": 16, "imagined_steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("alpha", "action"),
+    [(0, "likely"), (0.66, "likely"), (0.67, "sound"), (5.9, "sound"), (6.1, "odd"), (1e9, "odd")],
+)
+def test_the_rule_matches_a_case_worked_by_hand(alpha, action):
+    assert choose(WORKED, alpha) == action
+    assert choose(WORKED, alpha or 1, prior=False) == "odd"
+
+
+@pytest.fixture(scope="module")
+def bridge(tiny_model, tmp_path_factory):
+    """The pairs, an actor that has never met a rotten bridge, and a LAC critic that has."""
+    folder = tmp_path_factory.mktemp("bridge")
+    env = {"env": "tests.toy_env:Bridge", "alternatives": ["admissible"]}
+    sound = build_pairs(folder / "sound", PairSettings(**env, env_options={"rot": False})).folder
+    pairs = build_pairs(folder / "pairs", PairSettings(**env)).folder
+    settings = FAST | {"episodes_per_step": 8, "learning_rate": 5e-3}
+    actor = act.train(
+        "imitation", sound, folder / "actor", model=tiny_model, settings=settings | {"steps": 20}
+    )
+    settings |= {"steps": 90, "imagined_steps": 1}
+    return pairs, actor, act.train("lac", pairs, folder / "c", model=tiny_model, settings=settings)
+
+
+def test_a_fine_tuned_critic_avoids_the_priors_trap(bridge, tmp_path, monkeypatch):
+    pairs, actor, critic = bridge
+    lac = {"agent": "lac", "critic": str(critic)}
+    assert totals(actor, pairs, tmp_path / "plain")["success"] == 0.5
+    assert totals(actor, pairs, tmp_path, **lac)["success"] == 1
+    rows = read_jsonl(next(tmp_path.glob("*/decisions.jsonl")))
+    trap = next(row for row in rows if row["observation"] == "red")
+    likeliest = trap["candidates"][0]
+    assert (likeliest["action"], trap["action"]) == ("take bridge", "take ford")
+    assert likeliest["note"] == "Result: You fall.\nReflection: The task is lost.\nVerdict: BAD"
+    page = act.report(tmp_path, tmp_path / "r.html").read_text()
+    assert page.count('class="card decision"') == len(rows) == 16 and "Tokens per step" in page
+
+    # The ablations come from the cache.
+    monkeypatch.delattr(Foresight, "_assess")
+    monkeypatch.delattr(Proposer, "_pools")
+    assert totals(actor, pairs, tmp_path, **lac, alpha=0)["success"] == 0.5
+    assert totals(actor, pairs, tmp_path, **lac, alpha=1e6)["success"] == 1
+    assert totals(actor, pairs, tmp_path, **lac, prior=False)["success"] == 1
+
+
+def test_alpha_is_chosen_on_dev_alone(bridge, tmp_path):
+    pairs, actor, critic = bridge
+    data = tmp_path / "pairs"
+    data.mkdir()
+    (data / "pairs.jsonl").touch()
+    (data / "manifest.json").write_bytes((pairs / "manifest.json").read_bytes())
+    # Here dev has no trap, so that the critic is of no use on it.
+    kept = [
+        e
+        for e in read_jsonl(pairs / "episodes.jsonl")
+        if (e["split"], e["task"]) != ("dev", "rotten")
+    ]
+    (data / "episodes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in kept))
+    settings = {"agent": "lac", "critic": str(critic), "alpha": [100, 0], "measures": ["action"]}
+    assert totals(actor, data, tmp_path / "a", **settings)["action_accuracy"] == 0.5
+    assert totals(actor, pairs, tmp_path / "b", **settings)["action_accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "fields"),
+    [
+        ({}, ["Result", "Reflection", "Verdict"]),
+        ({"reflection": False}, ["Result", "Verdict"]),
+        ({"imagined_steps": 0}, ["Reflection", "Verdict"]),
+    ],
+)
+def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields, tiny_model):
+    settings = EvalSettings(agent="lac", dtype="fp32", **SHORT | change)
+    state = act.State("Goal.", "second", (act.Step("first", "wait"),))
+    options = Options((Candidate("go", -1), Candidate("stay", -2)))
+    with open_speaker(tiny_model, settings) as speaker:
+        (found,) = Foresight(speaker, settings, Cache(None, "")).assess([(state, options)])
+        transcript = Transcript(speaker.prompter)
+    assert bool(found.reflection) == settings.reflection
+    past = [("Action", "wait"), ("Result", "second")]
+    past += [line.split(": ", 1) for line in found.reflection.split("\n") if line]
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model)
+    for candidate in found.candidates:
+        lines = [line.split(": ", 1) for line in candidate.note.split("\n")]
+        assert [field for field, _ in lines] == fields
+        prompt = transcript.encode(state, [past, [("Action", candidate.action), *lines[:-1]]])
+        words = [speaker.model.chat.text(word) for word in (" GOOD", " BAD")]
+        good, bad = (
+            own_logprobs(plain, Continuation(prompt + transcript.label("Verdict"), word)).sum()
+            for word in words
+        )
+        assert min(map(len, words)) > 1
+        assert candidate.q == pytest.approx((good - bad).item(), abs=1e-3)
+
+
+def test_a_future_goes_on_only_while_its_verdict_is_unknown(tiny_model, monkeypatch):
+    settings = EvalSettings(agent="lac", imagined_steps=3, max_imagined_tokens=2, reflection=False)
+    verdicts = iter([[0, -1, -9, -9, -8, 0], [-9, -8, 0], [-3, -8, 0]])
+    monkeypatch.setattr("act.choosing.foresight.total_logprobs", lambda *_: next(verdicts))
+    options = Options((Candidate("go", -1), Candidate("stay", -2)))
+    with open_speaker(tiny_model, settings) as speaker:
+        critic = Foresight(speaker, settings, Cache(None, ""))
+        (found,) = critic.assess([(act.State("Goal.", "here"), options)])
+    assert [(c.q, c.note.count("Verdict:")) for c in found.candidates] == [(1, 1), (5, 3)]
+
+
+def test_verdicts_come_from_how_real_episodes_end(tiny_model, toy_pairs, tmp_path):
+    settings = FAST | {"steps": 1, "episodes_per_step": 48}
+    with trained_texts() as seen:
+        act.train("lac", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)
+    verdicts = [(prompt, reply.strip()) for prompt, reply in seen if prompt.endswith("Verdict:")]
+    data = read_pairs(toy_pairs)
+    steps = sum(len(episode.steps) for episode in data.episodes_in("train"))
+    assert (
+        sorted(v for _, v in verdicts) == ["BAD"] * len(data.pairs_in("train")) + ["GOOD"] * steps
+    )
+    for prompt, verdict in verdicts:
+        assert (verdict == "GOOD") == prompt.rpartition("Result: ")[2].startswith("You ")
+
+
+def test_a_harmless_alternative_is_unknown_and_the_run_resumes(bridge, tiny_model, tmp_path):
+    settings = {"steps": 3, "checkpoint_every": 1, "episodes_per_step": 8}
+    run = assert_resumes_exactly("lac", bridge[0], tiny_model, settings, tmp_path, 2)
+    row = read_jsonl(run / "metrics.jsonl")[0]
+    assert (row["good"], row["bad"], row["unknown"]) == (8, 4, 4)
+
+
+def test_proposals_are_distinct_and_carry_the_actors_own_probability(novice, toy_pairs):
+    from act.agents import PolicyAgent
+
+    state = replace(read_pairs(toy_pairs).episodes_in("id")[0].state(0), admissible=None)
+    with open_speaker(novice, EvalSettings(dtype="fp32", show_admissible=False)) as speaker:
+        (found,) = Proposer(PolicyAgent(speaker, 16), speaker, 3, 4096).propose([state])
+        replies = [speaker.prompter.demonstration(state, c.action) for c in found.candidates]
+    plain = AutoModelForCausalLM.from_pretrained(novice / "model")
+    priors = [own_logprobs(plain, reply).sum().item() for reply in replies]
+    assert len({c.action for c in found.candidates}) == 3 and priors == sorted(priors)[::-1]
+    assert [c.prior for c in found.candidates] == pytest.approx(priors, abs=1e-3)
+
+
+def test_a_recipe_re_ranks_with_another_run_which_python_can_call_too(bridge, tmp_path):
+    (tmp_path / "r.toml").write_text(f"""
+        model = '{bridge[1]}'
+        splits = ["id"]
+        data = {{ env = "tests.toy_env:Bridge", alternatives = ["admissible"] }}
+        arms.policy = {{ stages = [], eval = {{ measures = ["action"] }} }}
+        arms.judged = {{ stages = [], eval = {{ agent = "judged", critic = "run:critic" }} }}
+        [stages.critic]
+        judge = "direct"
+        steps = 30
+        lora_rank = 0
+        learning_rate = 2e-3
+        episodes_per_step = 8
+        show_admissible = false
+    """)
+    rows = run_recipe(tmp_path / "r.toml", tmp_path / "out")
+    found = {
+        r["arm"]: r["value"] for r in rows if r["metric"] == "action_accuracy" and not r["task"]
+    }
+    assert found == {"policy": 0.5, "judged": 1}
+    state = act.State("Cross.", "red", system="Actions: take bridge, take ford.")
+    with act.Critic(tmp_path / "out/critic") as critic:
+        ranked = critic.rank(state, ["take bridge", "take ford", "Take  ford"])
+        assert [action for action, _ in ranked] == ["take ford", "take bridge"]
+        assert sum(chance for _, chance in ranked) == pytest.approx(1)
+        green = replace(state, observation="green")
+        assert critic.choose(green, ["take ford", "take bridge"]) == "take bridge"
+        with pytest.raises(act.InputError, match="list of actions"):
+            critic.choose(state, "take ford")
+
+
+def test_an_endpoint_proposes_and_its_prior_is_the_share_of_draws(bridge, tmp_path, monkeypatch):
+    pairs, actor, critic = bridge
+    with serving(actor / "model") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        server.chat = lambda body: {
+            "content": f"<action>take {'bridge' if body['temperature'] else 'ford'}</action>"
+        }
+        settings = {"agent": "lac", "critic": str(critic), "alpha": 9, "candidates": 2}
+        assert totals("openai:x", pairs, tmp_path, **settings, episodes=2)["success"] == 1
+    row = read_jsonl(next(tmp_path.glob("*/decisions.jsonl")))[0]
+    assert [c["prior"] for c in row["candidates"]] == [math.log(6 / 7), math.log(1 / 7)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"alpha": 1}, "without --agent lac"),
+        ({"critic": "x"}, "without --agent"),
+        ({"agent": "lac", "alpha": 0, "prior": False}, "nothing is left"),
+        ({"agent": "lac", "critic": "openai:x"}, "needs a model's weights"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, words, bridge):
+    with pytest.raises(act.InputError, match=words):
+        act.evaluate(bridge[1], bridge[0], settings=settings)

@@ -1,0 +1,200 @@
+"""NLAC."""
+
+import json
+import random
+import re
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import act
+from act.methods.nlac import episodes
+from act.methods.nlac.memory import Memory
+from act.prompts import tagged, turns
+from act.questions.folder import write_questions
+from act.questions.question import Question
+from act.records import Episode, State, Step
+from act.sampling.protocol import Sampling
+from act.settings import ModelSettings
+from act.speakers import open_speaker
+from act_data_builders import PairSettings, build_pairs
+from tests.run_folders import metrics, weights
+from tests.stand_in import serving
+from tests.teaching import assert_resumes_exactly, taught, totals, trained_texts
+from tests.tiny import FAST
+from tests.toy_env import Chain
+
+COLOURS = ("red", "blue")
+SMALL = FAST | {"max_reply_tokens": 56, "observation_chars": 0, "dev_episodes": 1}
+
+
+def state_after(*actions):
+    history = tuple(Step(str(i), action) for i, action in enumerate(actions))
+    return State("Win.", str(len(actions)), history, system=Chain.system)
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    """The pairs, and a model that leans to blue and expects to lose whatever it does."""
+
+    def lessons(prompter):
+        for actions in (way for depth in range(3) for way in product(COLOURS, repeat=depth)):
+            state = state_after(*actions)
+            for colour in ("red", "red", "blue", "blue", "blue"):
+                yield prompter.acting(state), tagged(colour)
+            for colour, other in product(COLOURS, COLOURS):
+                future = "It ends. Outcome: score 0."
+                refine = episodes._REFINE.format(colour, f"{future} Change it.")
+                yield prompter.asking(state, refine, False), tagged(other)
+                yield prompter.asking(state, episodes._PREDICT.format(colour), False), future
+
+    folder = tmp_path_factory.mktemp("chain")
+    pairs = build_pairs(folder / "pairs", PairSettings(env="tests.toy_env:Chain")).folder
+    return pairs, taught(folder / "model", lessons, 60, per_step=24)
+
+
+def predictions(run, state):
+    with open_speaker(run, ModelSettings(dtype="fp32")) as speaker:
+        asked = [(state, episodes._PREDICT.format(colour)) for colour in COLOURS]
+        return [reply.text for reply in speaker.ask(asked, Sampling(56, temperature=0), False)]
+
+
+@pytest.mark.slow
+def test_the_backup_carries_the_outcome_to_the_first_state_and_the_policy_improves(chain, tmp_path):
+    pairs, model = chain
+    settings = SMALL | {"steps": 120, "episodes_per_step": 8, "replays_per_step": 10}
+    settings |= {"target_rate": 0.5, "critic_only_steps": 80, "dev_every": 1000}
+    run = act.train("nlac", pairs, tmp_path / "r", model=model, settings=settings)
+    assert totals(model, pairs, measures=["live"], episodes=1)["success"] == 0
+    assert totals(run, episodes=1)["success"] == 1
+    red, blue = predictions(run, state_after())
+    assert red == "Then blue. Outcome: score 100 in 3 steps." and blue.endswith("score 0.")
+
+
+def test_replay_follows_priorities_and_forgets_the_oldest():
+    def episode(name, steps=1):
+        return Episode(name, "train", "", (Step("", "a"),) * steps)
+
+    def shares(memory):
+        draws = random.Random(0)
+        drawn = Counter(memory.sample(1, 1, draws)[0].episode.id for _ in range(4000))
+        return {name: count / 4000 for name, count in drawn.items()}
+
+    for exponent, share in ((0, 1 / 2), (0.5, 3 / 4), (1, 9 / 10)):
+        memory = Memory(3, exponent)
+        memory.add([episode("easy"), episode("hard")])
+        for one in memory.sample(99, 1, random.Random(0)):
+            one.prioritise(9 if one.episode.id == "hard" else 1)
+        assert shares(memory)["hard"] == pytest.approx(share, abs=0.03)
+    memory.add([episode("new", steps=2)])
+    assert shares(memory) == pytest.approx({"hard": 1 / 3, "new": 2 / 3}, abs=0.03)
+
+
+def test_the_target_trails_and_priorities_are_losses(chain, tmp_path):
+    pairs, model = chain
+    settings = SMALL | {"steps": 2, "checkpoint_every": 1, "keep_checkpoints": 3}
+    run = act.train("nlac", pairs, tmp_path / "r", model=model, settings=settings)
+    target = load_file(model / "model.safetensors")
+    for step in (1, 2):
+        stored = load_file(next(run.glob(f"checkpoints/step_00000{step}/policy/*.safetensors")))
+        target = {n: 0.8 * old + 0.2 * stored[f"{n}/weight"] for n, old in target.items()}
+        for name, expected in target.items():
+            torch.testing.assert_close(stored[f"{name}/copy_target"], expected)
+            assert not stored[f"{name}/weight"].allclose(expected)
+    memory = json.loads((run / "checkpoints/step_000001/state.json").read_text())["stage"]["memory"]
+    # The model already predicts a lost last step, and has never written a backup.
+    first, _, last = min(memory, key=lambda entry: entry["priorities"][-1])["priorities"]
+    assert last < 0.5 and first > 1
+
+
+def test_the_backup_asks_the_target_and_not_the_model(chain, tmp_path, monkeypatch):
+    from act.training.learner import Learner
+
+    def ruin(self, name, _share):
+        for weight in self.copies[name]:
+            weight.zero_()
+
+    monkeypatch.setattr(Learner, "blend", ruin)
+    settings = SMALL | {"steps": 2, "learning_rate": 1e-6, "critic_only_steps": 2}
+    run = act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
+    before, after, _ = metrics(run)
+    assert before["unusable_targets"] == 0
+    assert after["unusable_targets"] == 2 * after["targets"] > 0
+
+
+def test_replay_target_and_best_weights_survive_a_resume(chain, tmp_path):
+    settings = SMALL | {"steps": 3, "checkpoint_every": 2, "dev_every": 1, "learning_rate": 1e-4}
+    assert_resumes_exactly("nlac", *chain, settings, tmp_path, after_updates=5)
+
+
+def test_the_weights_that_did_best_on_dev_are_kept(chain, tmp_path, monkeypatch):
+    scores = iter([0.2, 0.6, 0.1])
+    monkeypatch.setattr(episodes.Episodes, "dev_score", lambda _: next(scores))
+    settings = SMALL | {"steps": 2, "dev_every": 1, "checkpoint_every": 1, "keep_checkpoints": 3}
+    run = act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
+    best = load_file(next(run.glob("checkpoints/step_000001/policy/*.safetensors")))
+    assert all(best[f"{name}/weight"].equal(weight) for name, weight in weights(run).items())
+    assert metrics(run)[-1]["best_step"] == 1
+
+
+def test_a_student_sees_nothing_that_only_the_teacher_saw(chain, tmp_path, monkeypatch):
+    def teacher(body):
+        asked = body["messages"][-1]["content"]
+        if "Merge this" in asked:
+            return {"content": "<think>SECRET</think>Fine. Outcome: score 7 in 2 steps."}
+        if "Critique: SECRET advice" in asked:
+            return {"content": "As the SECRET critique says: <action>red</action>"}
+        return {"content": "SECRET advice"}
+
+    with serving(chain[1]) as server, trained_texts() as seen:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        server.chat = teacher
+        settings = SMALL | {"steps": 1, "teacher": "openai:x"}
+        run = act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
+    assert any("Then you see: 2" in str(body) for _, body, _ in server.requests)
+    futures = {"It ends. Outcome: score 0.", "Fine. Outcome: score 7 in 2 steps."}
+    assert {reply for _, reply in seen} >= {*futures, tagged("red")}
+    for prompt, reply in seen:
+        assert "SECRET" not in prompt + reply
+        # After each turn's own number comes the request for a prediction, or nothing.
+        said = re.findall(r"user\n(.*?)<\|im_end\|>", prompt, re.S)
+        expected = ["Win.\n\n0", "1", "2"][: len(said)]
+        asks = (
+            [""]
+            if reply == tagged("red")
+            else ["\n\n" + episodes._PREDICT.format(c) for c in COLOURS]
+        )
+        assert said in [[*expected[:-1], expected[-1] + ask] for ask in asks]
+    act.evaluate(run, settings={"episodes": 1})
+    assert "Critique: SECRET advice" in act.report(run).read_text()
+
+
+def test_the_single_step_form_learns_verdicts_and_refined_answers(tmp_path, monkeypatch):
+    questions = [Question("ab?", "7", solution="SECRET working"), Question("ba?", "7")]
+    manifest = {"checker": "math", "env_label": "sums"}
+    data = write_questions(tmp_path / "q", {"train": questions, "dev": questions}, manifest).folder
+
+    def lessons(prompter):
+        return [(prompter.alone(turns(q.asked("math")), True), "\\boxed{1}") for q in questions]
+
+    def teacher(body):
+        asked = body["messages"][-1]["content"]
+        if "A right one is" in asked:
+            return {"content": "One is too few."}
+        return {"content": "\\boxed{7}" if asked.startswith("ab") else "Thanks for the critique."}
+
+    model = taught(tmp_path / "model", lessons, 40)
+    with serving(model) as server, trained_texts() as seen:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        server.chat = teacher
+        settings = FAST | {"steps": 12, "teacher": "openai:x", "max_reply_tokens": 12}
+        run = act.train(
+            "nlac", data, tmp_path / "r", model=model, settings=settings | {"temperature": 0.3}
+        )
+    assert {"One is too few.\n\nCorrect: no", "\\boxed{7}"} <= {reply for _, reply in seen}
+    assert not any(word in "".join(texts) for texts in seen for word in ("SECRET", "critique"))
+    scores = [row["dev_score"] for row in metrics(run) if "dev_score" in row]
+    assert scores[0] == 0 and scores[-1] >= 0.5

@@ -1,0 +1,217 @@
+"""RL4F, and the PPO beneath it."""
+
+import hashlib
+import random
+from itertools import islice
+
+import pytest
+import torch
+
+import act
+from act.methods.rl4f import gain
+from act.models.loading import Tuning
+from act.models.tree import Continuation
+from act.prompts import turns
+from act.questions import repair, sorting
+from act.questions.folder import write_questions
+from act.questions.question import Question
+from act.training.advantages import generalised_advantages
+from act.training.losses import Clipped
+from act.training.ppo import Rollout, adapted_beta, ppo_examples
+from act_cli.study import run_recipe
+from tests import tiny
+from tests.run_folders import metrics
+from tests.stand_in import serving
+from tests.teaching import assert_resumes_exactly, taught, totals
+
+COLOURS = ("blue", "green", "red")
+ANSWERS = dict(zip(("Enter", "Lock", "Open"), COLOURS, strict=True))
+
+
+def test_gae_by_hand():
+    # The errors are 0 + 0.9 * 0.2 - 0.5, 0 + 0.9 * 0.4 - 0.2 and 1 - 0.4.
+    found = generalised_advantages([0, 0, 1], [0.5, 0.2, 0.4], discount=0.9, decay=0.5)
+    assert found == pytest.approx([-0.32 + 0.45 * 0.43, 0.16 + 0.45 * 0.6, 0.6])
+
+
+@pytest.mark.parametrize(("kl", "factor"), [(2, 1), (2.2, 1.01), (50, 1.02), (0, 0.98)])
+def test_the_kl_controller_by_hand(kl, factor):
+    assert adapted_beta(0.5, kl, target=2) == pytest.approx(0.5 * factor)
+
+
+def test_the_clip_acts_on_each_token_by_its_own_advantage():
+    logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
+    loss = Clipped(torch.zeros(4), torch.tensor([1.0, -1, 1, -1]))([logprobs])
+    loss.backward()
+    assert loss.item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8) / 4)
+    assert logprobs.grad.tolist() == pytest.approx([0, 1.5 / 4, -0.5 / 4, 0])
+
+
+def test_ppo_examples_by_hand():
+    """Token rewards are -0.1 and 1.2, so returns are 1.1 and 1.2, and advantages 0.6 and 1.2."""
+    drawn, reference, values = torch.tensor([[-1.0, -3], [-2, -1], [0.5, 0]])
+    rollout = Rollout(Continuation((1,), (2, 3)), 1, drawn, reference, values)
+    ((policy, value),) = ppo_examples([rollout], beta=0.1, discount=1, decay=1, epsilon=0.2)
+    assert policy.loss.advantage.tolist() == pytest.approx([-1, 1])
+    assert value.loss([values]).item() == pytest.approx((0.6**2 + 1.2**2) / 4)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reward"), [(0.8, 0.5, -0.3), (0.5, 0.8, 0.3), (0.9, 1, 1), (1, 1, 1)]
+)
+def test_the_reward_for_sorting(before, after, reward):
+    assert gain(before, after) == pytest.approx(reward)
+
+
+@pytest.mark.parametrize("uses_tree", [True, False])
+def test_a_value_is_the_heads_output_before_the_token(uses_tree):
+    model = tiny.model(tuning=Tuning())
+    model = model if uses_tree else tiny.plain(model)
+    model.become_value_model()
+    weight = torch.nn.init.normal_(model.head.linear.weight)
+    (values,) = model.score([Continuation((5, 6, 7), (8, 9))]).logprobs
+    values.sum().backward()
+    hidden = tiny.plain(model).causal_lm.model(torch.tensor([[5, 6, 7, 8]])).last_hidden_state
+    torch.testing.assert_close(values, hidden[0, 2:] @ weight[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(weight.grad[0], hidden[0, 2:].sum(0), atol=1e-4, rtol=1e-4)
+
+
+def test_following_the_sorting_critiques_always_ends_on_the_answer():
+    def follow(words, critique):
+        match critique.rstrip(".").split():
+            case ["Replace", old, "with", new]:
+                words[words.index(old)] = new
+            case ["Remove", word] | ["Write", word, "once"]:
+                words.remove(word)
+            case ["Add", word]:
+                words.append(word)
+            case ["Start", "with", word]:
+                words.insert(0, words.pop(words.index(word)))
+            case ["Put", word, "after", other]:
+                words.remove(word)
+                words.insert(words.index(other) + 1, word)
+
+    draws = random.Random(0)
+    for question in islice(sorting.generate(2, 12, seed=0), 200):
+        assert sorted(question.text.split()[2:]) == question.answer.split()
+        assert (question.critique == "It is correct.") == (question.attempt == question.answer)
+        words = draws.choices([*question.attempt.split(), "xylem"], k=draws.randint(0, 12))
+        for _ in range(40):
+            follow(words, sorting.critique(" ".join(words), question.answer))
+        assert " ".join(words) == question.answer
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    """Questions whose example critiques are mostly wrong, and a task model that obeys any."""
+
+    def lessons(prompter):
+        for text in ANSWERS:
+            yield prompter.alone(turns(text), False), "black"
+            for told in ("", *COLOURS):
+                chat = repair._chat(repair._REVISE, [], repair.shown(text, "black", told))
+                yield prompter.alone(chat, False), told or "black"
+
+    folder = tmp_path_factory.mktemp("rl4f")
+    train = [
+        Question(t, a, attempt="black", critique=c)
+        for t, a in ANSWERS.items()
+        for c in (*COLOURS, "red")
+    ]
+    test = [Question(t, a, attempt="black", critique=a) for t, a in ANSWERS.items()]
+    manifest = {"checker": "exact", "env_label": "colours"}
+    data = write_questions(folder / "q", {"train": train, "id": test}, manifest).folder
+    settings = tiny.FAST | {"task_model": str(taught(folder / "task", lessons, 90)), "shots": 0}
+    settings |= {"max_answer_tokens": 4, "max_critique_tokens": 4, "episodes_per_step": 12}
+    return data, settings | {"warm_start_learning_rate": 5e-3, "learning_rate": 5e-4}
+
+
+def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
+    toy, tiny_model, tmp_path, monkeypatch
+):
+    data, settings = toy
+    models, init = [], repair.TaskModel.__init__
+
+    def fingerprint(speaker):
+        weights = torch.cat([weight.flatten() for weight in speaker.model.module.parameters()])
+        return hashlib.sha256(weights.numpy().tobytes()).digest()
+
+    def noted(self, speaker, *rest):
+        models.append((speaker, fingerprint(speaker)))
+        init(self, speaker, *rest)
+
+    monkeypatch.setattr(repair.TaskModel, "__init__", noted)
+    settings = settings | {"warm_start_steps": 40, "steps": 40}
+    run = act.train("rl4f", data, tmp_path / "r", model=tiny_model, settings=settings)
+    rows = [row for row in metrics(run) if "reward" in row]
+    assert (
+        sum(r["reward"] for r in rows[:5]) / 5 < 0.55
+        and sum(r["reward"] for r in rows[-5:]) / 5 > 0.8
+    )
+    assert rows[0]["kl"] == pytest.approx(0, abs=1e-4) and rows[-1]["kl"] > 0.1
+    errors = [row["loss"] for row in metrics(run) if row["role"] == "value"]
+    assert errors[-1] < errors[0] / 2
+    assert fingerprint(models[0][0]) == models[0][1]
+    assert totals(run, rounds=2) == {
+        "answer_accuracy": 1,
+        "answer_accuracy_0": 0,
+        "answer_accuracy_1": 1,
+    }
+    with act.CritiqueWriter(run) as writer:
+        assert writer.repair("Lock", "black", lambda *texts: "/".join(texts)) == "Lock/black/green"
+
+
+@pytest.mark.parametrize("after_updates", [2, 12])
+def test_it_resumes_exactly_in_either_phase(after_updates, toy, tiny_model, tmp_path):
+    settings = toy[1] | {"warm_start_steps": 3, "steps": 3, "checkpoint_every": 2}
+    assert_resumes_exactly("rl4f", toy[0], tiny_model, settings, tmp_path, after_updates)
+
+
+def test_requests_are_capped_and_never_repeated(toy, tiny_model, tmp_path, monkeypatch):
+    settings = toy[1] | {"task_model": "openai:x", "warm_start_steps": 0, "steps": 2}
+    with serving(tiny_model) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+        server.chat = lambda _: {"content": "red"}
+        with pytest.raises(act.ActError, match="max_requests"):
+            capped = settings | {"max_requests": 20}
+            act.train("rl4f", toy[0], tmp_path / "r", model=tiny_model, settings=capped)
+        assert len(server.requests) == 3 + 12
+        act.train("rl4f", toy[0], tmp_path / "r", settings={"max_requests": 27}, resume=True)
+    assert (
+        len(server.requests) == len({str(body["messages"]) for _, body, _ in server.requests}) == 27
+    )
+    assert not any(b"sk-secret" in path.read_bytes() for path in tmp_path.rglob("*.json*"))
+
+
+def test_the_baselines(toy, tiny_model):
+    data, trained = toy
+    asked = {key: trained[key] for key in ("task_model", "shots", "max_answer_tokens")}
+    given = asked | {"first_answers": "given"}
+    found = {
+        feedback: totals(tiny_model, data, **given, feedback=feedback)["answer_accuracy"]
+        for feedback in ("none", "gold", "retrieved")
+    }
+    assert found["none"] == 0 and found["gold"] == 1
+    attempts = [repair.Attempt(Question("Open", ""), "black")]
+    assert repair.retriever(act.data.read_data(data))(attempts)[0] in COLOURS
+    with pytest.raises(act.InputError, match="about its own attempts"):
+        totals(tiny_model, data, **asked, feedback="gold")
+
+
+def test_a_recipe_on_generated_questions(toy, tiny_model, tmp_path):
+    asked = (
+        f"task_model = '{tiny_model}', max_answer_tokens = 2, max_critique_tokens = 2, shots = 2"
+    )
+    (tmp_path / "r.toml").write_text(f"""
+        model = '{tiny_model}'
+        splits = ["id"]
+        primary = "answer_score"
+        data = {{ kind = "questions", generate = "sorting", questions = 4, train_questions = 8 }}
+        stages.rl4f = {{ steps = 1, {asked} }}
+        arms.self = {{ stages = [], eval = {{ feedback = "self" }} }}
+        arms.rl4f = {{ stages = ["rl4f"], versus = ["self"] }}
+    """)
+    run_recipe(tmp_path / "r.toml", tmp_path / "out")
+    text = act.report(tmp_path / "out", tmp_path / "r.md").read_text()
+    assert "no measurable difference between rl4f and self" in text
