@@ -52,7 +52,8 @@ def chain(tmp_path_factory):
                 yield prompter.asking(state, episodes._PREDICT.format(colour), False), future
 
     folder = tmp_path_factory.mktemp("chain")
-    pairs = build_pairs(folder / "pairs", PairSettings(env="tests.toy_env:Chain")).folder
+    settings = PairSettings(env="tests.toy_env:Chain", alternatives=["admissible"])
+    pairs = build_pairs(folder / "pairs", settings).folder
     return pairs, taught(folder / "model", lessons, 60, per_step=24)
 
 

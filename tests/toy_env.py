@@ -108,12 +108,13 @@ class Chain:
 
     def reset(self, task):
         self._taken = ()
-        return Observation("0", "Win.")
+        return Observation("0", "Win.", ("red", "blue"))
 
     def step(self, action):
         self._taken += (action,)
         won = self._taken == self.WAY
-        return Observation(str(len(self._taken)), "", None, float(won), len(self._taken) == 3, won)
+        steps = len(self._taken)
+        return Observation(str(steps), "", ("red", "blue"), float(won), steps == 3, won)
 
     def close(self):
         pass
