@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -66,20 +67,34 @@ def test_the_objective_matches_a_case_worked_by_hand(stuck, tmp_path):
     assert -total.item() / 2 == pytest.approx(objective)
 
 
-def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(stuck, tmp_path):
-    data, model = stuck
-    settings = SMALL | {"steps": 50, "learning_rate": 1e-3}
+def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(tmp_path):
+    """The model guesses seven colours, so it is right once in 16,384 tries until it is told."""
+    question = Question("Open", "red blue blue green black red green")
+    manifest = {"checker": "exact", "env_label": "colours"}
+    data = write_questions(tmp_path / "q", {"train": [question], "id": [question]}, manifest).folder
+
+    def lessons(prompter):
+        draws = random.Random(0)
+        told = paragraphs(attempts._TEMPLATES["answer"].format(question.answer), attempts._AGAIN)
+        for _ in range(400):
+            guess = " ".join(draws.choices(("red", "blue", "green", "black"), k=7))
+            yield prompter.alone(turns(question.text), True), guess
+            yield prompter.alone(turns(question.text, guess, told), True), question.answer
+
+    model = taught(tmp_path / "model", lessons, 60)
+    settings = FAST | {"steps": 30, "learning_rate": 1e-3, "max_reply_tokens": 16}
     plain = settings | {"critique": "none"}
     control = act.train("critique-grpo", data, tmp_path / "a", model=model, settings=plain)
     assert {(row["reward"], row["dead_groups"]) for row in metrics(control)} == {(0, 1)}
     with trained_texts() as seen:
         run = act.train("critique-grpo", data, tmp_path / "b", model=model, settings=settings)
     first = metrics(run)[0]
-    assert (first["reward"], first["failed_groups"], first["rescued_groups"]) == (0, 3, 3)
+    assert (first["reward"], first["failed_groups"], first["rescued_groups"]) == (0, 1, 1)
     assert totals(run)["answer_accuracy"] == 1
     # No critique, and no failed answer, reaches a trained context.
-    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-    assert {prompt for prompt, _ in seen} == {chat.format(q.text) for q in QUESTIONS}
+    assert {prompt for prompt, _ in seen} == {
+        "<|im_start|>user\nOpen<|im_end|>\n<|im_start|>assistant\n"
+    }
 
 
 def test_it_resumes_exactly_and_exports(stuck, tmp_path):

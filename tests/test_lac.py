@@ -169,12 +169,12 @@ def test_proposals_are_distinct_and_carry_the_actors_own_probability(novice, toy
     assert [c.prior for c in found.candidates] == pytest.approx(priors, abs=1e-3)
 
 
-def test_a_recipe_re_ranks_with_another_run_which_python_can_call_too(bridge, tmp_path):
+def test_a_recipe_re_ranks_with_another_run_which_python_can_call_too(tiny_model, tmp_path):
     (tmp_path / "r.toml").write_text(f"""
-        model = '{bridge[1]}'
+        model = '{tiny_model}'
         splits = ["id"]
         data = {{ env = "tests.toy_env:Bridge", alternatives = ["admissible"] }}
-        arms.policy = {{ stages = [], eval = {{ measures = ["action"] }} }}
+        arms.prior = {{ stages = [], eval = {{ agent = "lac", alpha = 0 }} }}
         arms.judged = {{ stages = [], eval = {{ agent = "judged", critic = "run:critic" }} }}
         [stages.critic]
         judge = "direct"
@@ -188,7 +188,7 @@ def test_a_recipe_re_ranks_with_another_run_which_python_can_call_too(bridge, tm
     found = {
         r["arm"]: r["value"] for r in rows if r["metric"] == "action_accuracy" and not r["task"]
     }
-    assert found == {"policy": 0.5, "judged": 1}
+    assert found == {"prior": 0.5, "judged": 1}
     state = act.State("Cross.", "red", system="Actions: take bridge, take ford.")
     with act.Critic(tmp_path / "out/critic") as critic:
         ranked = critic.rank(state, ["take bridge", "take ford", "Take  ford"])

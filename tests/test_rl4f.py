@@ -103,7 +103,7 @@ def test_following_the_sorting_critiques_always_ends_on_the_answer():
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    """Questions whose example critiques are mostly wrong, and a task model that obeys any."""
+    """Questions whose example critiques are wrong half of the time, and a task model that obeys any."""
 
     def lessons(prompter):
         for text in ANSWERS:
@@ -116,7 +116,7 @@ def toy(tmp_path_factory):
     train = [
         Question(t, a, attempt="black", critique=c)
         for t, a in ANSWERS.items()
-        for c in (*COLOURS, "red")
+        for c in (*COLOURS, a)
     ]
     test = [Question(t, a, attempt="black", critique=a) for t, a in ANSWERS.items()]
     manifest = {"checker": "exact", "env_label": "colours"}
