@@ -28,7 +28,7 @@ class PolicyAgent:
     def __init__(
         self, speaker: Speaker, max_action_tokens: int, seed: int = 0, think: bool = False
     ) -> None:
-        self._speaker, self._max_action_tokens = speaker, max_action_tokens
+        self._speaker, self.max_tokens = speaker, max_action_tokens
         self._seed, self._think = seed, think
 
     @classmethod
@@ -54,5 +54,5 @@ class PolicyAgent:
         seed = random.Random(f"{self._seed}/{seen}").getrandbits(63)
         # A thought may mention the closing tag.
         stop = None if self._think else CLOSE
-        sampling = Sampling(self._max_action_tokens, count, temperature, stop, seed)
+        sampling = Sampling(self.max_tokens, count, temperature, stop, seed)
         return self._speaker.act(states, sampling, self._think)

@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 
 from act.client import Client, RefusedError
 from act.console import notice
-from act.prompts import THINK_FIRST, Chat, Message, messages, parse_action
+from act.errors import ActError
+from act.prompts import THINK_FIRST, Chat, Message, after_thought, messages, parse_action
 from act.records import State
 from act.sampling.protocol import Reply, Sampling
 from act.settings import ModelSettings
@@ -84,11 +85,21 @@ class Endpoint:
         self, cases: Sequence[tuple[State, str]], sampling: Sampling, think: bool
     ) -> list[Reply]:
         chats = [partial(self._chat, *case, False) for case in cases]
-        return [choice.reply() for choice in self._complete(chats, sampling)]
+        return self._replies(chats, sampling, think)
 
     def answer(self, chats: Sequence[Chat], sampling: Sampling, think: bool) -> list[Reply]:
-        whole = [partial(_whole, chat) for chat in chats]
-        return [choice.reply() for choice in self._complete(whole, sampling)]
+        return self._replies([partial(_whole, chat) for chat in chats], sampling, think)
+
+    def _replies(self, chats: Sequence[_Request], sampling: Sampling, think: bool) -> list[Reply]:
+        """No request turns thinking off on every server, so a limit can be spent on it."""
+        replies = [choice.reply() for choice in self._complete(chats, sampling)]
+        mute = [reply.truncated and not after_thought(reply.text) for reply in replies]
+        if mute and all(mute) and not think:
+            raise ActError(
+                f"{self._name} spent all of {sampling.max_tokens} tokens thinking, in each of "
+                f"{len(mute)} replies. Turn its thinking off on the server, or raise that limit."
+            )
+        return replies
 
     def _chat(self, state: State, question: str, may_call: bool, halvings: int) -> dict[str, Any]:
         shown = state if self._show_admissible else replace(state, admissible=None)

@@ -1,5 +1,7 @@
 """The errors that act reports as a message instead of a traceback."""
 
+DISTRIBUTION = "agentic-critical-training"
+
 
 class ActError(Exception):
     """Work could not go on, for a reason that the message gives. The command exits with 1."""
@@ -14,4 +16,6 @@ class SimulatorError(ActError):
 
 
 def not_installed(feature: str, extra: str) -> InputError:
-    return InputError(f"{feature} needs the `{extra}` extra. Install it: pip install '.[{extra}]'")
+    return InputError(
+        f'{feature} needs the `{extra}` extra. Install it: pip install "{DISTRIBUTION}[{extra}]"'
+    )

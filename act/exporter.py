@@ -107,12 +107,13 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
 
 
 def _single_turn_format(run: Run, data: QuestionSet) -> dict[str, Any]:
-    asked = Question("{question}", "").asked(data.checker)
+    listed = all(question.choices for question in data.splits["train"])
+    asked = Question("{question}", "", ("{first}", "{second}") * listed).asked(data.checker)
     writes = "task_model" in run.config.settings
     return {
         "format_version": FORMAT_VERSION,
         "messages": writer_chat(asked, "{answer}") if writes else turns(asked),
-        "enable_thinking": not writes,
+        "enable_thinking": run.config.settings.get("think", not writes),
     }
 
 

@@ -28,8 +28,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
-    """For a file or a folder."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """For a file or a folder. Windows flushes no folder, and only a file open for writing."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

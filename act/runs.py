@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from act.errors import InputError
+from act.errors import DISTRIBUTION, InputError
 from act.files import append_jsonl, flush_to_disk, new_folder, read_versioned, write_json
 from act.settings import PromptSettings, RepairSettings
 
@@ -27,7 +27,7 @@ PASSED_TO_EVALUATION = (
     *RepairSettings.model_fields,
     *("judge", "think", "max_reply_tokens"),
 )
-_PACKAGES = ("agentic-critical-training", "torch", "transformers", "peft")
+_PACKAGES = (DISTRIBUTION, "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
 
 
@@ -35,6 +35,7 @@ class RunConfig(BaseModel):
     """`config.json`. `data` and `parent` are relative to the run, so a project can be moved.
 
     `stages` is the chain that led here, this run's last. `model` is the base that it began from.
+    `checker` is that of a questions folder.
     """
 
     format_version: int = FORMAT_VERSION
@@ -45,6 +46,7 @@ class RunConfig(BaseModel):
     data: str
     data_digest: str
     held_out_digest: str
+    checker: str | None = None
     settings: dict[str, Any]
 
 
@@ -136,7 +138,7 @@ class Run:
             shutil.rmtree(partial)
 
     def _beside(self, path: str) -> Path:
-        return Path(os.path.relpath((self.folder / path).resolve()))
+        return _from(Path.cwd(), (self.folder / path).resolve())
 
 
 def _step_of(line: bytes) -> float:
@@ -147,7 +149,12 @@ def _step_of(line: bytes) -> float:
 
 
 def relative(path: Path, run_folder: Path) -> str:
-    return Path(os.path.relpath(path.resolve(), run_folder.resolve())).as_posix()
+    return _from(run_folder.resolve(), path.resolve()).as_posix()
+
+
+def _from(start: Path, path: Path) -> Path:
+    """On Windows, no relative path leads to another drive."""
+    return Path(os.path.relpath(path, start)) if path.drive == start.drive else path
 
 
 def kind_of(folder: str | Path) -> str | None:

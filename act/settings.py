@@ -157,7 +157,8 @@ class TrainSettings(ModelSettings):
         """These settings, with those that the user left alone fitted to the model's size."""
         values = self._defaults(small=weights < _SMALL_MODEL_WEIGHTS)
         if self.lora_rank == 0:
-            values["learning_rate"] = values.get("learning_rate", self.learning_rate) / 10
+            rates = (key for key in type(self).model_fields if key.endswith("learning_rate"))
+            values |= {key: values.get(key, getattr(self, key)) / 10 for key in rates}
         unset = {key: value for key, value in values.items() if key not in self.model_fields_set}
         return self.model_copy(update=unset)
 

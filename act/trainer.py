@@ -111,6 +111,7 @@ def _describe(
         data=relative(dataset.folder, out),
         data_digest=dataset.digest,
         held_out_digest=dataset.held_out_digest,
+        checker=dataset.manifest.get("checker"),
         settings={},
     )
 

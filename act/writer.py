@@ -10,8 +10,9 @@ from pydantic import PositiveInt
 from act.config import merge, validate
 from act.console import notice
 from act.prompts import after_thought
+from act.questions.question import Question
 from act.questions.repair import writer_chat
-from act.runs import PASSED_TO_SUCCESSORS, trained_with
+from act.runs import PASSED_TO_SUCCESSORS, Run, trained_with
 from act.sampling.protocol import Sampling
 from act.settings import ModelSettings
 from act.speakers import open_speaker
@@ -28,12 +29,14 @@ class CritiqueWriter(ExitStack):
         super().__init__()
         trained = trained_with(run, (*PASSED_TO_SUCCESSORS, "max_critique_tokens"))
         chosen = validate(_WriterSettings, merge(trained, settings or {}), "the critique writer")
+        self._checker = Run.open(Path(run)).config.checker or ""
         self._speaker = self.enter_context(open_speaker(run, chosen))
         self._speaker.reserve(chosen.max_critique_tokens)
         self._sampling = Sampling(chosen.max_critique_tokens, temperature=0)
 
     def critique(self, question: str, answer: str) -> str:
-        (reply,) = self._speaker.answer([writer_chat(question, answer)], self._sampling, False)
+        chat = writer_chat(Question(question, "").asked(self._checker), answer)
+        (reply,) = self._speaker.answer([chat], self._sampling, False)
         if reply.truncated:
             notice("The critique was cut at max_critique_tokens.")
         return after_thought(reply.text)

@@ -17,6 +17,7 @@ from act.files import read_jsonl
 from act.journal import Cache
 from act.models.tree import Continuation
 from act.pairs import read_pairs
+from act.reporting.findings import gather
 from act.speakers import open_speaker
 from act_cli.study import run_recipe
 from act_data_builders import PairSettings, build_pairs
@@ -72,6 +73,18 @@ def test_a_fine_tuned_critic_avoids_the_priors_trap(bridge, tmp_path, monkeypatc
     assert totals(actor, pairs, tmp_path, **lac, alpha=0)["success"] == 0.5
     assert totals(actor, pairs, tmp_path, **lac, alpha=1e6)["success"] == 1
     assert totals(actor, pairs, tmp_path, **lac, prior=False)["success"] == 1
+    arms = gather([tmp_path]).totals
+    assert [row["value"] for row in arms if row["metric"] == "success"] == [1, 0.5, 1, 1]
+
+
+def test_a_transcript_keeps_its_newest_step(tiny_model):
+    with open_speaker(tiny_model, EvalSettings(max_prompt_tokens=300)) as speaker:
+        transcript, state = Transcript(speaker.prompter), act.State("Goal.", "here")
+    room = 300 - len(transcript.encode(state, []))
+    steps = [[("Result", digit * (room // 2))] for digit in "123"]
+    assert speaker.model.chat.decode(transcript.encode(state, steps)).endswith("33\n")
+    with pytest.raises(act.InputError, match="without its older steps"):
+        transcript.encode(state, [[("Result", "1" * room)]])
 
 
 def test_alpha_is_chosen_on_dev_alone(bridge, tmp_path):
@@ -142,18 +155,17 @@ def test_verdicts_come_from_how_real_episodes_end(tiny_model, toy_pairs, tmp_pat
     verdicts = [(prompt, reply.strip()) for prompt, reply in seen if prompt.endswith("Verdict:")]
     data = read_pairs(toy_pairs)
     steps = sum(len(episode.steps) for episode in data.episodes_in("train"))
-    assert (
-        sorted(v for _, v in verdicts) == ["BAD"] * len(data.pairs_in("train")) + ["GOOD"] * steps
-    )
-    for prompt, verdict in verdicts:
-        assert (verdict == "GOOD") == prompt.rpartition("Result: ")[2].startswith("You ")
+    assert len(verdicts) == len(data.pairs_in("train")) + steps
+    rule = {"You": "GOOD", "That": "BAD", "Nothing": "UNKNOWN"}
+    found = {(prompt.rpartition("Result: ")[2].split()[0], verdict) for prompt, verdict in verdicts}
+    assert found == set(rule.items())
 
 
-def test_a_harmless_alternative_is_unknown_and_the_run_resumes(bridge, tiny_model, tmp_path):
+def test_an_alternative_that_wins_is_good_and_the_run_resumes(bridge, tiny_model, tmp_path):
     settings = {"steps": 3, "checkpoint_every": 1, "episodes_per_step": 8}
     run = assert_resumes_exactly("lac", bridge[0], tiny_model, settings, tmp_path, 2)
     row = read_jsonl(run / "metrics.jsonl")[0]
-    assert (row["good"], row["bad"], row["unknown"]) == (8, 4, 4)
+    assert (row["good"], row["bad"], row["unknown"]) == (12, 4, 0)
 
 
 def test_proposals_are_distinct_and_carry_the_actors_own_probability(novice, toy_pairs):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import act
+from act.files import read_jsonl
 from act.methods.nlac import episodes
 from act.methods.nlac.memory import Memory
 from act.prompts import tagged, turns
@@ -126,9 +127,36 @@ def test_the_backup_asks_the_target_and_not_the_model(chain, tmp_path, monkeypat
     assert after["unusable_targets"] == 2 * after["targets"] > 0
 
 
-def test_replay_target_and_best_weights_survive_a_resume(chain, tmp_path):
+def test_replay_target_and_best_weights_survive_a_resume(chain, tmp_path, monkeypatch):
+    def dev_score(world):
+        """Only the weights after one step win, so they must come from the checkpoint."""
+        return float(len(read_jsonl(world._bench.folder / "metrics.jsonl")) == 2)
+
+    monkeypatch.setattr(episodes.Episodes, "dev_score", dev_score)
     settings = SMALL | {"steps": 3, "checkpoint_every": 2, "dev_every": 1, "learning_rate": 1e-4}
-    assert_resumes_exactly("nlac", *chain, settings, tmp_path, after_updates=5)
+    run = assert_resumes_exactly("nlac", *chain, settings, tmp_path, after_updates=5)
+    assert metrics(run)[-1]["best_step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "worth"),
+    [
+        ("Outcome: score 50 in 3 steps.", (0.5, -3)),
+        ("**Outcome:** score 0.", (0, 0)),
+        ("Outcome: score 0.9 in 2 steps", None),
+        ("Outcome: score 100.", None),
+        ("Outcome: score 101 in 2 steps", None),
+    ],
+)
+def test_an_outcome_is_read_only_on_its_own_scale(text, worth):
+    assert episodes.Episodes.worth(None, text) == worth
+
+
+@pytest.mark.parametrize(("reason", "final"), [("done", True), ("no_action", False)])
+def test_a_missing_action_does_not_make_the_one_before_final(reason, final):
+    memory = Memory(9, 0)
+    memory.add([Episode("e", "train", "", (Step("", "a"),) * 2, end_reason=reason)])
+    assert [one.is_final for one in memory.sample(1, 2, random.Random(0))] == [False, final]
 
 
 def test_the_weights_that_did_best_on_dev_are_kept(chain, tmp_path, monkeypatch):

@@ -43,6 +43,11 @@ def test_a_checkers_failure_is_counted_and_is_no_wrong_answer(capsys):
     assert "neither right nor wrong" in capsys.readouterr().err
 
 
+def test_a_checker_outlives_the_signals_that_stop_a_run():
+    with closing(Checker("tests.moody:check", seconds=5)) as checker:
+        assert checker.scores([(Question("?", "a"), "signalled")]) == [1]
+
+
 def test_every_format_gives_the_same_folder(tmp_path):
     table = pd.DataFrame(ROWS)
     table.to_json(tmp_path / "q.jsonl", orient="records", lines=True)

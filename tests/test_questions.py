@@ -67,13 +67,52 @@ def test_multiple_choice_as_a_spreadsheet_saves_it(tmp_path):
     [
         ('{"question": "a", "answer": "1"}\n{"question": "b"}\n', "question 2: it has no 'answer'"),
         ('{"question": "a", "choices": ["x"], "answer": 4}\n', "must name one choice"),
-        ("{broken\n", "Cannot read"),
+        ("\n{broken\n", "line 2 is not JSON"),
+        ("[1]\n", "no JSON object"),
     ],
 )
 def test_a_bad_file_is_refused(text, words, tmp_path):
     (tmp_path / "q.jsonl").write_text(text)
     with pytest.raises(InputError, match=words):
         read_questions(str(tmp_path / "q.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "answers"),
+    [
+        (
+            "q.jsonl",
+            '{"question": "a", "answer": 2.50}\n\n{"question": "b", "answer": 3}',
+            "2.50 3",
+        ),
+        (
+            "q.json",
+            '[{"question": "a", "answer": 12345678901234567890123}]',
+            "12345678901234567890123",
+        ),
+        ("q.csv", "question,answer\r\na,1,\r\n,\r\nb,2,\r\n", "1 2"),
+        ("q.tsv", 'question\tanswer\n"a\tb"\t5"\n', '5"'),
+        ("q.csv", 'question,choices,answer\na,"[""x"", ""y""]",y\n', "B"),
+    ],
+)
+def test_answers_stay_as_typed(name, text, answers, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [one.answer for one in read_questions(str(tmp_path / name))] == answers.split()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"question,answer\nOne, two?,3\n", "more cells than there are columns"),
+        (b"question,answer,Answer\na,1,2\n", "the same name"),
+        (b"question;answer\na;1\n", "Its columns are 'question;answer'"),
+        ("question,answer\né,1\n".encode("cp1252"), "CSV UTF-8"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(content, words, tmp_path):
+    (tmp_path / "q.csv").write_bytes(content)
+    with pytest.raises(InputError, match=words):
+        read_questions(str(tmp_path / "q.csv"))
 
 
 @pytest.mark.parametrize("name", ["gsm8k_test", "math500"])
@@ -91,4 +130,6 @@ def test_a_run_is_evaluated_on_questions(agent, tmp_path):
     settings = {"questions": str(tmp_path / "sums.json"), "max_reply_tokens": 4, "episodes": 2}
     (row,) = act.evaluate(agent, settings=settings, out=tmp_path / "out")
     assert (row["env"], row["metric"], row["value"], row["n"]) == ("sums", "accuracy", 0, 2)
+    # The same question twice says nothing about how questions vary.
+    assert (row["low"], row["high"]) == (0, 1)
     assert (tmp_path / "out/sums-questions/replies.jsonl").read_text().count("\n") == 2

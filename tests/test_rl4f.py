@@ -103,7 +103,7 @@ def test_following_the_sorting_critiques_always_ends_on_the_answer():
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    """Questions whose example critiques are wrong half of the time, and a task model that obeys any."""
+    """Questions whose example critiques are wrong half the time, and an obedient task model."""
 
     def lessons(prompter):
         for text in ANSWERS:
@@ -134,7 +134,7 @@ def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
 
     def fingerprint(speaker):
         weights = torch.cat([weight.flatten() for weight in speaker.model.module.parameters()])
-        return hashlib.sha256(weights.numpy().tobytes()).digest()
+        return hashlib.sha256(weights.float().numpy().tobytes()).digest()
 
     def noted(self, speaker, *rest):
         models.append((speaker, fingerprint(speaker)))
@@ -190,13 +190,39 @@ def test_the_baselines(toy, tiny_model):
     given = asked | {"first_answers": "given"}
     found = {
         feedback: totals(tiny_model, data, **given, feedback=feedback)["answer_accuracy"]
-        for feedback in ("none", "gold", "retrieved")
+        for feedback in ("none", "gold")
     }
     assert found["none"] == 0 and found["gold"] == 1
-    attempts = [repair.Attempt(Question("Open", ""), "black")]
-    assert repair.retriever(act.data.read_data(data))(attempts)[0] in COLOURS
     with pytest.raises(act.InputError, match="about its own attempts"):
         totals(tiny_model, data, **asked, feedback="gold")
+
+
+def test_the_prompts_of_retrieved_and_self_written_critiques(tiny_model, tmp_path, monkeypatch):
+    train = [
+        Question(f"Sort {word}", word, attempt="x", critique=f"{verb} {word}.")
+        for verb, word in (("Add", "pear"), ("Keep", "plum"), ("Find", "fig"))
+    ]
+    splits = {"train": train, "id": [Question("Order fig", "SECRET", attempt="y")]}
+    data = write_questions(tmp_path / "q", splits, {"checker": "exact", "env_label": "f"}).folder
+    asked = {"task_model": "openai:x", "first_answers": "given", "shots": 1}
+    with serving(tiny_model) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        server.chat = lambda _: {"content": "Mine."}
+        for feedback in ("retrieved", "self"):
+            totals("openai:x", data, **asked, feedback=feedback)
+    shot, case = "Sort pear\nAttempt: x", "Order fig\nAttempt: y"
+    assert [[m["content"] for m in body["messages"][1:]] for _, body, _ in server.requests] == [
+        [f"{shot}\nFeedback: Add pear.", "pear", f"{case}\nFeedback: Find fig."],
+        [shot, "Add pear.", case],
+        [f"{shot}\nFeedback: Add pear.", "pear", f"{case}\nFeedback: Mine."],
+    ]
+
+
+def test_a_task_model_that_only_thinks_is_refused(toy, tiny_model, monkeypatch):
+    with serving(tiny_model) as server, pytest.raises(act.ActError, match="tokens thinking"):
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        server.chat = lambda _: {"content": "<think>Hm", "finish_reason": "length"}
+        totals("openai:x", toy[0], task_model="openai:x", feedback="none")
 
 
 def test_a_recipe_on_generated_questions(toy, tiny_model, tmp_path):

@@ -63,6 +63,28 @@ def test_greedy_replies_equal_generate():
         assert list(sample.tokens) == expected[0, len(prompt) :].tolist()
 
 
+@pytest.mark.parametrize(("limit", "stop"), [(4, None), (20, None), (20, "e")])
+@pytest.mark.parametrize("agreed", [0, 3, 20])
+def test_a_later_prompt_saves_decoding_and_changes_no_reply(agreed, limit, stop, monkeypatch):
+    model, sampling = tiny.model(), Sampling(limit, temperature=0, stop=stop)
+    first = prompts()[0]
+    ((alone,),) = LocalSampler(model).sample([first], sampling)
+    later = (*first, *alone.tokens[:agreed], 5, 6, 7)
+    ((after,),) = LocalSampler(model).sample([later], sampling)
+    rows, advance = [], local.SharedDecoder.advance
+
+    def counted(self, tokens):
+        rows.append(len(tokens))
+        advance(self, tokens)
+
+    monkeypatch.setattr(local.SharedDecoder, "advance", counted)
+    groups = LocalSampler(model).sample([later, first], sampling)
+    for (found,), expected in zip(groups, (after, alone), strict=True):
+        assert (found.tokens, found.truncated) == (expected.tokens, expected.truncated)
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=2e-4)
+    assert sum(rows) == max(len(after.tokens) - 2, 0) + max(len(alone.tokens) - agreed - 2, 0)
+
+
 def test_a_prompt_is_read_once_and_kept_until_the_weights_change():
     model = tiny.model(tuning=Tuning(4))
     sampler, sampling = LocalSampler(model), Sampling(3, count=8)

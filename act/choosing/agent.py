@@ -17,7 +17,7 @@ from act.runs import PASSED_TO_SUCCESSORS, model_source, model_stamp, trained_wi
 from act.speakers import LocalSpeaker, Speaker, open_speaker
 
 _LOADED_BY = {"dtype", *PASSED_TO_SUCCESSORS}
-_PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think", "max_action_tokens"}
+_PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think"}
 _ASSESSED_BY = {
     "lac": {*_LOADED_BY, "agent", "imagined_steps", "reflection", "max_imagined_tokens"},
     "judged": {*_LOADED_BY, "agent", "judge", "max_reply_tokens"},
@@ -62,8 +62,7 @@ def open_choosing(
     scorer = speaker if isinstance(speaker, LocalSpeaker) and not settings.think else None
     tokens = settings.microbatch(scorer.model) if scorer else 0
     proposer = Proposer(policy, scorer, settings.candidates, tokens)
-    reply_tokens = settings.max_reply_tokens if settings.think or not scorer else None
-    proposing = model_stamp(target), settings.model_dump(include=_PROPOSED_BY), reply_tokens
+    proposing = model_stamp(target), settings.model_dump(include=_PROPOSED_BY), policy.max_tokens
     name = settings.critic or target
     own = settings.model_copy(
         update=trained_with(name, PASSED_TO_SUCCESSORS) if settings.critic else {}

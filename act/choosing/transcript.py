@@ -36,13 +36,13 @@ class Transcript:
         opening = self._chat.prompt([system, *turns(paragraphs(goal, first))])
         encoded = [self.lines(step) for step in steps]
         room = self._prompter.max_tokens - spare - len(opening)
-        if room < 0:
+        if (newest := sum(map(len, encoded[-1:]))) > room:
             raise InputError(
-                f"A transcript needs {len(opening) + spare} tokens even without its history, and "
-                f"the limit is {self._prompter.max_tokens}. Raise max_prompt_tokens."
+                f"A transcript needs {len(opening) + newest + spare} tokens even without its older "
+                f"steps, and the limit is {self._prompter.max_tokens}. Raise max_prompt_tokens."
             )
         while sum(map(len, encoded)) > room:
-            del encoded[:_STEPS_PER_BLOCK]
+            del encoded[: min(_STEPS_PER_BLOCK, len(encoded) - 1)]
         self._prompter.counts.update(prompts=1, shortened=int(len(encoded) < len(steps)))
         return opening + tuple(chain.from_iterable(encoded))
 

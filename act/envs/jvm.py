@@ -122,6 +122,7 @@ class Jvm:
                     errors="replace",
                     # Ctrl-C should reach Python alone, and not look like a simulator's crash.
                     start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
             greeting: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
             threading.Thread(target=_drain, args=(process, greeting), daemon=True).start()

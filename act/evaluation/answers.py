@@ -38,9 +38,9 @@ def measure_answers(
         check = held.enter_context(closing(Checker(checker, settings.checker_seconds)))
         speaker = held.enter_context(open_speaker(target, settings))
         speaker.reserve(settings.max_reply_tokens)
-        require_fit(speaker, chats, think=True)
+        require_fit(speaker, chats, settings.think)
         sampling = Sampling(settings.max_reply_tokens, temperature=0)
-        answer = partial(speaker.answer, sampling=sampling, think=True)
+        answer = partial(speaker.answer, sampling=sampling, think=settings.think)
         replies = in_batches("Answering questions", chats, answer, journal, str, Reply)
         attempts = [Attempt(q, reply.text) for q, reply in zip(questions, replies, strict=True)]
         scores = _scores(check, attempts)
@@ -142,12 +142,15 @@ def _outcomes(
     metric: str = "answer_accuracy",
     suffix: str = "",
 ) -> Iterator[Outcome]:
-    """A question whose check failed is left out."""
+    """A question whose check failed is left out. Rows that ask the same are one episode."""
+    firsts: dict[object, int] = {}
     for number, (question, score) in enumerate(zip(questions, scores, strict=True), start=1):
+        first = firsts.setdefault((question.text, question.choices), number)
+        where, step = (str(first), question.subject), None if first == number else number
         if score is not None:
-            yield Outcome(metric + suffix, str(number), question.subject, float(score == 1))
+            yield Outcome(metric + suffix, *where, float(score == 1), step)
             if checker not in (*BOXED, "exact"):
-                yield Outcome(f"answer_score{suffix}", str(number), question.subject, score)
+                yield Outcome(f"answer_score{suffix}", *where, score, step)
 
 
 def _shown(

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from act.evaluation.stored import Stored
 from act.evaluation.summary import Outcome, bootstrap, summarise
@@ -86,6 +87,10 @@ def _paired(ours: Scores, theirs: Scores, seed: int) -> Row | None:
     counts = np.array([len(gaps) for gaps in by_episode.values()])
     value = float(sums.sum() / len(items))
     low, high = bootstrap(sums, counts, seed) if len(sums) > 1 else (-1.0, 1.0)
+    if not sums.any():
+        # No resample differs, but this share of episodes could without one being seen.
+        high = float(binomtest(0, len(sums)).proportion_ci(method="wilson").high)
+        low = -high
     by_seed = {
         str(s): fmean(ours.get(s, first)[k].value - theirs.get(s, second)[k].value for k in items)
         for s in seeds or sorted({*ours, *theirs})

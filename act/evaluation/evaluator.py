@@ -36,9 +36,8 @@ def evaluate(
     *,
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
-    arm: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Measures a run or a model, and returns the result rows, labelled `arm`.
+    """Measures a run or a model, and returns the result rows.
 
     `data` defaults to the run's own. The outcomes go to a new folder inside `out`, which defaults
     to the run's `eval/`; for a model without `out`, nothing is stored. A call that was cut short
@@ -48,7 +47,7 @@ def evaluate(
     if out is None and kind_of(target) == "run":
         out = Path(target, "eval")
     folder = None if out is None else Path(out)
-    return measure(target, data, settings or {}, arm, folder, cache=folder and folder / CACHE)
+    return measure(target, data, settings or {}, None, folder, cache=folder and folder / CACHE)
 
 
 def measure(
@@ -60,11 +59,14 @@ def measure(
     name: str | None = None,
     cache: Path | None = None,
 ) -> list[dict[str, Any]]:
-    """As `evaluate`. The new folder is called `name`, or else after what was measured."""
+    """As `evaluate`. Rows are labelled `arm`, and the new folder is called `name`, if given."""
     run = Run.open(Path(target)) if kind_of(target) == "run" else None
-    chosen = validate(EvalSettings, merge(_defaults(target, run, settings), settings), "evaluation")
+    dataset = None if settings.get("questions") else _data_for(target, run, data)
+    defaults = _defaults(target, run, dataset, settings)
+    chosen = validate(EvalSettings, merge(defaults, settings), "evaluation")
     work: Callable[[Journal], Measured]
-    if chosen.questions:
+    if dataset is None:
+        assert chosen.questions is not None
         questions = read_questions(chosen.questions)
         asked = questions[: chosen.episodes]
         notice(f"Evaluating {target} on {len(asked):,} of {len(questions):,} questions.")
@@ -72,7 +74,6 @@ def measure(
         items = hashlib.sha256(ascii(questions).encode()).hexdigest()
         env, split = label_of(chosen.questions), QUESTIONS
     else:
-        dataset = _data_for(target, run, data)
         if isinstance(dataset, PairSet):
             chosen = with_simulator(chosen, dataset)
             work = partial(measure_split, target, chosen, dataset, cache)
@@ -124,18 +125,26 @@ def _on_questions(
     return measure_answers(target, settings, questions, data.checker, journal)
 
 
-def _defaults(target: str | Path, run: Run | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    # Every run gets a file of questions on the same terms, whatever limits it was trained under.
-    if given.get("questions"):
-        return {}
+def _defaults(
+    target: str | Path, run: Run | None, data: Data | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    # Every model answers questions under the same limit, whatever it was trained under.
+    if data is None:
+        return {"think": True}
     values = judging(target) | trained_with(target, PASSED_TO_EVALUATION)
+    if isinstance(data, QuestionSet):
+        values.pop("max_reply_tokens", None)
+        return {"think": True} | values
     if run and (measures := method_for(run.stage).measures):
         values["measures"] = measures
     if given.get("agent", "policy") != "policy":
         critic = str(given.get("critic") or target)
+        thought = values.get("max_reply_tokens", 0) if values.get("think") else 0
         values["measures"] = ("action", "live")
         values |= trained_with(critic, ("imagined_steps", "reflection"))
         values |= {k: v for k, v in judging(critic).items() if k in ("judge", "max_reply_tokens")}
+        if thought > values.get("max_reply_tokens", thought):
+            values["max_reply_tokens"] = thought
     return values
 
 

@@ -2,7 +2,8 @@
 
 The paper trains on episodes that were annotated by hand. Here the simulator labels them. Each
 step of the expert's won episode is GOOD. A pair's alternative is played in that step's place, and
-then the expert's remaining actions: it is BAD if that episode fails, and else UNKNOWN.
+then the expert's remaining actions. It is GOOD if that wins, UNKNOWN if it was only a detour, after
+which the expert's own action and the rest still win, and else BAD.
 """
 
 from collections import defaultdict
@@ -23,7 +24,7 @@ from act.choosing.transcript import (
     Transcript,
     readable,
 )
-from act.envs import Env, Observation
+from act.envs import Env, Observation, Task
 from act.errors import SimulatorError
 from act.methods.method import Method, Stateless, Workbench, plan_states
 from act.methods.sampled import GROUPS_LOGGED_PER_STEP
@@ -101,9 +102,8 @@ class Lac(Stateless):
             found = [Labelled(history[:i], expert[i]) for i in indices]
             for i in indices:
                 for other in self._alternatives.get((episode.id, i), ()):
-                    after = replay(env, task, [*actions[:i], other])
-                    won = carry_on(env, after, actions[i + 1 :]).seen.success
-                    lines = self._lines(other, seen[i], after.seen, verdict=UNKNOWN if won else BAD)
+                    after, verdict = _tried(env, task, [*actions[:i], other], actions[i:])
+                    lines = self._lines(other, seen[i], after, verdict=verdict)
                     found.append(Labelled(history[:i], lines))
         except SimulatorError:
             return []
@@ -114,6 +114,19 @@ class Lac(Stateless):
     ) -> list[Line]:
         reflection = [(REFLECTION, _reflection(before, after))] * self._settings.reflection
         return [(ACTION, action), (RESULT, after.text), *reflection, (VERDICT, verdict)]
+
+
+def _tried(
+    env: Env, task: Task, actions: Sequence[str], rest: Sequence[str]
+) -> tuple[Observation, str]:
+    """The result and verdict of the last of `actions`, which replaces the first of `rest`."""
+    for verdict, going_on in ((GOOD, rest[1:]), (UNKNOWN, rest)):
+        after = replay(env, task, actions)
+        if carry_on(env, after, going_on).seen.success:
+            return after.seen, verdict
+        if after.seen.done:
+            break
+    return after.seen, BAD
 
 
 def _reflection(before: Observation, after: Observation) -> str:

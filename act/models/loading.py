@@ -132,6 +132,8 @@ def prepare_model(
         # transformers is renaming this method.
         enable = getattr(model.causal_lm, "activation_checkpointing_enable", None)
         (enable or model.causal_lm.gradient_checkpointing_enable)({"use_reentrant": False})
+        # That asks for the embeddings' gradient, which would run backward through frozen layers.
+        model.causal_lm.disable_input_require_grads()
         model.checkpointed = [
             m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)
         ]

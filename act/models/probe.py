@@ -5,6 +5,7 @@ from torch import Tensor
 
 from act.models.attention import IMPLEMENTATION, Layer, TreeAttention
 from act.models.language_model import LanguageModel
+from act.models.memory import is_out_of_memory
 from act.models.tree import Continuation, PrefixTree
 
 # Mean difference in log-probability that rounding can explain.
@@ -33,6 +34,8 @@ def enable_tree(model: LanguageModel) -> str | None:
     try:
         obstacle = _compare(model, probes, expected)
     except (NotImplementedError, TypeError, AttributeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         obstacle = str(error).partition("\n")[0]
     if obstacle:
         module.set_attn_implementation(own)

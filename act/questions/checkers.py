@@ -1,6 +1,7 @@
 """Ways to score a reply from 0 to 1. Each imports its library only when it is chosen."""
 
 import importlib
+import logging
 import re
 from collections.abc import Callable
 from functools import cache
@@ -29,8 +30,9 @@ def _choice(question: Question, reply: str) -> float:
 
 def _math() -> Check:
     from math_verify import LatexExtractionConfig, parse, verify
-    from math_verify.errors import TimeoutException
 
+    # The deadline is `Checker`'s. math-verify warns when its own is off.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
     # LaTeX alone, which a grammar parses. math-verify's plain-text reader goes through `eval`.
     config = [LatexExtractionConfig()]
 
@@ -39,14 +41,11 @@ def _math() -> Check:
             return _choice(question, reply)
         if not (answer := final_answer(reply)):
             return 0
-        try:
-            both = [
-                parse(f"\\boxed{{{text}}}", config, raise_on_error=True)
-                for text in (question.answer, answer)
-            ]
-            return bool(verify(*both, raise_on_error=True))
-        except TimeoutException:
-            raise TimeoutError from None
+        both = [
+            parse(f"\\boxed{{{text}}}", config, parsing_timeout=None, raise_on_error=True)
+            for text in (question.answer, answer)
+        ]
+        return bool(verify(*both, timeout_seconds=None, raise_on_error=True))
 
     return check
 

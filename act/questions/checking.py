@@ -1,5 +1,6 @@
 """Runs a checker in a process of its own, which can be ended at a deadline."""
 
+import signal
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -64,7 +65,7 @@ class Checker:
     def _started(self) -> ProcessPoolExecutor:
         """Imports are done before the deadline begins, also by a worker that had gone idle."""
         if self._worker is None:
-            self._worker = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS)
+            self._worker = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, initializer=_deafen)
         self._worker.submit(partial(_load, self._name)).result(_SECONDS_TO_START)
         return self._worker
 
@@ -72,6 +73,12 @@ class Checker:
         if self._worker is not None:
             self._worker.shutdown(kill_workers=True)
             self._worker = None
+
+
+def _deafen() -> None:
+    """Ctrl-C and Slurm signal every process, and the step under way still needs its scores."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _load(name: str) -> None:

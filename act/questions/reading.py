@@ -1,14 +1,18 @@
 """Reads files of questions: GSM8K, MATH, multiple choice, or any table with named columns."""
 
+import csv
+import gzip
+import json
 import random
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-import pandas as pd
+import pyarrow.parquet
 
 from act.config import Settings
 from act.errors import InputError
@@ -17,6 +21,7 @@ from act.questions.question import Question, last_boxed
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r"\.(jsonl|json|csv|tsv|parquet)(\.gz)?$", re.I)
 _WRONG_ANSWER = re.compile(r"incorrect answer \d+")
+_json = partial(json.loads, parse_float=str)
 
 
 class Columns(Settings):
@@ -45,6 +50,8 @@ def read_questions(
     named = (columns or Columns()).model_dump(exclude_none=True)
     questions = []
     for number, row in enumerate(_rows(source, hub_split), start=1):
+        if not isinstance(row, Mapping):
+            raise InputError(f"{source}, question {number}: it is no JSON object. Correct it.")
         given = {str(key).strip().lower(): value for key, value in row.items()}
         try:
             given |= {field: given[name.strip().lower()] for field, name in named.items()}
@@ -52,16 +59,21 @@ def read_questions(
             raise InputError(
                 f"{source} has no column {error}. Name one of: {', '.join(map(str, row))}."
             ) from None
+        if "answer" in named:
+            given.pop("correct answer", None)
         try:
             questions.append(_question({k: v for k, v in given.items() if _filled(v)}, maths))
-        except ValueError as error:
-            raise InputError(f"{source}, question {number}: {error}. Correct it.") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{source}, question {number}: {error}. Correct it. Its columns are "
+                f"{', '.join(map(repr, row))}."
+            ) from None
     if not questions:
         raise InputError(f"{source} holds no questions. Name another file.")
     return questions
 
 
-def _rows(source: str, hub_split: str) -> Iterable[Mapping[Any, Any]]:
+def _rows(source: str, hub_split: str) -> list[Any]:
     kind, hub = _FILE.search(source), _HUB_NAME.fullmatch(source)
     if not kind and (not hub or Path(source).exists()):
         raise InputError(
@@ -70,36 +82,56 @@ def _rows(source: str, hub_split: str) -> Iterable[Mapping[Any, Any]]:
         )
     try:
         if kind:
-            return _table(Path(source).expanduser(), kind[1].lower()).to_dict("records")
+            return _table(Path(source).expanduser(), kind[1].lower())
         import datasets
 
         assert hub is not None
         return list(datasets.load_dataset(hub[1], hub[2] or None, split=hub[3] or hub_split))
+    except UnicodeDecodeError:
+        raise InputError(f"{source} is not UTF-8. Save it again as UTF-8, or CSV UTF-8.") from None
     # The file, network and Arrow layers beneath these share no base for their errors.
     except Exception as error:
         raise InputError(f"Cannot read {source}: {error}. Check it.") from error
 
 
-def _table(path: Path, kind: str) -> pd.DataFrame:
-    # Without this, pandas would take a missing path for JSON text.
-    path.stat()
+def _table(path: Path, kind: str) -> list[Any]:
+    """Answers stay as typed: "007" and 2.50 are no numbers, and "None" is not missing."""
     if kind == "parquet":
-        return pd.read_parquet(path)
-    # Answers stay as typed: "007" is no number, and "None" is not missing.
-    options: dict[str, Any] = {"encoding": "utf-8-sig"}
-    if kind in ("csv", "tsv"):
-        separator = "\t" if kind == "tsv" else ","
-        return pd.read_csv(path, sep=separator, dtype=str, keep_default_na=False, **options)
-    return pd.read_json(path, lines=kind == "jsonl", dtype=False, **options)
+        return list(pyarrow.parquet.read_table(path).to_pylist())
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        if kind in ("csv", "tsv"):
+            return _cells(file, "\t" if kind == "tsv" else ",")
+        if kind == "json":
+            whole = _json(file.read())
+            return whole if isinstance(whole, list) else [whole]
+        rows = []
+        for number, line in enumerate(file, start=1):
+            try:
+                rows += [_json(line)] if line.strip() else []
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number} is not JSON: {error.msg}") from None
+        return rows
+
+
+def _cells(lines: Iterable[str], separator: str) -> list[dict[str, str]]:
+    head, *rows = [*filter(any, csv.reader(lines, delimiter=separator, strict=True))] or [[]]
+    names = [name.strip().lower() for name in head if name.strip()]
+    if len(set(names)) < len(names):
+        raise ValueError("two of its columns have the same name")
+    for row in rows:
+        if any(row[len(head) :]):
+            raise ValueError(f"the row {row[0][:60]!r} has more cells than there are columns")
+    return [dict(zip(head, row, strict=False)) for row in rows]
 
 
 def _filled(value: Any) -> bool:
-    return not pd.api.types.is_scalar(value) or (pd.notna(value) and str(value).strip() != "")
+    return value is not None and value == value and str(value).strip() != ""
 
 
 def _text(fields: Mapping[str, Any], *names: str) -> str:
     name = next((name for name in names if name in fields), None)
-    if name and not pd.api.types.is_scalar(fields[name]):
+    if name and isinstance(fields[name], list | dict):
         raise ValueError(f"its {name!r} must be text, not a list or an object")
     return str(fields[name]) if name else ""
 
@@ -125,8 +157,11 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
         at = random.Random(text).randrange(len(wrong) + 1)
         return made(ascii_uppercase[at], (*wrong[:at], right, *wrong[at:]))
     if (listed := fields.get("choices", fields.get("options"))) is not None:
-        if isinstance(listed, str | dict) or not pd.api.types.is_list_like(listed):
-            raise ValueError("its 'choices' must be a list")
+        # A spreadsheet's cell holds the list as text.
+        with suppress(json.JSONDecodeError):
+            listed = _json(listed) if isinstance(listed, str) else listed
+        if not isinstance(listed, list):
+            raise ValueError("""its 'choices' must be a list, such as ["red", "blue"]""")
         choices = tuple(map(str, listed))
         return made(_letter(fields.get("answer"), choices), choices)
     answer = _text(fields, "answer") or (last_boxed(solution) if maths else None)

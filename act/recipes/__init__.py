@@ -53,6 +53,8 @@ class Recipe(Settings):
             raise ValueError(f"the folder {min(taken)!r} is act's own, so rename that stage")
         if len({folder_name(name).lower() for name in self.arms}) < len(self.arms):
             raise ValueError("two arms would share a folder, so let their letters or digits differ")
+        if len({name.lower() for name in self.stages}) < len(self.stages):
+            raise ValueError("two stages would share a folder, so let more than their case differ")
         for name, arm in self.arms.items():
             if {"split", "questions"} & (self.eval | arm.eval).keys():
                 raise ValueError("set `splits` and `questions` at the recipe's top, not under eval")

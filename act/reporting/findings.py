@@ -9,7 +9,7 @@ from typing import Any
 
 from act.errors import InputError
 from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
-from act.evaluation.settings import QUESTIONS
+from act.evaluation.settings import QUESTIONS, EvalSettings
 from act.evaluation.stored import Stored, stored_in
 from act.files import read_jsonl
 from act.runs import Run, kind_of
@@ -25,6 +25,10 @@ METRIC_NAMES = {
     "answer_accuracy": "Right answers",
     "answer_score": "Score of the answers",
     "accuracy": "General reasoning",
+}
+_WAYS_OF_ACTING = {
+    *("agent", "critic", "candidates", "alpha", "prior", "reflection", "imagined_steps"),
+    *("feedback", "rounds"),
 }
 
 
@@ -59,10 +63,10 @@ class Findings:
         return [(row, _sentence(row)) for row in self.differences if row["metric"] == self.deciding]
 
     def costs(self) -> Iterator[Row]:
-        """The mean over each trained arm's seeds, with the stages that it shares."""
+        """The mean over each trained arm's seeds, with its critic and the stages that it shares."""
         for arm in self.arms:
-            chains = [chain for chain in arm.runs.values() if chain]
-            if not chains:
+            chains = [_with_critic(c, arm.evaluations[seed]) for seed, c in arm.runs.items()]
+            if not (chains := [chain for chain in chains if chain]):
                 continue
             logs = [[row for run in chain for row in metrics_of(run)] for chain in chains]
             configs = [Run.open(run).config for run in chains[0]]
@@ -87,9 +91,10 @@ def gather(folders: Sequence[Path]) -> Findings:
             if waiting := studies[-1].unfinished(folder):
                 notes.append(f"{folder} is unfinished: {waiting} evaluations are still to come.")
         else:
-            arms.append(_single(folder))
-            arms[-1].versus = (baseline,) if baseline else ()
-            baseline = baseline or arms[-1].name
+            for arm in _arms_in(folder):
+                arm.versus = (baseline,) if baseline else ()
+                baseline = baseline or arm.name
+                arms.append(arm)
     primaries = {study.primary for study in studies}
     primary = primaries.pop() if len(primaries) == 1 else None
     title = ", ".join(folder.resolve().name for folder in folders)
@@ -114,20 +119,38 @@ def metrics_of(run: Path) -> list[dict[str, Any]]:
     return read_jsonl(path) if path.exists() else []
 
 
-def _single(folder: Path) -> ArmResults:
-    """A run with its evaluations, one evaluation, or a folder of them."""
-    if (folder / "outcomes.jsonl").is_file():
-        return ArmResults(str(folder), evaluations={0: [Stored.open(folder)]})
-    if kind_of(folder) != "run":
-        if not (stored := stored_in(folder)):
-            raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
-        return ArmResults(str(folder), evaluations={0: stored})
-    chain = [folder]
-    while (parent := Run.open(chain[0]).parent) and kind_of(parent) == "run":
-        if parent in chain:
-            raise InputError(f"{parent} descends from itself. Correct its config.json.")
-        chain.insert(0, parent)
-    return ArmResults(str(folder), evaluations={0: stored_in(folder / "eval")}, runs={0: chain})
+def _arms_in(folder: Path) -> Iterator[ArmResults]:
+    """Of a run, one evaluation, or a folder of them. Each way of acting is an arm of its own."""
+    chain = _lineage(folder)
+    single = (folder / "outcomes.jsonl").is_file()
+    stored = [Stored.open(folder)] if single else stored_in(folder / "eval" if chain else folder)
+    if not (stored or chain):
+        raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
+    usual = EvalSettings().model_dump(mode="json", include=_WAYS_OF_ACTING)
+    groups: dict[str, list[Stored]] = {}
+    for one in stored:
+        shown = [
+            f"{k}={one.settings[k]}" for k in usual if one.settings.get(k, usual[k]) != usual[k]
+        ]
+        groups.setdefault(f" ({', '.join(shown)})" if shown else "", []).append(one)
+    for label, group in (groups or {"": []}).items():
+        yield ArmResults(f"{folder}{label}", evaluations={0: group}, runs={0: chain})
+
+
+def _lineage(folder: str | Path | None) -> list[Path]:
+    """The runs that led to `folder`, and that run. Empty if it is none."""
+    chain: list[Path] = []
+    while folder and kind_of(folder) == "run":
+        if Path(folder) in chain:
+            raise InputError(f"{folder} descends from itself. Correct its config.json.")
+        chain.insert(0, Path(folder))
+        folder = Run.open(chain[0]).parent
+    return chain
+
+
+def _with_critic(chain: Sequence[Path], evaluations: Sequence[Stored]) -> list[Path]:
+    critics = [run for one in evaluations for run in _lineage(one.settings.get("critic"))]
+    return list(dict.fromkeys(run.resolve() for run in (*chain, *critics)))
 
 
 def _stage_name(stage: str, settings: dict[str, Any]) -> str:

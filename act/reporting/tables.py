@@ -57,11 +57,13 @@ def tokens_per_step(findings: Findings) -> list[Table]:
     lines = []
     for arm in findings.arms:
         evaluations = [stored for seed in arm.evaluations.values() for stored in seed]
-        if tokens := [row["tokens"] for one in evaluations for row in one.rows_of("decisions")]:
+        if rows := [row for one in evaluations for row in one.rows_of("decisions")]:
+            tokens = [row["tokens"] for row in rows]
+            choices = f"{fmean(len(row['candidates']) > 1 for row in rows):.0%}"
             alphas = (f"{one.alpha:g}" for one in evaluations if one.alpha is not None)
-            figures = f"{len(tokens):,}", f"{fmean(tokens):,.0f}", f"{max(tokens):,}"
+            figures = f"{len(tokens):,}", choices, f"{fmean(tokens):,.0f}", f"{max(tokens):,}"
             lines.append([arm.name, ", ".join(dict.fromkeys(alphas)), *figures])
-    columns = ["arm", "α", "decisions", "mean tokens", "most tokens"]
+    columns = ["arm", "α", "decisions", "with a choice", "mean tokens", "most tokens"]
     return [Table("Read or written by local models for one step", columns, lines)] * bool(lines)
 
 

@@ -12,7 +12,7 @@ from act.models.language_model import LanguageModel
 from act.models.tree import Tokens
 from act.sampling.prefill import Prefill
 
-_STEPS_PER_GROWTH = 64
+_FIRST_STEPS, _STEPS_PER_GROWTH = 24, 64
 
 
 class Decoder(Protocol):
@@ -38,9 +38,10 @@ class SharedDecoder:
         self._model, self._count = model, count
         lengths = [len(path) for path in prefill.paths]
         self._width = max(lengths)
-        nodes = model.tensor([np.pad(path, (0, self._width - len(path))) for path in prefill.paths])
+        columns = self._width + _FIRST_STEPS * count
+        nodes = model.tensor([np.pad(path, (0, columns - len(path))) for path in prefill.paths])
         self._states = {
-            module: [states[:, nodes].transpose(0, 1) for states in pair]
+            module: [_by_path(states, nodes) for states in pair]
             for module, pair in prefill.states.items()
         }
         self._lengths = model.tensor(lengths)
@@ -109,6 +110,13 @@ class SharedDecoder:
             position = torch.where(added < 0, column, lengths + added // count)
             visible &= lengths + self._steps - 1 - position < window
         return visible
+
+
+def _by_path(states: Tensor, nodes: Tensor) -> Tensor:
+    """(heads, nodes, size) as (prompts, heads, columns, size), in one copy of whole rows."""
+    heads = torch.arange(len(states), device=nodes.device)[:, None] * states.shape[1]
+    rows = nodes[:, None] + heads
+    return states.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 class PlainDecoder:

@@ -1,7 +1,7 @@
 """Reads prompts once: shared tokens through the tree, and earlier ones from the previous call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,6 +23,11 @@ class Prefill:
     version: int
     computed_tokens: int
 
+    def of(self, rows: Sequence[int]) -> "Prefill":
+        """Only those prompts, over the same nodes."""
+        prompts, paths = [self.prompts[row] for row in rows], [self.paths[row] for row in rows]
+        return replace(self, prompts=prompts, paths=paths, last_hidden=self.last_hidden[list(rows)])
+
 
 def prefill(model: LanguageModel, prompts: Sequence[Tokens], earlier: Prefill | None) -> Prefill:
     """Computes only the nodes that `earlier` lacks, which it is emptied to make room for."""
@@ -40,6 +45,8 @@ def prefill(model: LanguageModel, prompts: Sequence[Tokens], earlier: Prefill | 
     origin[last] = -1
     queries = np.flatnonzero(origin < 0)
     kept = earlier.states if earlier is not None and len(queries) < len(tree) else {}
+    if earlier is not None and not kept:
+        earlier.states.clear()
     fresh, sources = model.tensor(queries), model.tensor(origin.clip(min=0))
     over_tree = TreeAttention(tree, model.device, queries)
     states = {}

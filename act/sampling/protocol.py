@@ -42,3 +42,21 @@ class Reply:
 class Sampler(Protocol):
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
         """`sampling.count` samples for each prompt, in order."""
+
+
+@dataclass
+class Meter:
+    """A sampler that counts the tokens drawn through it."""
+
+    sampler: Sampler
+    _tokens: int = 0
+
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
+        groups = self.sampler.sample(prompts, sampling)
+        self._tokens += sum(len(sample.tokens) for group in groups for sample in group)
+        return groups
+
+    def read(self) -> int:
+        """The count since the last reading."""
+        tokens, self._tokens = self._tokens, 0
+        return tokens

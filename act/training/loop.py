@@ -39,7 +39,7 @@ def run_stage(
         for step in range(first, stage.steps):
             usual = learning_rate(step, stage.steps, settings.learning_rate, settings.warmup_steps)
             started, done = time.perf_counter(), step + 1
-            note = ""
+            note, finite = "", True
             for update in stage.updates(step):
                 rate = update.learning_rate or usual
                 metrics = {**update.metrics, **learners[update.role].update(update.examples, rate)}
@@ -52,13 +52,14 @@ def run_stage(
                 track(done, update.role, row)
                 shown = ("loss", *update.metrics)[:3]
                 note = note or "  ".join(f"{key} {metrics[key]:.3f}" for key in shown)
-                skipped = skipped + 1 if metrics["skipped"] else 0
-                if skipped:
-                    notice(f"Skipped step {done}: its loss or gradient is not finite.")
-                if skipped == _MOST_SKIPPED_IN_A_ROW:
-                    raise ActError(
-                        f"Training diverged at step {done}. Lower learning_rate, in a new run."
-                    )
+                finite = finite and not metrics["skipped"]
+            skipped = 0 if finite else skipped + 1
+            if skipped:
+                notice(f"Skipped step {done}: its loss or gradient is not finite.")
+            if skipped == _MOST_SKIPPED_IN_A_ROW:
+                raise ActError(
+                    f"Training diverged at step {done}. Lower learning_rate, in a new run."
+                )
             signal = ranks.stop_signal()
             if signal or (settings.checkpoint_every and done % settings.checkpoint_every == 0):
                 state = {"skipped": skipped, "stage": stage.state_dict()}

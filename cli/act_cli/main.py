@@ -1,5 +1,6 @@
 """The `act` command. Each subcommand imports its machinery only when it runs."""
 
+import io
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ import click
 
 import act
 from act import signals
-from act.errors import ActError, InputError
+from act.errors import DISTRIBUTION, ActError, InputError
 from act_cli.build_pairs import build_pairs
 from act_cli.build_questions import build_questions
 from act_cli.doctor import doctor
@@ -56,7 +57,7 @@ class _Commands(click.Group):
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="agentic-critical-training")
+@click.version_option(package_name=DISTRIBUTION)
 def cli() -> None:
     """Agentic Critical Training: teach an agent to judge actions, then to take them.
 
@@ -72,5 +73,8 @@ def main() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # As `python -m` does, so that --env finds a user's module; last, so that it shadows nothing.
     sys.path.append("")
+    # A pipe on Windows, or an ASCII locale, cannot take every character of a model's text.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signals.stop)
     cli()

@@ -211,10 +211,11 @@ def _evaluate(
 
 def _as_trained(recipe: Recipe) -> dict[str, Any]:
     """The untrained control is prompted and asked as the recipe's first stages are."""
+    own = "max_reply_tokens" if recipe.data.get("kind") == QUESTIONS else "think"
     layers = []
     for name, table in recipe.stages.items():
         fields = method_for(table.get("stage", name)).settings.model_fields
         layers.append({"judge": fields["judge"].default} if "judge" in fields else {})
-        passed = (key for key in PASSED_TO_EVALUATION if key in table and key != "think")
+        passed = (key for key in PASSED_TO_EVALUATION if key in table and key != own)
         layers[-1] |= {key: table[key] for key in passed}
     return merge(*reversed(layers))

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -14,6 +14,7 @@ from act.config import validate
 from act.evaluation.summary import Outcome, summarise
 from act.pairs import PairSet, read_pairs
 from act.records import SPLITS, Episode, Pair, normalise
+from act.runs import PASSED_TO_SUCCESSORS, trained_with
 from act.sampling.protocol import Sampling
 from act.settings import ModelSettings
 from act_data_builders.logs.splits import identify
@@ -56,7 +57,9 @@ class Audit:
 
 def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None) -> Audit:
     """Scores the shortcuts, and looks for leaks, repeats, long prompts and dead groups."""
-    chosen = validate(InspectSettings, settings or {}, "inspect")
+    given = dict(settings or {})
+    inherited = trained_with(str(given.get("model")), (*PASSED_TO_SUCCESSORS, "max_reply_tokens"))
+    chosen = validate(InspectSettings, inherited | given, "inspect")
     data = read_pairs(Path(folder))
     audit = Audit()
     _shortcuts(audit, data, chosen.seed)
@@ -96,13 +99,26 @@ def _shortcuts(audit: Audit, data: PairSet, seed: int) -> None:
         audit.rows += summarise(by_split[split], seed, **labels, split=split)
     everything = (outcome for outcomes in by_split.values() for outcome in outcomes)
     audit.pooled = summarise(everything, seed, **labels, split="held-out")
-    for row in audit.pooled:
+    for row in [*audit.pooled, *_in_train_alone(data, held_out, seed)]:
         if row["metric"] == "blind_accuracy" and row["origin"] and row["value"] > _TOO_EASY:
             audit.warn(
                 "shortcut",
                 f"{row['value']:.0%} of the {row['origin']} pairs can be judged without the state.",
                 _EASIER.get(row["origin"], _EASIER["admissible"]),
             )
+
+
+def _in_train_alone(data: PairSet, held_out: Sequence[Pair], seed: int) -> list[Row]:
+    """Mined kinds have no held-out pairs, so every other training episode stands in."""
+    train, scored = data.pairs_in("train"), {pair.origin for pair in held_out}
+    spared = set(list(dict.fromkeys(pair.episode_id for pair in train))[1::2])
+    asked = [pair for pair in train if pair.episode_id in spared and pair.origin not in scored]
+    rest = replace(data, pairs=[pair for pair in train if pair.episode_id not in spared])
+    outcomes = (
+        Outcome("blind_accuracy", pair.episode_id, "", value, pair.step, pair.origin)
+        for pair, value in zip(asked, blind_outcomes(rest, asked), strict=True)
+    )
+    return summarise(outcomes, seed)
 
 
 def _repeats(audit: Audit, data: PairSet) -> None:

@@ -224,7 +224,7 @@ def _open_agent(settings: PairSettings) -> AbstractContextManager[Proposer | Non
 
     assert settings.model is not None
     shared = {"max_prompt_tokens", "seed", *RequestSettings.model_fields}
-    return PolicyAgent.open(settings.model, settings.model_dump(include=shared))
+    return PolicyAgent.open(settings.model, settings.model_dump(include=shared, exclude_unset=True))
 
 
 def _count(episodes: Sequence[Episode], pairs: Sequence[Pair]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """ALFWorld as an `Env` and a `Demonstrator`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -40,6 +41,8 @@ class AlfWorld:
 
     def __init__(self, **options: Any) -> None:
         self._settings = validate(AlfWorldOptions, options, "alfworld")
+        if os.name == "nt":
+            raise InputError("ALFWorld's planner does not run on Windows. Use WSL.")
         catalogue.require_packages()
         self.data = catalogue.find_data()
         self.options = self._settings.model_dump(mode="json")

@@ -9,7 +9,6 @@ from act.methods.nlac.memory import Transition
 from act.methods.nlac.settings import NlacSettings
 from act.methods.nlac.world import Worth
 from act.methods.sampled import mean
-from act.models.chat import END_OF_THOUGHT
 from act.models.tree import Continuation, Tokens
 from act.prompts import after_thought, paragraphs, turns
 from act.questions.question import Question
@@ -47,7 +46,7 @@ class Answers:
                 turns(paragraphs(q.asked(self._kind), _REFINE, q.solution))
                 for q in (*self._train, *self._dev)
             )
-            require_fit(speaker, longest, think=True, spare=2 * settings.max_reply_tokens)
+            require_fit(speaker, longest, think=False, spare=2 * settings.max_reply_tokens)
 
     def collect(self, step: int, seed: int) -> list[Episode]:
         indices = self._batches.at(step)
@@ -65,7 +64,8 @@ class Answers:
         raise ActError("The checker failed on every dev answer. Correct it, and run this again.")
 
     def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
-        replies = self._bench.policy.answer([turns(s.goal) for s in states], sampling, think=True)
+        chats = [turns(state.goal) for state in states]
+        replies = self._bench.policy.answer(chats, sampling, think=False)
         return [None if reply.truncated else after_thought(reply.text) or None for reply in replies]
 
     def ask(
@@ -111,9 +111,8 @@ class Answers:
 
     def demonstration(self, state: State, action: str) -> Continuation:
         prompter = self._bench.prompter
-        closing = END_OF_THOUGHT if prompter.chat.opens_thought else ""
-        prompt = prompter.alone(turns(state.goal), think=True)
-        return Continuation(prompt, prompter.chat.reply(closing + action))
+        prompt = prompter.alone(turns(state.goal), think=False)
+        return Continuation(prompt, prompter.chat.reply(action))
 
     def _reference(self, transition: Transition) -> str:
         return self._train[int(transition.episode.id)].reply(self._kind)

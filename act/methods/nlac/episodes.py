@@ -33,7 +33,7 @@ _EVALUATE = (
     "Say in a few sentences whether it is the best action, why, and what might be better."
 )
 _REFINE = f"You considered: {{}}\nCritique: {{}}\nKeep it or replace it, in {OPEN}...{CLOSE}."
-_OUTCOME = re.compile(r"outcome\W{0,4}score (\d{1,3})\b(?: in (\d{1,4}) step)?", re.I)
+_OUTCOME = re.compile(r"outcome\W{0,4}score (\d{1,3})\b(?![.,]\d)(?: in (\d{1,4}) step)?", re.I)
 
 
 class Episodes:
@@ -69,7 +69,7 @@ class Episodes:
     def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
         greedy = self._settings.greedy
         targets: list[str | None] = [
-            None if one.following else f"It ends. {_outcome(one.episode.score, 1)}"
+            f"It ends. {_outcome(one.episode.score, 1)}" if one.is_final else None
             for one in transitions
         ]
         later = {i: one.following for i, one in enumerate(transitions) if one.following}
@@ -88,9 +88,11 @@ class Episodes:
 
     def worth(self, prediction: str) -> Worth | None:
         found = _OUTCOME.findall(after_thought(prediction))
-        if not found or int(found[-1][0]) > 100:
+        if not found:
             return None
         score, steps = (int(number or 0) for number in found[-1])
+        if score > 100 or (score and not steps):
+            return None
         return score / 100, -steps if score else 0
 
     def critiques(self, cases: Sequence[tuple[State, str, str]]) -> list[str]:

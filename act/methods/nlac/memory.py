@@ -44,6 +44,15 @@ class Transition:
             self.episode.state(self.step + 1) if self.step + 1 < len(self.episode.steps) else None
         )
 
+    @property
+    def is_final(self) -> bool:
+        """Whether the action ended the episode. A reply with no action after it does not count."""
+        return self.following is None and self.episode.end_reason != "no_action"
+
+    @property
+    def priority(self) -> float:
+        return self._entry.priorities[self.step]
+
     def prioritise(self, loss: float) -> None:
         self._entry.priorities[self.step] = max(_LEAST_PRIORITY, loss)
 

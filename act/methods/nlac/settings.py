@@ -1,8 +1,15 @@
 """NLAC's settings."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from act.sampling.protocol import Sampling
 from act.settings import CheckSettings, ModelName, TrainSettings
@@ -10,6 +17,7 @@ from act.settings import CheckSettings, ModelName, TrainSettings
 
 class NlacSettings(TrainSettings, CheckSettings):
     teacher: ModelName | None = None
+    think: bool = False
     templates: bool = False
     observation_chars: NonNegativeInt = 80
     replays_per_step: PositiveInt = 16
@@ -25,6 +33,13 @@ class NlacSettings(TrainSettings, CheckSettings):
     dev_every: PositiveInt = 50
     dev_episodes: PositiveInt = 32
     simulators: PositiveInt = 8
+
+    @model_validator(mode="after")
+    def _does_not_think(self) -> Self:
+        """`think` is stored only so that evaluations inherit it."""
+        if self.think:
+            raise ValueError("nlac imitates a refinement without its thought. Remove think")
+        return self
 
     @property
     def greedy(self) -> Sampling:

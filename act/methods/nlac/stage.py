@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from act.console import notice
@@ -16,6 +16,7 @@ from act.methods.sampled import GROUPS_LOGGED_PER_STEP, mean
 from act.models.tree import Continuation
 from act.prompts import after_thought
 from act.records import State
+from act.sampling.protocol import Meter
 from act.speakers import Speaker
 from act.training.example import Example
 from act.training.losses import Nll
@@ -40,30 +41,35 @@ class Nlac:
     """A last step trains nothing: it puts back the weights that did best on `dev`."""
 
     def __init__(
-        self, settings: NlacSettings, bench: Workbench, world: World, teacher: Speaker
+        self, settings: NlacSettings, bench: Workbench, world: World, teacher: Speaker, meter: Meter
     ) -> None:
+        self._meter = meter
         self._settings, self._bench, self._world, self._teacher = settings, bench, world, teacher
         self.steps = world.steps + 1
         self._memory = Memory(settings.replay_capacity, settings.priority_exponent)
-        self._best = (-1.0, 0)
+        self._best, self._worst, self._changed = (-1.0, 0), 1.0, 0
         bench.learner.keep(TARGET)
         bench.learner.keep(_BEST)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"memory": self._memory.dump(), "best": self._best}
+        progress = {"best": self._best, "worst": self._worst, "changed": self._changed}
+        return {"memory": self._memory.dump(), **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._memory.load(state["memory"])
         self._best = tuple(state["best"])
+        self._worst, self._changed = state["worst"], state["changed"]
 
     def updates(self, step: int) -> Iterator[Update]:
+        for update in self._step(step):
+            yield replace(update, metrics={**update.metrics, "sampled_tokens": self._meter.read()})
+
+    def _step(self, step: int) -> Iterator[Update]:
         settings, learner, last = self._settings, self._bench.learner, step == self.steps - 1
         checked = self._check(step) if last or step % settings.dev_every == 0 else {}
         if last:
             learner.swap(_BEST)
-            notice(
-                "Keeping the weights that scored {:.3f} on dev, after {} steps.".format(*self._best)
-            )
+            self._conclude()
             yield Update([], metrics=checked | {"best_step": self._best[1]})
             return
         draws = random.Random(f"{settings.seed}/nlac/{step}")
@@ -76,8 +82,20 @@ class Nlac:
             yield self._policy_update([one.state for one in batch], draws)
         learner.blend(TARGET, settings.target_rate)
 
+    def _conclude(self) -> None:
+        score, step = self._best
+        notice(f"Keeping the weights that scored {score:.3f} on dev, after {step} steps.")
+        if score == self._worst:
+            notice("Every check scored the same, so these are the last. Raise dev_episodes.")
+        if not self._changed:
+            notice(
+                "No refinement changed an action, so the policy learnt nothing new. Raise steps, "
+                "or max_reply_tokens if the log has many unusable_actions."
+            )
+
     def _check(self, step: int) -> dict[str, float]:
         score = self._world.dev_score()
+        self._worst = min(self._worst, score)
         if score >= self._best[0]:
             self._best = score, step
             self._bench.learner.keep(_BEST)
@@ -85,7 +103,12 @@ class Nlac:
 
     def _critic_update(self, batch: Sequence[Transition], metrics: Mapping[str, float]) -> Update:
         world, chat = self._world, self._bench.prompter.chat
-        taught = [(t, text) for t, text in zip(batch, world.targets(batch), strict=True) if text]
+        taught = []
+        for one, text in zip(batch, world.targets(batch), strict=True):
+            if text:
+                taught.append((one, text))
+            else:
+                one.prioritise(one.priority / 2)
         replies = [
             Continuation(
                 world.prompt(t.state, world.prediction_request(t.action)), chat.reply(text)
@@ -115,6 +138,7 @@ class Nlac:
             changed=sum(draft.action != draft.first for draft in kept),
             unusable_actions=len(states) - len(kept),
         )
+        self._changed += counts["changed"]
         return Update(
             _imitating([self._world.demonstration(one.state, one.action) for one in kept]),
             metrics=counts,

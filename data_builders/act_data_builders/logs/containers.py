@@ -59,7 +59,7 @@ def _logs_in(folder: Path) -> list[Path]:
         return [folder / "episodes.jsonl"]
     logs: list[Path] = []
     others: list[Path] = []
-    for path in sorted(folder.rglob("*")):
+    for path in sorted(folder.rglob("*"), key=lambda path: path.parts):
         if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts):
             (logs if _LOG.search(path.name) or _ARCHIVE.search(path.name) else others).append(path)
     if not logs:
