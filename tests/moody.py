@@ -1,6 +1,7 @@
 """A user's checker that fails in every way."""
 
 import os
+import signal
 import time
 
 
@@ -9,4 +10,7 @@ def check(question, reference, reply):
         time.sleep(60)
     if reply == "die":
         os._exit(1)
-    return {"right": True, "half": 0.5, "huge": 7}[reply]
+    if reply == "signalled":
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
+    return {"right": True, "signalled": 1, "half": 0.5, "huge": 7}[reply]

@@ -26,7 +26,9 @@ class StandIn:
             return self.faults.pop(0)(self, body)
         if path == "/v1/chat/completions":
             time.sleep(0.01)
-            return 200, {"choices": [{"message": self.chat(body), "finish_reason": "stop"}]}
+            message = self.chat(body)
+            reason = message.get("finish_reason", "stop")
+            return 200, {"choices": [{"message": message, "finish_reason": reason}]}
         if path == "/v1/models":
             return 200, {"data": [{"id": name} for name in ["base", *self.adapters]]}
         if path == "/v1/completions" and body["model"] in self.adapters:

@@ -43,6 +43,11 @@ def test_the_episode_is_the_unit(arm):
     assert row["value"] > 0.5 and row["verdict"] == UNDECIDED
 
 
+def test_arms_that_never_differ_are_not_called_exactly_equal(arm):
+    row = compare(arm, {0: [0] * 24}, {0: [0] * 24})
+    assert (row["low"], row["high"]) == pytest.approx((-0.138, 0.138), abs=1e-3)
+
+
 def test_seeds_that_disagree_give_no_verdict(arm):
     row = compare(arm, {0: [1] * 40, 1: [0] * 40}, {0: [0] * 40, 1: [1] * 4 + [0] * 36})
     assert row["seeds"] == {"0": 1, "1": pytest.approx(-0.1)}

@@ -106,6 +106,25 @@ def test_it_resumes_exactly_and_exports(stuck, tmp_path):
     )
 
 
+@pytest.mark.parametrize("critique", ["indicative", "answer", "steps"])
+def test_what_each_kind_of_critique_tells(critique, stuck, tmp_path, monkeypatch):
+    from act.sampling.split import SplitSampler
+
+    sample, calls = SplitSampler.sample, []
+
+    def noted(self, prompts, sampling):
+        calls.append([self._model.chat.decode(prompt) for prompt in prompts])
+        return sample(self, prompts, sampling)
+
+    monkeypatch.setattr(SplitSampler, "sample", noted)
+    settings = SMALL | {"steps": 1, "critique": critique}
+    act.train("critique-grpo", stuck[0], tmp_path / "r", model=stuck[1], settings=settings)
+    assert all("right answer" not in prompt for prompt in calls[0])
+    assert {"right answer" in prompt for prompt in calls[1]} == {critique != "indicative"}
+    assert {"Verdict" in prompt for prompt in calls[1]} == {critique == "steps"}
+    assert all(attempts._AGAIN in prompt for prompt in calls[-1])
+
+
 def test_a_review_that_contradicts_the_checker_is_asked_for_again(stuck, tmp_path, monkeypatch):
     def reviewer(body):
         approves = body["messages"][0]["content"].startswith("Open")
@@ -185,4 +204,6 @@ def test_public_maths_files_train_on_the_real_model(stage, name, tmp_path):
     settings |= {"samples_per_prompt": 2} if stage == "critique-grpo" else {}
     run = act.train(stage, data, tmp_path / "r", settings=settings)
     assert metrics(run)[0].get("failed_groups") or metrics(run)[0]["targets"]
-    assert [row["n"] for row in act.evaluate(run) if not row["task"]] == [2]
+    assert [
+        row["n"] for row in act.evaluate(run, settings={"max_reply_tokens": 32}) if not row["task"]
+    ] == [2]

@@ -3,11 +3,13 @@
 import json
 from dataclasses import replace
 
+import pytest
 from click.testing import CliRunner
 
 from act.envs import Observation, Task
 from act.envs.pool import open_pool
 from act.pairs import read_pairs, write_pairs
+from act.recipes import load_recipe
 from act.records import Episode, Pair, Step
 from act_cli.main import cli
 from act_data_builders import PairSettings, build_pairs, inspect_pairs
@@ -43,6 +45,35 @@ def test_a_shortcut_is_named(tmp_path):
     assert (totals["blind_length_accuracy"], totals["blind_taken_accuracy"]) == (1, 0.5)
     assert {row["split"] for row in found["rows"]} == {"id"}
     assert [(one["kind"], bool(one["remedy"])) for one in found["warnings"]] == [("shortcut", True)]
+
+
+def test_a_shortcut_in_mined_pairs_is_named(tmp_path):
+    data = read_pairs(folder_of(tmp_path / "p", other))
+    pairs = [
+        replace(pair, alternative="mumble", origin="policy") if pair.split == "train" else pair
+        for pair in data.pairs
+    ]
+    audit = inspect_pairs(write_pairs(tmp_path / "m", [*data.episodes.values()], pairs, {}).folder)
+    assert "100% of the policy pairs" in audit.warnings[-1]["message"]
+
+
+@pytest.mark.env
+@pytest.mark.slow
+def test_scienceworlds_admissible_pairs_are_flagged_and_matched_ones_cleared(tmp_path):
+    settings = load_recipe("study-small").data | {"episodes": 32}
+    data = build_pairs(
+        tmp_path / "p", PairSettings(**settings, alternatives=["matched", "admissible"])
+    )
+    audit = inspect_pairs(data.folder)
+    blind = {r["origin"]: r["value"] for r in audit.pooled if r["metric"] == "blind_accuracy"}
+    print(blind, audit.counts)
+    assert blind["admissible"] > 0.85 and blind["matched"] < 0.65
+    (flag,) = (one for one in audit.warnings if one["kind"] == "shortcut")
+    assert "admissible" in flag["message"]
+    planted = replace(data.episodes_in("train")[0], id="planted", split="ood")
+    leaky = write_pairs(tmp_path / "l", [*data.episodes.values(), planted], data.pairs, {})
+    found = inspect_pairs(leaky.folder).counts["leaked_episodes"]
+    assert found == audit.counts["leaked_episodes"] + 1
 
 
 def test_a_planted_leak_is_found(tmp_path):
@@ -94,6 +125,29 @@ def test_alternatives_as_good_as_the_experts_are_dropped():
     assert counts == {
         "policy": {"worse": 1, "as_good": 2, "replay_failed": 3, "simulator_error": 0}
     }
+
+
+class Shopper(Errands):
+    """Has an expert, and one that can start again from anywhere."""
+
+    def tasks(self, split):
+        return [Task("open", "")] if split == "train" else []
+
+    def reset(self, task):
+        return replace(super().reset(task), goal="Shop.", admissible=("bread", "rolls", "soap"))
+
+    def expert(self, task):
+        return ["bread", "milk"]
+
+    def replan(self):
+        return sorted({"bread", "milk"} - self.got)
+
+
+def test_a_build_replans_and_leaves_out_what_is_as_good(tmp_path):
+    env = {"env": "tests.test_inspect:Shopper", "alternatives": ["admissible"]}
+    data = build_pairs(tmp_path / "p", PairSettings(**env, alternatives_per_state=2, verify=True))
+    assert [pair.alternative for pair in data.pairs] == ["soap"]
+    assert data.manifest["dropped"]["alternatives"] == {"admissible/as_good": 1}
 
 
 def test_verified_pairs_say_so_in_their_manifest(tmp_path):

@@ -79,26 +79,31 @@ class TreeAttention:
             nodes = np.arange(block[-1] + 1)
             seen = block[np.searchsorted(block, nodes)] < tree.ends[nodes]
             self._blocks.append((to_device(block, device), to_device(nodes[seen], device)))
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """`query` holds the queried nodes; `key` and `value` hold every node."""
-        if layer.window not in self._masks:
-            self._masks[layer.window] = [
-                additive(self._visible(*block, layer.window), value.dtype) for block in self._blocks
-            ]
-        # Heads that share keys become one batch entry, so that keys are not copied for each.
+        # Heads that share keys become one batch entry, so that keys are not copied for each. A CPU
+        # is faster still with them along the query axis, at the price of a mask for each.
         grouped = query.unflatten(0, (len(key), -1))
+        stacked = 1 if query.is_cuda else grouped.shape[1]
+        if (layer.window, stacked) not in self._masks:
+            self._masks[layer.window, stacked] = [
+                additive(self._visible(*block, layer.window).repeat(stacked, 1), value.dtype)
+                for block in self._blocks
+            ]
         parts = grouped.split([len(rows) for rows, _ in self._blocks], dim=2)
         outputs = []
         for part, (_, seen), mask in zip(
-            parts, self._blocks, self._masks[layer.window], strict=True
+            parts, self._blocks, self._masks[layer.window, stacked], strict=True
         ):
+            queries = part.reshape(len(key), -1, len(mask), part.shape[-1])
             keys, values = (
-                states.index_select(1, seen)[:, None].expand(-1, part.shape[1], -1, -1)
+                states.index_select(1, seen)[:, None].expand(-1, queries.shape[1], -1, -1)
                 for states in (key, value)
             )
-            outputs.append(attend(layer, part, keys, values, mask).permute(2, 0, 1, 3))
+            output = attend(layer, queries, keys, values, mask)
+            outputs.append(output.reshape(*part.shape[:3], -1).permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
     def _visible(self, rows: Tensor, seen: Tensor, window: int | None) -> Tensor:

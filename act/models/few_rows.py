@@ -1,11 +1,18 @@
-"""Speeds up the float32 matmuls of a decoding step on a CPU."""
+"""Speeds up the matmuls of a decoding step on a CPU."""
+
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from act import ranks
+
 # With the weight as the left operand, MKL takes about 20% to 60% less time over these on both AMD
 # Zen 3 and Intel Skylake. At 3 rows and at 64 it takes longer on Skylake.
 _ROWS = range(4, 49)
+# Packing saves about 20% to 50% on AMD Zen 4, and nothing at 512 rows.
+_MOST_PACKED_ROWS, _MOST_PACKED_WEIGHTS = 64, 10**9
+_packed: WeakKeyDictionary[torch.nn.Module, Tensor] = WeakKeyDictionary()
 
 
 class _WeightFirst(torch.nn.Linear):
@@ -18,8 +25,33 @@ class _WeightFirst(torch.nn.Linear):
         return output.unflatten(0, input.shape[:-1])
 
 
+class _Packed(torch.nn.Linear):
+    """For a frozen bf16 weight, which oneDNN would otherwise lay out anew in every call."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        few = input.numel() // self.in_features in range(1, _MOST_PACKED_ROWS + 1)
+        if torch.is_grad_enabled() or not few or input.dtype != self.weight.dtype:
+            return super().forward(input)
+        if self not in _packed:
+            _packed[self] = torch.ops.mkldnn._reorder_linear_weight(self.weight, _MOST_PACKED_ROWS)
+        linear = torch.ops.mkldnn._linear_pointwise
+        output: Tensor = linear(input, _packed[self], self.bias, "none", [], "")
+        return output
+
+
 def suit_few_rows(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    layers = [layer for layer in module.modules() if type(layer) is torch.nn.Linear]
     if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
-        for layer in module.modules():
-            if type(layer) is torch.nn.Linear:
-                layer.__class__ = _WeightFirst
+        for layer in layers:
+            layer.__class__ = _WeightFirst
+    elif device.type == "cpu" and _can_pack(layers):
+        for layer in layers:
+            if layer.weight.dtype == torch.bfloat16 and not layer.weight.requires_grad:
+                layer.__class__ = _Packed
+
+
+def _can_pack(layers: list[torch.nn.Linear]) -> bool:
+    """The packed weights are a second copy, which sharding would defeat."""
+    small = sum(layer.weight.numel() for layer in layers) <= _MOST_PACKED_WEIGHTS
+    native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return bool(small and native and torch.backends.mkldnn.is_available() and ranks.size() == 1)

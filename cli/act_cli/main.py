@@ -20,6 +20,7 @@ from act_cli.inspect import inspect
 from act_cli.play import play
 from act_cli.report import report
 from act_cli.run import run
+from act_cli.settings import settings
 from act_cli.train import train
 
 
@@ -54,6 +55,7 @@ class _Commands(click.Group):
         export,
         play,
         doctor,
+        settings,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -12,7 +12,7 @@ from typing import Literal, get_args
 
 from act.console import notice
 from act.envs.protocol import Task
-from act.errors import InputError
+from act.errors import InputError, not_installed
 from act.records import Split
 
 TaskType = Literal[
@@ -35,9 +35,8 @@ _SOLVABLE = re.compile(rb'"solvable"\s*:\s*true')
 def require_packages() -> None:
     for name in ("alfworld", "textworld", "fast_downward"):
         if find_spec(name) is None:
-            raise InputError(
-                f"ALFWorld needs the package {name}. In act's checkout, run: pip install "
-                "'.[alfworld]' (it compiles for minutes with g++ and make)."
+            raise not_installed(
+                "ALFWorld, which compiles for minutes with g++ and make,", "alfworld"
             )
 
 

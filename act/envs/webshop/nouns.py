@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from act.envs.webshop.products import Product
-from act.errors import InputError
+from act.errors import DISTRIBUTION, InputError
 
 _TAGGING = threading.Lock()
 
@@ -27,8 +27,8 @@ def tagger() -> Any:
     except (ImportError, OSError) as error:
         raise InputError(
             "WebShop's reward needs the nouns of every title. No title_nouns*.json in WEBSHOP_DATA "
-            "lists them all, and spaCy's en_core_web_sm is not installed. In act's checkout:\n"
-            "  pip install '.[webshop]'\n"
+            "lists them all, and spaCy's en_core_web_sm is not installed. Run:\n"
+            f'  pip install "{DISTRIBUTION}[webshop]"\n'
             "  python -m spacy download en_core_web_sm\n"
             "conda-forge has the model too, as spacy-model-en_core_web_sm."
         ) from error

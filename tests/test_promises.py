@@ -1,0 +1,117 @@
+"""What was released keeps working: the API, the flags, the settings and the stored formats."""
+
+import inspect
+import json
+import pkgutil
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import act
+import act.envs
+import act_data_builders
+import act_kernels
+from act.config import validate
+from act.data import read_data
+from act.methods import STAGES, method_for
+from act_cli.main import cli
+from act_cli.settings import COMMANDS, default_settings
+from act_cli.study import run_recipe
+from tests import released
+from tests.run_folders import weights
+
+PINNED = Path(__file__).parent / "released/api.txt"
+OTHER_NAMES = (
+    "act.envs.conformance.check_env",
+    "act_cli.session.PlaySettings",
+    "act_cli.session.play_episode",
+    "act_cli.settings.default_settings",
+    "act_cli.study.run_recipe",
+)
+
+
+def described(name, thing):
+    if hasattr(thing, "model_fields"):
+        yield from (f"{name}.{field}" for field in thing.model_fields)
+    elif not inspect.isfunction(thing) and not inspect.isclass(thing):
+        yield name
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
+    else:
+        if not getattr(thing, "_is_protocol", False):
+            given = inspect.signature(thing).parameters.values()
+            yield f"{name}{inspect.Signature([p.replace(annotation=p.empty) for p in given])}"
+        for key, member in vars(thing).items() if inspect.isclass(thing) else ():
+            if inspect.isfunction(member) and not key.startswith("_"):
+                yield from described(f"{name}.{key}", member)
+
+
+def offered():
+    modules = act, act.envs, act_data_builders, act_kernels
+    for name in (*(f"{m.__name__}.{key}" for m in modules for key in m.__all__), *OTHER_NAMES):
+        yield from described(name, pkgutil.resolve_name(name))
+    for name, command in cli.commands.items():
+        for parameter in command.params:
+            choices = "|".join(getattr(parameter.type, "choices", ()))
+            yield f"act {name} {parameter.opts[0]} {choices}".strip()
+    for name in (*STAGES, *COMMANDS):
+        yield f"settings of {name}: {' '.join(default_settings(name))}"
+
+
+def test_the_api_flags_and_settings_are_as_pinned():
+    """Only add to the file. Taking anything from a line breaks somebody's program."""
+    assert list(offered()) == PINNED.read_text().splitlines()
+
+
+@pytest.mark.parametrize("stage", ["critic", "rl4f"])
+def test_the_listed_settings_are_a_config_file(stage):
+    text = CliRunner().invoke(cli, ["settings", stage], catch_exceptions=False).stdout
+    given = {"task_model": "x"} if "# task_model must be given" in text else {}
+    assert validate(method_for(stage).settings, tomllib.loads(text) | given, stage).lora_rank == 16
+    assert "learning_rate = " in text and "under a billion weights, 0.000" in text
+
+
+@pytest.fixture(params=released.VERSIONS)
+def stored(request, tmp_path):
+    return released.unpack(request.param, tmp_path)
+
+
+def test_a_released_study_is_kept_reported_and_measured_again(stored):
+    before = json.loads((stored / "study/summary.json").read_text())["rows"]
+    assert run_recipe(stored / "recipe.toml", stored / "study") == before
+    assert "Judgment accuracy" in act.report(stored / "study").read_text()
+    again = act.evaluate(stored / "study/critic")
+    assert [r["value"] for r in again] == pytest.approx([r["value"] for r in before])
+    assert read_data(stored / "questions").splits["id"][0].answer.count(" ") == 2
+
+
+def test_a_released_checkpoint_resumes_to_the_same_weights(stored):
+    run = stored / "study/critic"
+    expected = weights(run)
+    shutil.rmtree(run / "model")
+    act.train("critic", stored / "study/pairs", run, resume=True)
+    torch.testing.assert_close(weights(run), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "questions/manifest.json",
+        "study/manifest.json",
+        "study/pairs/manifest.json",
+        "study/critic/config.json",
+        "study/critic/checkpoints/step_000002/manifest.json",
+        "study/eval/critic/id/config.json",
+    ],
+)
+def test_a_newer_format_is_refused(file, stored):
+    path = stored / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    shutil.rmtree(stored / "study/critic/model")
+    with pytest.raises(act.InputError, match=r"format version 99.*Upgrade act"):
+        read_data(stored / "questions")
+        run_recipe(stored / "recipe.toml", stored / "study")
