@@ -4,9 +4,10 @@ import random
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 import act
-from act.models.loading import Tuning
+from act.models.loading import Tuning, prepare_model
 from act.models.tree import Continuation
 from act.prompter import Prompter
 from act.training.example import Example
@@ -16,9 +17,15 @@ from tests import tiny
 from tests.run_folders import assert_same_run
 
 
-def taught(folder, lessons, steps, per_step=12):
-    """`lessons(prompter)` lists prompts with their replies' texts. Returns the model's folder."""
-    model = tiny.model(tuning=Tuning(rank=0))
+def taught(folder, lessons, steps, per_step=12, phrases=()):
+    """`lessons(prompter)` lists prompts with their replies' texts. Returns the model's folder.
+
+    Each of `phrases` becomes one token.
+    """
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(list(phrases))
+    module = tiny.module(vocab_size=len(tokenizer))
+    model = prepare_model(module, tokenizer, torch.float32, Tuning(rank=0))
     prompter, learner = Prompter(model.chat, 4096, show_admissible=False), Learner(model, 4096)
     examples = [
         Example((Continuation(prompt, model.chat.reply(text)),), Nll())

@@ -136,6 +136,9 @@ class Shopper(Errands):
     def reset(self, task):
         return replace(super().reset(task), goal="Shop.", admissible=("bread", "rolls", "soap"))
 
+    def step(self, action):
+        return replace(super().step(action), admissible=("milk",))
+
     def expert(self, task):
         return ["bread", "milk"]
 

@@ -100,7 +100,8 @@ def test_alpha_is_chosen_on_dev_alone(bridge, tmp_path):
         if (e["split"], e["task"]) != ("dev", "rotten")
     ]
     (data / "episodes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in kept))
-    settings = {"agent": "lac", "critic": str(critic), "alpha": [100, 0], "measures": ["action"]}
+    settings = {"agent": "lac", "critic": str(critic), "measures": ["action"]}
+    settings["alpha"] = [5, 2, 1, 0.5, 0]
     assert totals(actor, data, tmp_path / "a", **settings)["action_accuracy"] == 0.5
     assert totals(actor, pairs, tmp_path / "b", **settings)["action_accuracy"] == 1
 

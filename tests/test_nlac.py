@@ -29,17 +29,17 @@ from tests.tiny import FAST
 from tests.toy_env import Chain
 
 COLOURS = ("red", "blue")
+LOST = "It ends. Outcome: score 0."
 SMALL = FAST | {"max_reply_tokens": 56, "observation_chars": 0, "dev_episodes": 1}
 
 
 def state_after(*actions):
-    history = tuple(Step(str(i), action) for i, action in enumerate(actions))
-    return State("Win.", str(len(actions)), history, system=Chain.system)
+    history = tuple(Step(Chain.seen(actions[:i]), action) for i, action in enumerate(actions))
+    return State("Win.", Chain.seen(actions), history, system=Chain.system)
 
 
-@pytest.fixture(scope="module")
-def chain(tmp_path_factory):
-    """The pairs, and a model that leans to blue and expects to lose whatever it does."""
+def lessons_of(foresee):
+    """Those of a model that leans to blue, and refines at random."""
 
     def lessons(prompter):
         for actions in (way for depth in range(3) for way in product(COLOURS, repeat=depth)):
@@ -47,15 +47,21 @@ def chain(tmp_path_factory):
             for colour in ("red", "red", "blue", "blue", "blue"):
                 yield prompter.acting(state), tagged(colour)
             for colour, other in product(COLOURS, COLOURS):
-                future = "It ends. Outcome: score 0."
-                refine = episodes._REFINE.format(colour, f"{future} Change it.")
+                future = foresee(state.observation, colour)
+                refine = episodes._REFINE.format(colour, f"{LOST} Change it.")
                 yield prompter.asking(state, refine, False), tagged(other)
                 yield prompter.asking(state, episodes._PREDICT.format(colour), False), future
 
+    return lessons
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    """The pairs, and a model that expects to lose whatever it does."""
     folder = tmp_path_factory.mktemp("chain")
     settings = PairSettings(env="tests.toy_env:Chain", alternatives=["admissible"])
     pairs = build_pairs(folder / "pairs", settings).folder
-    return pairs, taught(folder / "model", lessons, 60, per_step=24)
+    return pairs, taught(folder / "model", lessons_of(lambda *_: LOST), 60, per_step=24)
 
 
 def predictions(run, state):
@@ -66,14 +72,27 @@ def predictions(run, state):
 
 @pytest.mark.slow
 def test_the_backup_carries_the_outcome_to_the_first_state_and_the_policy_improves(chain, tmp_path):
-    pairs, model = chain
-    settings = SMALL | {"steps": 120, "episodes_per_step": 8, "replays_per_step": 10}
-    settings |= {"target_rate": 0.5, "critic_only_steps": 80, "dev_every": 1000}
-    run = act.train("nlac", pairs, tmp_path / "r", model=model, settings=settings)
+    """The model starts with wrong forecasts, and a frozen copy of it proposes the refinements."""
+
+    def foresee(seen, colour):
+        score = 10 * (1 + COLOURS.index(colour) + 2 * seen.endswith("green"))
+        return f"It ends. Outcome: score {score} in 1 steps."
+
+    phrases = [Chain.system, *episodes._PREDICT.split(" {}"), " Outcome: score", "It ends.", "Then"]
+    phrases += [" steps.", " 100", " 0", " in", "<action>", "</action>", "You considered:"]
+    phrases += ["\nCritique:", " Change it.", episodes._REFINE.rpartition("{}")[2]]
+    pairs, model = chain[0], taught(tmp_path / "model", lessons_of(foresee), 150, 24, phrases)
+    settings = SMALL | {"steps": 280, "critic_only_steps": 100, "dev_every": 1000}
+    settings |= {"episodes_per_step": 4, "replays_per_step": 12, "max_reply_tokens": 16}
+    settings |= {"teacher": str(model), "templates": True, "check_refinements": True}
+    run = act.train(
+        "nlac", pairs, tmp_path / "r", model=model, settings=settings | {"refinements": 3}
+    )
     assert totals(model, pairs, measures=["live"], episodes=1)["success"] == 0
     assert totals(run, episodes=1)["success"] == 1
+    assert sum(row.get("changed", 0) for row in metrics(run)) > 0
     red, blue = predictions(run, state_after())
-    assert red == "Then blue. Outcome: score 100 in 3 steps." and blue.endswith("score 0.")
+    assert red == "Then red. Outcome: score 100 in 3 steps." and blue.endswith("score 0.")
 
 
 def test_replay_follows_priorities_and_forgets_the_oldest():
@@ -189,7 +208,7 @@ def test_a_student_sees_nothing_that_only_the_teacher_saw(chain, tmp_path, monke
     for prompt, reply in seen:
         assert "SECRET" not in prompt + reply
         # After each turn's own number comes the request for a prediction, or nothing.
-        said = re.findall(r"user\n(.*?)<\|im_end\|>", prompt, re.S)
+        said = re.findall(r"user\n(.*?)<\|im_end\|>", re.sub(" green| black", "", prompt), re.S)
         expected = ["Win.\n\n0", "1", "2"][: len(said)]
         asks = (
             [""]

@@ -100,7 +100,7 @@ def test_a_bad_line_is_named(data, name, change, message):
     first, second = rows(path)[:2]
     bad = change if isinstance(change, bytes) else json.dumps(second | change).encode()
     path.write_bytes(json.dumps(first).encode() + b"\n\n" + bad)
-    with pytest.raises(InputError, match=f"{name}, line 3: .*{message}.*act build-pairs"):
+    with pytest.raises(InputError, match=f"{name}, line 3: .*{message}.*Correct that line"):
         read_pairs(data.folder)
 
 

@@ -94,11 +94,11 @@ class Bridge:
 
 
 class Chain:
-    """Three choices, and nothing is told until after the last. Only red, blue, red wins."""
+    """Three choices, and no score until after the last. Only red, red, red wins."""
 
     system = "Actions: red, blue."
     max_steps = 3
-    WAY = ("red", "blue", "red")
+    WAY = ("red", "red", "red")
 
     def tasks(self, split):
         return [Task(f"{split}/{index}") for index in range(16)]
@@ -108,13 +108,17 @@ class Chain:
 
     def reset(self, task):
         self._taken = ()
-        return Observation("0", "Win.", ("red", "blue"))
+        return Observation(self.seen(()), "Win.", ("red", "blue"))
 
     def step(self, action):
         self._taken += (action,)
         won = self._taken == self.WAY
-        steps = len(self._taken)
-        return Observation(str(steps), "", ("red", "blue"), float(won), steps == 3, won)
+        done = len(self._taken) == 3
+        return Observation(self.seen(self._taken), "", ("red", "blue"), float(won), done, won)
+
+    @classmethod
+    def seen(cls, taken):
+        return f"{len(taken)} {'green' if taken == cls.WAY[: len(taken)] else 'black'}"
 
     def close(self):
         pass

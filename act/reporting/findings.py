@@ -126,7 +126,7 @@ def _arms_in(folder: Path) -> Iterator[ArmResults]:
     stored = [Stored.open(folder)] if single else stored_in(folder / "eval" if chain else folder)
     if not (stored or chain):
         raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
-    usual = EvalSettings().model_dump(mode="json", include=_WAYS_OF_ACTING)
+    usual = EvalSettings.model_validate({}).model_dump(mode="json", include=_WAYS_OF_ACTING)
     groups: dict[str, list[Stored]] = {}
     for one in stored:
         shown = [

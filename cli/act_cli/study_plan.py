@@ -186,9 +186,11 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
         }
     target = plan.out / runs[-1] if runs else recipe.model
     suffix = _suffix(recipe, seed)
+    last = recipe.stages[arm.stages[-1]] if runs else {}
+    inherited = {key: last[key] for key in ("task_model",) if key in last}
     for place, values in asked.items():
         settings = {"seed": recipe.seed} | values
-        validate(EvalSettings, settings, f"the evaluation of {label!r}")
+        validate(EvalSettings, inherited | settings, f"the evaluation of {label!r}")
         name = f"eval/{folder_name(label)}{suffix}/{place}"
         named = _named_runs(plan, settings, recipe.seed if seed == UNSEEDED else seed)
         inputs = [plan.data, *runs, *named.values()]

@@ -22,7 +22,7 @@ from act.training.example import Example
 from act.training.losses import Nll
 from act.training.stage import Update
 
-_BEST = "best"
+_BEST, _FIRST = "best", "first"
 
 
 @dataclass
@@ -50,6 +50,8 @@ class Nlac:
         self._best, self._worst, self._changed = (-1.0, 0), 1.0, 0
         bench.learner.keep(TARGET)
         bench.learner.keep(_BEST)
+        if settings.critic_only_steps:
+            bench.learner.keep(_FIRST)
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"best": self._best, "worst": self._worst, "changed": self._changed}
@@ -77,8 +79,11 @@ class Nlac:
         self._memory.add(episodes)
         batch = self._memory.sample(settings.replays_per_step, settings.states_per_episode, draws)
         played = {"reward": mean([one.score for one in episodes]), "replay": len(self._memory)}
-        yield self._critic_update(batch, played | checked)
-        if step >= settings.critic_only_steps:
+        update = self._critic_update(batch, played | checked)
+        if step < settings.critic_only_steps:
+            yield replace(update, examples=[*update.examples, *self._habits(batch, draws)])
+        else:
+            yield update
             yield self._policy_update([one.state for one in batch], draws)
         learner.blend(TARGET, settings.target_rate)
 
@@ -126,6 +131,13 @@ class Nlac:
             metrics={**metrics, **counts},
             samples=logged[:GROUPS_LOGGED_PER_STEP],
         )
+
+    def _habits(self, batch: Sequence[Transition], draws: random.Random) -> list[Example]:
+        """The first policy's actions. Without them, predicting wears away the ability to act."""
+        states, sampling = [t.state for t in batch], self._settings.drawing(draws.getrandbits(63))
+        with self._bench.learner.using(_FIRST):
+            drawn = zip(states, self._world.draw(states, sampling), strict=True)
+        return _imitating([self._world.demonstration(s, action) for s, action in drawn if action])
 
     def _policy_update(self, states: Sequence[State], draws: random.Random) -> Update:
         drawn = self._world.draw(states, self._settings.drawing(draws.getrandbits(63)))
