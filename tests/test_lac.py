@@ -149,15 +149,16 @@ def test_a_future_goes_on_only_while_its_verdict_is_unknown(tiny_model, monkeypa
     assert [(c.q, c.note.count("Verdict:")) for c in found.candidates] == [(1, 1), (5, 3)]
 
 
-def test_verdicts_come_from_how_real_episodes_end(tiny_model, toy_pairs, tmp_path):
-    settings = FAST | {"steps": 1, "episodes_per_step": 48}
+@pytest.mark.parametrize("detours", ["unknown", "bad"])
+def test_verdicts_come_from_how_real_episodes_end(detours, tiny_model, toy_pairs, tmp_path):
+    settings = FAST | {"steps": 1, "episodes_per_step": 48, "detours": detours}
     with trained_texts() as seen:
         act.train("lac", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)
     verdicts = [(prompt, reply.strip()) for prompt, reply in seen if prompt.endswith("Verdict:")]
     data = read_pairs(toy_pairs)
     steps = sum(len(episode.steps) for episode in data.episodes_in("train"))
     assert len(verdicts) == len(data.pairs_in("train")) + steps
-    rule = {"You": "GOOD", "That": "BAD", "Nothing": "UNKNOWN"}
+    rule = {"You": "GOOD", "That": "BAD", "Nothing": detours.upper()}
     found = {(prompt.rpartition("Result: ")[2].split()[0], verdict) for prompt, verdict in verdicts}
     assert found == set(rule.items())
 

@@ -44,7 +44,7 @@ def lessons_of(foresee):
     def lessons(prompter):
         for actions in (way for depth in range(3) for way in product(COLOURS, repeat=depth)):
             state = state_after(*actions)
-            for colour in ("red", "red", "blue", "blue", "blue"):
+            for colour in ("red", "red", "blue", "blue", "blue", "blue"):
                 yield prompter.acting(state), tagged(colour)
             for colour, other in product(COLOURS, COLOURS):
                 future = foresee(state.observation, colour)
@@ -83,7 +83,7 @@ def test_the_backup_carries_the_outcome_to_the_first_state_and_the_policy_improv
     phrases += ["\nCritique:", " Change it.", episodes._REFINE.rpartition("{}")[2]]
     pairs, model = chain[0], taught(tmp_path / "model", lessons_of(foresee), 150, 24, phrases)
     settings = SMALL | {"steps": 280, "critic_only_steps": 100, "dev_every": 1000}
-    settings |= {"episodes_per_step": 4, "replays_per_step": 12, "max_reply_tokens": 16}
+    settings |= {"episodes_per_step": 8, "replays_per_step": 12, "max_reply_tokens": 16}
     settings |= {"teacher": str(model), "templates": True, "check_refinements": True}
     run = act.train(
         "nlac", pairs, tmp_path / "r", model=model, settings=settings | {"refinements": 3}

@@ -6,9 +6,9 @@ then the expert's remaining actions. It is GOOD if that wins, UNKNOWN if it was 
 which the expert's own action and the rest still win, and else BAD.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -24,6 +24,7 @@ from act.choosing.transcript import (
     Transcript,
     readable,
 )
+from act.console import notice
 from act.envs import Env, Observation, Task
 from act.errors import SimulatorError
 from act.methods.method import Method, Stateless, Workbench, plan_states
@@ -36,10 +37,13 @@ from act.training.example import Example
 from act.training.losses import Nll
 from act.training.stage import Update
 
+_FEW_BAD = 0.05
+
 
 class LacSettings(TrainSettings):
     reflection: bool = True
     imagined_steps: NonNegativeInt = 4
+    detours: Literal["unknown", "bad"] = "unknown"
     simulators: PositiveInt = 8
 
 
@@ -57,6 +61,7 @@ class Lac(Stateless):
         self._pool = bench.simulators(settings.simulators, "lac")
         self._tasks = tasks_of(self._pool.envs[0], bench.data.episodes_in("train"))
         self._alternatives = defaultdict(list)
+        self._verdicts: Counter[str] = Counter()
         for pair in bench.data.pairs_in("train"):
             self._alternatives[pair.episode_id, pair.step].append(pair.alternative)
 
@@ -67,6 +72,12 @@ class Lac(Stateless):
         played = list(self._pool.each(lambda env, one: self._label(env, *one), wanted.items()))
         found = [(e, one) for e, steps in zip(wanted, played, strict=True) for one in steps]
         verdicts = [one.lines[-1][1] for _, one in found]
+        self._verdicts.update(verdicts)
+        if step == self.steps - 1 and self._verdicts[BAD] < _FEW_BAD * self._verdicts.total():
+            notice(
+                f"Only {self._verdicts[BAD]} of {self._verdicts.total()} steps were BAD, so Q will "
+                "be mostly noise. Set detours=bad, or build pairs with worse alternatives."
+            )
         metrics = {verdict.lower(): verdicts.count(verdict) for verdict in (GOOD, BAD, UNKNOWN)}
         logged = [{"episode_id": e.id, "text": readable(one.lines)} for e, one in found]
         yield Update(
@@ -103,6 +114,8 @@ class Lac(Stateless):
             for i in indices:
                 for other in self._alternatives.get((episode.id, i), ()):
                     after, verdict = _tried(env, task, [*actions[:i], other], actions[i:])
+                    if verdict == UNKNOWN and self._settings.detours == "bad":
+                        verdict = BAD
                     lines = self._lines(other, seen[i], after, verdict=verdict)
                     found.append(Labelled(history[:i], lines))
         except SimulatorError:
