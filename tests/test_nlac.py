@@ -5,6 +5,7 @@ import random
 import re
 from collections import Counter
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import act
 from act.files import read_jsonl
 from act.methods.nlac import episodes
 from act.methods.nlac.memory import Memory
+from act.methods.nlac.settings import NlacSettings
 from act.prompts import tagged, turns
 from act.questions.folder import write_questions
 from act.questions.question import Question
@@ -142,8 +144,25 @@ def test_the_backup_asks_the_target_and_not_the_model(chain, tmp_path, monkeypat
     settings = SMALL | {"steps": 2, "learning_rate": 1e-6, "critic_only_steps": 2}
     run = act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
     before, after, _ = metrics(run)
-    assert before["unusable_targets"] == 0
-    assert after["unusable_targets"] == 2 * after["targets"] > 0
+    assert before["played_targets"] == after["unusable_targets"] == 0
+    assert 3 * after["played_targets"] == 2 * after["targets"] > 0
+
+
+@pytest.mark.parametrize(
+    ("step", "reason", "target"),
+    [
+        (0, "done", "Then blue. Outcome: score 50 in 3 steps."),
+        (1, "step_limit", "Then red. Outcome: score 50 in 2 steps."),
+        (0, "no_action", None),
+    ],
+)
+def test_a_target_from_the_real_episode(step, reason, target):
+    world, memory = object.__new__(episodes.Episodes), Memory(9, 0)
+    world._settings = NlacSettings(templates=True, observation_chars=0)
+    world._pool = SimpleNamespace(envs=[Chain])
+    steps = state_after("red", "blue", "red").history
+    memory.add([Episode("e", "train", "", steps, score=0.5, end_reason=reason)])
+    assert world.as_played(memory.sample(1, 3, random.Random(0))[step]) == target
 
 
 def test_replay_target_and_best_weights_survive_a_resume(chain, tmp_path, monkeypatch):

@@ -16,11 +16,15 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("report")
     pair = dict.fromkeys(("goal", "observation", "expert", "alternative"), HOSTILE)
     replies = [pair | {"replies": [HOSTILE, "x" * 500], "value": value} for value in (0, 1)]
+    candidates = [{"action": HOSTILE, "prior": -1.0, "q": 2.0, "note": HOSTILE + "x" * 500}]
+    decisions = [pair | {"episode_id": "e0", "step": 0, "tokens": 9, "action": HOSTILE}]
+    decisions[0] |= {"candidates": candidates, "reflection": HOSTILE}
     for name, wins in (("base", 5), ("same", 6), ("better", 15)):
         won = [float(number < wins) for number in range(20)]
         steps = (Step(HOSTILE, HOSTILE),)
         episodes = [Episode(f"e{n}", "id", HOSTILE, steps, score=w) for n, w in enumerate(won)]
-        stored(root / name, won, task=HOSTILE, episodes=episodes, replies=replies)
+        written = {"episodes": episodes, "replies": replies, "decisions": decisions}
+        stored(root / name, won, task=HOSTILE, **written)
     return [root / name for name in ("base", "same", "better")]
 
 
@@ -63,7 +67,7 @@ def test_the_page_in_a_browser(width, folders, tmp_path):
             summary.click()
         assert page.title().startswith("act report") and requests == [address]
         assert page.locator("script, img, a").count() == 0
-        for section in ("#judged", "#episodes"):
+        for section in ("#judged", "#decisions", "#episodes"):
             assert "<script>document.title='ran'</script>" in page.inner_text(section)
         assert page.locator(".verdict.better").count() == 1
         assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -95,6 +95,9 @@ class Answers:
             targets[i] = None if reply.truncated else paragraphs(errors, "Correct: no")
         return targets
 
+    def as_played(self, transition: Transition) -> str | None:
+        return None
+
     def worth(self, prediction: str) -> Worth | None:
         found = _VERDICT.findall(after_thought(prediction))
         return (float(found[-1].lower() == "yes"), 0) if found else None

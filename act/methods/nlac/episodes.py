@@ -86,6 +86,14 @@ class Episodes:
                 targets[i] = merged
         return targets
 
+    def as_played(self, transition: Transition) -> str | None:
+        """A small model writes no readable future until it has been shown some."""
+        episode = transition.episode
+        if not self._settings.templates or episode.end_reason == "no_action":
+            return None
+        rest = episode.steps[transition.step + 1 :]
+        return self._merged(rest[0].observation, rest[0].action, _outcome(episode.score, len(rest)))
+
     def worth(self, prediction: str) -> Worth | None:
         found = _OUTCOME.findall(after_thought(prediction))
         if not found:

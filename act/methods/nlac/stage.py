@@ -108,9 +108,9 @@ class Nlac:
 
     def _critic_update(self, batch: Sequence[Transition], metrics: Mapping[str, float]) -> Update:
         world, chat = self._world, self._bench.prompter.chat
-        taught = []
-        for one, text in zip(batch, world.targets(batch), strict=True):
-            if text:
+        taught, backed_up = [], world.targets(batch)
+        for one, backup in zip(batch, backed_up, strict=True):
+            if text := backup or world.as_played(one):
                 taught.append((one, text))
             else:
                 one.prioritise(one.priority / 2)
@@ -126,6 +126,7 @@ class Nlac:
                 one.prioritise(loss if math.isfinite(loss) else 0)
         logged = [{"action": one.action, "target": text} for one, text in taught]
         counts = {"targets": len(taught), "unusable_targets": len(batch) - len(taught)}
+        counts["played_targets"] = len(taught) - sum(map(bool, backed_up))
         return Update(
             _imitating(replies),
             metrics={**metrics, **counts},

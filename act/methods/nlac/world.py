@@ -40,6 +40,9 @@ class World(Protocol):
     def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
         """What the successor model should have predicted; None where that could not be written."""
 
+    def as_played(self, transition: Transition) -> str | None:
+        """A target from how the episode really went on, for where `targets` has none."""
+
     def worth(self, prediction: str) -> Worth | None: ...
 
     def critiques(self, cases: Sequence[tuple[State, str, str]]) -> list[str]:
