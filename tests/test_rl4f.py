@@ -150,6 +150,7 @@ def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
     )
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-4) and rows[-1]["kl"] > 0.1
     errors = [row["loss"] for row in metrics(run) if row["role"] == "value"]
+    assert errors[-1] < errors[0] / 2
     assert sum(errors[-20:]) < sum(errors[:20]) / 2
     assert fingerprint(models[0][0]) == models[0][1]
     assert totals(run, rounds=2) == {

@@ -3,7 +3,8 @@
 The paper trains on episodes that were annotated by hand. Here the simulator labels them. Each
 step of the expert's won episode is GOOD. A pair's alternative is played in that step's place, and
 then the expert's remaining actions. It is GOOD if that wins, UNKNOWN if it was only a detour, after
-which the expert's own action and the rest still win, and else BAD.
+which the expert's own action and the rest still win, and else BAD. `detours=bad` makes a detour
+BAD too.
 """
 
 from collections import Counter, defaultdict

@@ -187,7 +187,7 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
     target = plan.out / runs[-1] if runs else recipe.model
     suffix = _suffix(recipe, seed)
     last = recipe.stages[arm.stages[-1]] if runs else {}
-    inherited = {key: last[key] for key in ("task_model",) if key in last}
+    inherited = {key: last[key] for key in PASSED_TO_EVALUATION if key in last}
     for place, values in asked.items():
         settings = {"seed": recipe.seed} | values
         validate(EvalSettings, inherited | settings, f"the evaluation of {label!r}")
