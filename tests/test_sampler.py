@@ -54,6 +54,14 @@ def test_samples_follow_the_models_forward_as_rows_retire(
         assert sample.truncated == (sample.tokens[-1] not in model.chat.stop_ids)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [33, 65, 129])
+def test_a_query_alone_in_its_tile_sees_its_own_keys(length):
+    asked = [tuple(random.Random(0).choices(range(3, 300), k=length))]
+    groups = LocalSampler(tiny.model(device="cuda")).sample(asked, Sampling(2, count=2))
+    assert_scores_match(tiny.module(), asked, groups, 1.0)
+
+
 def test_greedy_replies_equal_generate():
     groups = LocalSampler(tiny.model()).sample(prompts(), Sampling(70, temperature=0))
     own = tiny.module()

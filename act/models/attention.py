@@ -24,6 +24,7 @@ IMPLEMENTATION = "act_tree"
 _QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 2048}
 # cuDNN builds a plan for each new shape, and here nearly every call has one.
 _GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SMALLEST_CUDA_TILE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,10 @@ class TreeAttention:
                 states.index_select(1, seen)[:, None].expand(-1, queries.shape[1], -1, -1)
                 for states in (key, value)
             )
+            if query.is_cuda and len(mask) % _SMALLEST_CUDA_TILE == 1:
+                # Given broadcast keys and no gradient, PyTorch 2.13's efficient kernel reads the
+                # wrong row of the mask for a query that is alone in the last tile.
+                keys, values = keys.contiguous(), values.contiguous()
             output = attend(layer, queries, keys, values, mask)
             outputs.append(output.reshape(*part.shape[:3], -1).permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
