@@ -160,7 +160,7 @@ def _load(
         settings.checkpoint_activations,
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(settings.seed)
+        torch.default_generator.manual_seed(settings.seed)
         model = settings.load(source, tuning)
     if values:
         model.become_value_model()

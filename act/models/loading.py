@@ -101,7 +101,10 @@ def load_model(
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
         if is_adapter:
-            module = PeftModel.from_pretrained(module, source, is_trainable=tuning is not None)
+            # Left to itself, peft reads the weights onto the first GPU, in every rank.
+            module = PeftModel.from_pretrained(
+                module, source, is_trainable=tuning is not None, torch_device="cpu"
+            )
     return prepare_model(module, tokenizer, precision, tuning)
 
 
