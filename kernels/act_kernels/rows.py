@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import subprocess
+import warnings
 from functools import cache
 from typing import Literal, Protocol, cast
 
@@ -65,10 +67,26 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+@cache
+def _triton_starts() -> bool:
+    """Triton compiles its driver on first use, which many runtime images cannot."""
+    try:
+        importlib.import_module("triton.runtime").driver.active.get_current_device()
+    except (ImportError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
+        warnings.warn(
+            f"Triton cannot start, so the slower torch backend serves: {error}. "
+            "It needs a C compiler and Python's headers.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
 def select(backend: str, device: torch.device) -> RowKernels:
     """The row kernels for tensors on `device`. Triton is imported only if it is chosen."""
     if backend == "auto":
-        backend = "triton" if device.type == "cuda" and _has_triton() else "torch"
+        usable = device.type == "cuda" and _has_triton() and _triton_starts()
+        backend = "triton" if usable else "torch"
     if backend not in ("triton", "torch"):
         raise ValueError(f"unknown backend {backend!r}: use 'auto', 'triton' or 'torch'")
     if backend == "triton" and not _has_triton():

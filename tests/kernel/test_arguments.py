@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from act_kernels import linear_logprobs, logprobs
+from act_kernels import linear_logprobs, logprobs, rows
 from tests.kernel.conftest import needs_triton
 
 GOOD = {"hidden": torch.ones(2, 3), "weight": torch.ones(5, 3), "targets": torch.tensor([0, 4])}
@@ -62,3 +62,16 @@ def test_the_package_works_without_triton():
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.stdout == "0.50\n"
     assert "needs the triton package" in result.stderr
+
+
+@needs_triton
+def test_a_gpu_without_a_compiler_falls_back_on_torch(monkeypatch):
+    class Driver:
+        @property
+        def active(self):
+            raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr("triton.runtime.driver", Driver())
+    monkeypatch.setattr(rows, "_triton_starts", rows._triton_starts.__wrapped__)
+    with pytest.warns(UserWarning, match="Python's headers"):
+        assert rows.select("auto", torch.device("cuda")).__name__ == "act_kernels.torch_rows"
