@@ -75,9 +75,11 @@ def test_the_gap_shows_a_server_that_differs_and_a_large_one_is_refused(train, s
 
     server.faults = shifted(0.1)
     assert metrics(train(steps=1))[0]["sampler_gap"] == pytest.approx(0.1, abs=1e-4)
-    server.faults = shifted(1)
-    with pytest.raises(InputError, match=r"differ from the model's by 1\.00"):
-        train("other")
+    first_step = sum(path == "/v1/completions" for path, _, _ in server.requests)
+    for honest in (0, first_step):
+        server.faults = [changed()] * honest + shifted(1)
+        with pytest.raises(InputError, match=r"differ from the model's by 1\.00"):
+            train(f"after-{honest}")
 
 
 def slow(stand_in, body):

@@ -108,7 +108,8 @@ class ServerSampler:
                 f"--enable-lora and a large enough --max-lora-rank, where it can read "
                 f"{self._folder}. An endpoint that only gives text cannot serve."
             ) from None
-        self._name, self._version = name, self._model.version
+        # A new adapter changes nothing, so the first comparison cannot tell if it is applied.
+        self._name, self._version, self._compared = name, self._model.version, False
         self._unload_all_but(name)
 
     def _unload_all_but(self, kept: str | None) -> None:
@@ -160,6 +161,7 @@ class ServerSampler:
         if gap > _LARGEST_GAP:
             raise InputError(
                 f"The log-probabilities of {self._client.url} differ from the model's by {gap:.2f} "
-                "a token. Serve the run's base model, with --logprobs-mode processed_logprobs."
+                "a token. Serve the run's base model, with --logprobs-mode processed_logprobs. "
+                "If it is so served, it ignores the adapter: train without `server`."
             )
         self._compared = True
