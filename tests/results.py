@@ -4,13 +4,14 @@ from act.evaluation.stored import Evaluation, Measured, Stored
 from act.evaluation.summary import Outcome
 
 
-def stored(folder, values, metric="success", items="same", task="", **rest):
+def stored(folder, values, metric="success", items="same", task="", settings=None, **rest):
     """`values` has an episode's outcome, or a list of its steps' outcomes, in each place."""
     outcomes = [
         Outcome(metric, f"e{number}", task, value, step)
         for number, episode in enumerate(values)
         for step, value in enumerate(episode if isinstance(episode, list) else [episode])
     ]
-    config = {"target": "t", "env": "toy", "split": "id", "items_digest": items, "settings": {}}
+    config = {"target": "t", "env": "toy", "split": "id", "items_digest": items}
+    config["settings"] = settings or {}
     Evaluation(config, Measured(outcomes, **rest), []).store(folder)
     return Stored.open(folder)

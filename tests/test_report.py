@@ -6,6 +6,7 @@ from markdown_it import MarkdownIt
 
 import act
 from act.records import Episode, Step
+from act.reporting.findings import gather
 from tests.results import stored
 
 HOSTILE = "=1+1 <script>document.title='ran'</script><img src=x> [a](http://x.test) | **b** \x1b[2J"
@@ -43,6 +44,15 @@ def test_csv_holds_the_figures_and_no_formula(folders, tmp_path):
         rows = list(csv.DictReader(file))
     assert [float(r["value"]) for r in rows if not r["task"]] == [0.25, 0.3, 0.75, 0.05, 0.5]
     assert {row["task"][:5] for row in rows} == {"", "'=1+1"}
+
+
+def test_evaluations_made_differently_are_both_reported(tmp_path):
+    for judge, value in (("direct", 1.0), ("reasoned", 0.0)):
+        stored(tmp_path / "eval" / judge, [value] * 4, settings={"judge": judge, "think": False})
+    found = {
+        row["arm"].rpartition(" ")[2]: row["value"] for row in gather([tmp_path / "eval"]).totals
+    }
+    assert found == {"(judge=direct)": 1, "(judge=reasoned)": 0}
 
 
 def test_a_run_is_reported_with_its_curve_and_cost(agent, tmp_path):

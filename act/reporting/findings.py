@@ -13,6 +13,7 @@ from act.evaluation.settings import QUESTIONS, EvalSettings
 from act.evaluation.stored import Stored, stored_in
 from act.files import read_jsonl
 from act.runs import Run, kind_of
+from act.settings import FREE_TO_CHANGE
 from act.studies import Study
 
 METRIC_NAMES = {
@@ -30,6 +31,7 @@ _WAYS_OF_ACTING = {
     *("agent", "critic", "candidates", "alpha", "prior", "reflection", "imagined_steps"),
     *("feedback", "rounds"),
 }
+_NO_NEW_ARM = {*FREE_TO_CHANGE, "split", "measures", "episodes", "live_episodes", "questions"}
 
 
 @dataclass(frozen=True)
@@ -120,17 +122,22 @@ def metrics_of(run: Path) -> list[dict[str, Any]]:
 
 
 def _arms_in(folder: Path) -> Iterator[ArmResults]:
-    """Of a run, one evaluation, or a folder of them. Each way of acting is an arm of its own."""
+    """Of a run, one evaluation, or a folder of them. Those made differently are separate arms."""
     chain = _lineage(folder)
     single = (folder / "outcomes.jsonl").is_file()
     stored = [Stored.open(folder)] if single else stored_in(folder / "eval" if chain else folder)
     if not (stored or chain):
         raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
     usual = EvalSettings.model_validate({}).model_dump(mode="json", include=_WAYS_OF_ACTING)
+    ways = [{k: one.settings.get(k, usual[k]) for k in usual} for one in stored]
     groups: dict[str, list[Stored]] = {}
-    for one in stored:
-        shown = [
-            f"{k}={one.settings[k]}" for k in usual if one.settings.get(k, usual[k]) != usual[k]
+    for one, way in zip(stored, ways, strict=True):
+        rivals = [o for o, w in zip(stored, ways, strict=True) if (o.env, w) == (one.env, way)]
+        shown = [f"{k}={v}" for k, v in way.items() if v != usual[k]]
+        shown += [
+            f"{k}={v}"
+            for k, v in one.settings.items()
+            if k not in _NO_NEW_ARM and any(o.settings.get(k, v) != v for o in rivals)
         ]
         groups.setdefault(f" ({', '.join(shown)})" if shown else "", []).append(one)
     for label, group in (groups or {"": []}).items():
