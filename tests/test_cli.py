@@ -68,6 +68,11 @@ def test_a_named_model_reasons_and_trains_for_whole_epochs(tiny_model, toy_pairs
     assert config("runs/imitation")["stages"] == ["imitation"]
 
 
+def test_a_run_given_as_the_model_brings_its_own_data(novice):
+    act(f"train --stage imitation --model {novice} --steps 1")
+    assert config("runs/imitation")["data_digest"] == config(novice)["data_digest"]
+
+
 def test_runs_are_never_overwritten_and_can_be_moved(toy_pairs, monkeypatch):
     shutil.copytree(toy_pairs, "runs/pairs")
     outputs = [act("train --stage critic --steps 1").stdout for _ in range(2)]

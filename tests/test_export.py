@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import act
 from act.agents import PolicyAgent
 from act.errors import InputError
+from act.evaluation.stored import stored_in
 from act.models.loading import Tuning, load_model
 from act.pairs import read_pairs
 from act.prompter import Prompter
@@ -116,6 +117,9 @@ def test_an_adapter_learns_on_four_bits(dtype, novice, toy_pairs, tmp_path):
     rows = act.evaluate(run, settings={"measures": ["action"], "dtype": dtype})
     assert rows[0]["value"] > 0
     assert json.loads(next(run.glob("eval/*/config.json")).read_text())["settings"]["load_in_4bit"]
+    (file := tmp_path / "q.jsonl").write_text('{"question": "One?", "answer": "#### 1"}')
+    act.evaluate(run, settings={"questions": str(file), "max_reply_tokens": 2}, out=tmp_path / "q")
+    assert stored_in(tmp_path / "q")[0].settings["load_in_4bit"]
 
     again = shutil.copytree(run, tmp_path / "again", ignore=shutil.ignore_patterns("model"))
     assert_same_run(act.train("imitation", toy_pairs, again, resume=True), run)

@@ -130,7 +130,7 @@ def _defaults(
 ) -> dict[str, Any]:
     # Every model answers questions under the same limit, whatever it was trained under.
     if data is None:
-        return {"think": True}
+        return {"think": True} | trained_with(target, ("load_in_4bit",))
     values = judging(target) | trained_with(target, PASSED_TO_EVALUATION)
     if isinstance(data, QuestionSet):
         values.pop("max_reply_tokens", None)

@@ -49,6 +49,8 @@ def train(
     from act_cli.workspace import latest_data, latest_run, new_output
 
     settings = gather(**options)
+    if model is not None and init is None and kind_of(model) == "run":
+        model, init = None, Path(model)
     # A command that names its model and its folder also serves as the first launch.
     if resume and not (out and (model or init) and kind_of(out) != "run"):
         run = Run.open(out) if out else latest_run(stage, finished=False)
