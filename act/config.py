@@ -1,6 +1,7 @@
 """TOML files and `key=value` overrides into typed settings."""
 
 import difflib
+import importlib
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -26,6 +27,28 @@ class Settings(BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
+
+
+def split_commas(names: Any) -> Any:
+    """Lets `a, b` stand for a list."""
+    if isinstance(names, str):
+        return [name.strip() for name in names.split(",") if name.strip()]
+    return names
+
+
+def import_named(name: str, kind: str, built_in: Iterable[str], form: str) -> Any:
+    """What `package.module:attribute` names. The other arguments are for the message."""
+    module, colon, attribute = name.partition(":")
+    if not (module and colon and attribute) or module.startswith("."):
+        raise InputError(
+            f"Unknown {kind} {name!r}. Use {', '.join(built_in)} or package.module:{form}."
+        )
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise InputError(
+            f"Cannot import the {kind} {name!r}: {error}. Install it, or put it on PYTHONPATH."
+        ) from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from act.config import Settings
+from act.config import Settings, split_commas
 
 if TYPE_CHECKING:
     from act.models.language_model import LanguageModel
@@ -127,10 +127,7 @@ class TrainSettings(ModelSettings):
     server: str | None = None
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
-    @field_validator("track", mode="before")
-    @classmethod
-    def _split_commas(cls, names: Any) -> Any:
-        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    _split_commas = field_validator("track", mode="before")(split_commas)
 
     @model_validator(mode="after")
     def _needs_an_adapter(self) -> Self:

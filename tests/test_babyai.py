@@ -51,10 +51,20 @@ def test_pairs_are_built_for_every_split(tmp_path):
     assert {pair.split for pair in data.pairs} == {"train", "dev", "id", "ood"}
 
 
+def test_types_can_be_typed_with_commas():
+    options = open_env("babyai", {"train_tasks": "goto, putnext,"}).options
+    assert options["train_tasks"] == ["goto", "putnext"]
+    assert options["ood_tasks"] == ["goto-after-pickup"]
+
+
 @pytest.mark.parametrize(
-    "options",
-    [{"train_tasks": "goto"}, {"train_tasks": ["goto"], "ood_tasks": ["goto"]}, {"objects": 30}],
+    ("options", "message"),
+    [
+        ({"train_tasks": "go-to"}, "Use one of goto"),
+        ({"train_tasks": ["goto"], "ood_tasks": ["goto"]}, "Remove it from one"),
+        ({"objects": 30}, "at most 9"),
+    ],
 )
-def test_bad_options_are_refused(options):
-    with pytest.raises(InputError, match="must"):
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
         open_env("babyai", options)

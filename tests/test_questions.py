@@ -24,6 +24,7 @@ def is_right(answer, question):
         (r"\boxed{3} no, \boxed{1,000}", "1000", True),
         (r"\boxed{2\sqrt{2}}", r"\sqrt{8}", True),
         (r"\boxed{19}", "18", False),
+        (r"\boxed{x \neq 3}", r"x \neq 2", False),
     ],
 )
 def test_answers_are_compared_by_meaning(reply, answer, right):

@@ -1,10 +1,10 @@
 """Environments, by name."""
 
-import importlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from act.config import import_named
 from act.envs.protocol import Demonstrator, Env, Observation, Task
 from act.errors import InputError
 
@@ -21,17 +21,7 @@ _METHODS = ("tasks", "reset", "step", "close")
 
 def open_env(name: str, options: Mapping[str, Any] | None = None) -> Env:
     """Makes a built-in environment, or a user's `package.module:Class`. The caller closes it."""
-    module, colon, attribute = BUILT_IN.get(name, name).partition(":")
-    if not (module and colon and attribute) or module.startswith("."):
-        raise InputError(
-            f"Unknown environment {name!r}. Use {', '.join(BUILT_IN)} or package.module:Class."
-        )
-    try:
-        kind = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise InputError(
-            f"Cannot import the environment {name!r}: {error}. Install it, or put it on PYTHONPATH."
-        ) from error
+    kind = import_named(BUILT_IN.get(name, name), "environment", BUILT_IN, "Class")
     if not callable(kind):
         raise InputError(f"{name} is not a class. Name one, as package.module:Class.")
     try:

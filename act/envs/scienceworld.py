@@ -1,6 +1,5 @@
 """ScienceWorld (Wang et al., 2022), on the simulator in the `scienceworld` package."""
 
-import difflib
 import json
 import random
 from collections.abc import Sequence
@@ -10,10 +9,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 from scienceworld.constants import JAR_PATH
 
-from act.config import Settings, validate
+from act.config import split_commas, validate
 from act.envs.jvm import Jvm
 from act.envs.protocol import Observation, Task
 from act.envs.scienceworld_text import is_idle, names_objects, parse, teleporting, tidy
+from act.envs.task_types import TaskTypeOptions
 from act.errors import InputError, SimulatorError
 from act.records import Split
 
@@ -69,55 +69,25 @@ SIMPLIFICATIONS = (
 _GOLD_PATH_PATIENCE = 5
 
 
-class ScienceWorldOptions(Settings):
-    """A list of tasks that is left out takes its default, less the tasks in the other list."""
+class ScienceWorldOptions(TaskTypeOptions):
+    known = tuple(VARIATIONS)
+    held_out = HELD_OUT
 
-    train_tasks: tuple[str, ...] = Field(min_length=1)
-    ood_tasks: tuple[str, ...]
     simplifications: str = "easy"
     expert: Literal["gold", "teleporting"] = "gold"
     max_steps: int = Field(default=100, ge=1)
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_tasks(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = dict(values)
-        for key in ("train_tasks", "ood_tasks"):
-            if isinstance(values.get(key), str):
-                values[key] = [name.strip() for name in values[key].split(",") if name.strip()]
-
-        def without(names: Sequence[str], key: str) -> list[str]:
-            others = values.get(key)
-            return [n for n in names if not (isinstance(others, list | tuple) and n in others)]
-
-        values.setdefault("ood_tasks", without(HELD_OUT, "train_tasks"))
-        values.setdefault("train_tasks", without(list(VARIATIONS), "ood_tasks"))
-        return values
-
-    @field_validator("train_tasks", "ood_tasks")
-    @classmethod
-    def _known_tasks(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        for name in names:
-            if name not in VARIATIONS:
-                close = difflib.get_close_matches(name, VARIATIONS) or VARIATIONS
-                raise ValueError(f"there is no task {name!r}. Use one of {', '.join(close)}")
-            if names.count(name) > 1:
-                raise ValueError(f"{name!r} is listed twice. List it once")
-        return names
-
     @field_validator("simplifications")
     @classmethod
     def _known_simplifications(cls, text: str) -> str:
-        names = [name.strip() for name in text.split(",") if name.strip()]
+        names = split_commas(text)
         if not set(names) <= set(SIMPLIFICATIONS):
             raise ValueError(f"use any of {', '.join(SIMPLIFICATIONS)}, joined by commas")
         return ",".join(names)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if both := [name for name in self.ood_tasks if name in self.train_tasks]:
-            raise ValueError(f"{both[0]!r} is in train_tasks and ood_tasks. Remove it from one")
         can_teleport = {"easy", "teleportAction"} & set(self.simplifications.split(","))
         if self.expert == "teleporting" and not can_teleport:
             raise ValueError("this expert teleports. Add teleportAction to simplifications")

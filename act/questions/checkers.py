@@ -1,6 +1,5 @@
 """Ways to score a reply from 0 to 1. Each imports its library only when it is chosen."""
 
-import importlib
 import logging
 import re
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from importlib.util import find_spec
 from statistics import fmean
 from types import SimpleNamespace
 
-from act.errors import InputError, not_installed
+from act.config import import_named
+from act.errors import not_installed
 from act.prompts import after_thought
 from act.questions.question import Question, final_answer
 
@@ -45,7 +45,11 @@ def _math() -> Check:
             parse(f"\\boxed{{{text}}}", config, parsing_timeout=None, raise_on_error=True)
             for text in (question.answer, answer)
         ]
-        return bool(verify(*both, timeout_seconds=None, raise_on_error=True))
+        try:
+            return bool(verify(*both, timeout_seconds=None, raise_on_error=True))
+        except KeyError:
+            # Where two sides differ, math-verify tries the inverse relation, and has none for ≠.
+            return False
 
     return check
 
@@ -87,17 +91,7 @@ BUILT_IN: dict[str, Callable[[], Check]] = {
 def load_check(name: str) -> Check:
     if name in BUILT_IN:
         return BUILT_IN[name]()
-    module, colon, attribute = name.partition(":")
-    if not (module and colon and attribute) or module.startswith("."):
-        raise InputError(
-            f"Unknown checker {name!r}. Use {', '.join(BUILT_IN)} or package.module:function."
-        )
-    try:
-        function = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise InputError(
-            f"Cannot import the checker {name!r}: {error}. Install it, or put it on PYTHONPATH."
-        ) from None
+    function = import_named(name, "checker", BUILT_IN, "function")
     return lambda question, reply: function(
         question=question.text, reference=question.answer, reply=after_thought(reply)
     )

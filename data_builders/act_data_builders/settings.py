@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from act.config import split_commas
 from act.records import Split
 from act.settings import RequestSettings, Seed
 
@@ -84,10 +85,7 @@ class PairSettings(RequestSettings):
             return {**values, "alternatives": ["policy" if values.get("model") else "matched"]}
         return values
 
-    @field_validator("alternatives", mode="before")
-    @classmethod
-    def _split_commas(cls, kinds: Any) -> Any:
-        return [kind.strip() for kind in kinds.split(",")] if isinstance(kinds, str) else kinds
+    _split_commas = field_validator("alternatives", mode="before")(split_commas)
 
     @field_validator("alternatives")
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from act.config import Settings, validate
+from act.config import Settings, split_commas, validate
 from act.envs.alfworld import catalogue
 from act.envs.alfworld.grammar import (
     NOTHING_HAPPENS,
@@ -30,10 +30,7 @@ class AlfWorldOptions(Settings):
     max_steps: int = Field(default=50, ge=1)
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
 
-    @field_validator("task_types", mode="before")
-    @classmethod
-    def _split_commas(cls, types: Any) -> Any:
-        return [kind.strip() for kind in types.split(",")] if isinstance(types, str) else types
+    _split_commas = field_validator("task_types", mode="before")(split_commas)
 
 
 class AlfWorld:

@@ -1,9 +1,13 @@
 """The environment: tasks, splits, actions and the expert."""
 
-from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import Any, Self
 
+from pydantic import Field, model_validator
+
+from act.config import validate
 from act.envs.protocol import Observation, Task
+from act.envs.task_types import TaskTypeOptions
 from act.errors import not_installed
 from act.records import SPLITS, Split, normalise
 
@@ -16,44 +20,35 @@ _SEEDS_PER_SPLIT = 1_000_000
 _LONGEST_PLAN = 200
 
 
+class BabyAiOptions(TaskTypeOptions):
+    known = TYPES
+    held_out = _HELD_OUT
+
+    room_size: int = Field(default=8, ge=5, le=16)
+    objects: int = Field(default=8, ge=2)
+    max_steps: int = Field(default=30, ge=1)
+
+    @model_validator(mode="after")
+    def _objects_fit(self) -> Self:
+        if self.objects > (most := (self.room_size - 2) ** 2 // 4):
+            raise ValueError(f"objects must be at most {most}, a quarter of this room's floor")
+        return self
+
+
 class BabyAi:
+    """The keyword arguments are `BabyAiOptions`."""
+
     system = f"You are on a grid. Actions: {', '.join(ACTIONS)}."
 
-    def __init__(
-        self,
-        train_tasks: Sequence[str] | None = None,
-        ood_tasks: Sequence[str] | None = None,
-        room_size: int = 8,
-        objects: int = 8,
-        max_steps: int = 30,
-    ) -> None:
+    def __init__(self, **options: Any) -> None:
         if find_spec("minigrid") is None:
             raise not_installed("BabyAI", "babyai")
-        if ood_tasks is None:
-            ood_tasks = [kind for kind in _HELD_OUT if kind not in (train_tasks or ())]
-        if train_tasks is None:
-            train_tasks = [kind for kind in TYPES if kind not in ood_tasks]
-        named = [*train_tasks, *ood_tasks]
-        if not train_tasks or not set(named) <= set(TYPES) or len(set(named)) < len(named):
-            raise ValueError(
-                f"train_tasks and ood_tasks must list different ones of {', '.join(TYPES)}"
-            )
-        if not all(type(number) is int for number in (room_size, objects, max_steps)):
-            raise ValueError("room_size, objects and max_steps must be whole numbers")
-        if (
-            not 5 <= room_size <= 16
-            or not 2 <= objects <= (room_size - 2) ** 2 // 4
-            or max_steps < 1
-        ):
-            raise ValueError(
-                "room_size must be 5 to 16, objects from 2 to a quarter of the floor, and "
-                "max_steps above 0"
-            )
-        self._trained, self._held_out = train_tasks, ood_tasks
-        self._room_size, self._objects, self.max_steps = room_size, objects, max_steps
+        self._settings = validate(BabyAiOptions, options, "babyai")
+        self.options = self._settings.model_dump(mode="json")
+        self.max_steps = self._settings.max_steps
 
     def tasks(self, split: Split) -> list[Task]:
-        kinds = self._held_out if split == "ood" else self._trained
+        kinds = self._settings.ood_tasks if split == "ood" else self._settings.train_tasks
         first = SPLITS.index(split) * _SEEDS_PER_SPLIT
         count = _TRAINING_TASKS if split == "train" else _HELD_OUT_TASKS
         return [
@@ -65,7 +60,7 @@ class BabyAi:
     def reset(self, task: Task) -> Observation:
         from act.envs.babyai.level import Level
 
-        self._level = Level(task.type, self._room_size, self._objects)
+        self._level = Level(task.type, self._settings.room_size, self._settings.objects)
         self._level.reset(seed=int(task.id.rpartition("/")[2]))
         return Observation(self._level.describe(), f"{self._level.mission.capitalize()}.", ACTIONS)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from act.config import Settings, validate
+from act.config import Settings, split_commas, validate
 from act.envs.protocol import Observation, Task
 from act.envs.webshop import pages
 from act.envs.webshop.actions import click, parse
@@ -32,12 +32,7 @@ class WebShopOptions(Settings):
     max_steps: int = Field(default=15, ge=1)
     price_seed: int = 0
 
-    @field_validator("ood_categories", mode="before")
-    @classmethod
-    def _split_commas(cls, names: Any) -> Any:
-        if isinstance(names, str):
-            return [name.strip() for name in names.split(",") if name.strip()]
-        return names
+    _split_commas = field_validator("ood_categories", mode="before")(split_commas)
 
 
 class WebShop:
