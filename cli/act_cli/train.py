@@ -50,7 +50,7 @@ def train(
 
     settings = gather(**options)
     if model is not None and init is None and kind_of(model) == "run":
-        model, init = None, Path(model)
+        init, model = Path(model), None
     # A command that names its model and its folder also serves as the first launch.
     if resume and not (out and (model or init) and kind_of(out) != "run"):
         run = Run.open(out) if out else latest_run(stage, finished=False)
