@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from filelock import FileLock
 
 from act.errors import InputError
 from act.pairs import read_pairs
-from act.studies import JobRecord, read_summary
+from act.studies import JobRecord, Study, read_summary
 from act.training.learner import Learner
 from act_cli.study import run_recipe, time_left
 from act_cli.study_plan import plan_recipe
@@ -74,6 +75,24 @@ def test_a_moved_study_skips_what_is_finished_and_takes_more_seeds(copied):
     rows = run_recipe("r.toml", copied, settings={"seeds": [0, 1, 2]})
     assert list(rows[0]["seeds"]) == ["0", "1", "2"]
     assert before.items() <= written(copied).items()
+
+
+def test_jobs_done_at_once_give_what_they_give_in_turn(finished, tmp_path):
+    out = tmp_path / "out"
+    run_recipe(finished / "r.toml", out, settings={"seeds": [0]}, jobs=2)
+    for run in ("equal", "critic+imitation"):
+        losses = [[row["loss"] for row in metrics(at / run)] for at in (out, finished / "out")]
+        assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert len(read_summary(out)["differences"]) == 1
+    assert all(job.seconds > 0 for job in Study.open(out).jobs.values())
+
+
+def test_a_job_that_fails_in_its_own_process_gives_its_cause(finished, tmp_path, capsys):
+    with pytest.raises(InputError, match="pairs ended with status 2"):
+        run_recipe(
+            finished / "r.toml", tmp_path / "out", settings={"data": {"env": "nowhere"}}, jobs=2
+        )
+    assert re.search("pairs: Error: .*nowhere", capsys.readouterr().err)
 
 
 def test_an_interrupted_study_ends_as_an_unbroken_one(finished, tmp_path, monkeypatch):

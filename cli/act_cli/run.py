@@ -17,8 +17,16 @@ from act_cli.options import PATH, gather, setting_options
     help="A new folder, or a study to go on with.  [default: runs/RECIPE]",
 )
 @click.option("--dry-run", is_flag=True, help="Check the recipe and print its plan.")
+@click.option(
+    "--jobs",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Runs and evaluations to do at once, sharing the cores.",
+)
 @setting_options
-def run(recipe: str, out: Path | None, dry_run: bool, **options: Any) -> None:
+def run(recipe: str, out: Path | None, dry_run: bool, jobs: int, **options: Any) -> None:
     """Build pairs, train and evaluate every arm of a recipe.
 
     RECIPE is a shipped name, such as quickstart, or a TOML file. Run again, it skips finished work.
@@ -40,5 +48,5 @@ def run(recipe: str, out: Path | None, dry_run: bool, **options: Any) -> None:
         for number, job in enumerate(plan_recipe(recipe, out, settings).jobs.values(), 1):
             click.echo(printable(f"{number}. {job.description}"))
     else:
-        print_comparison(run_recipe(recipe, out, settings=settings))
+        print_comparison(run_recipe(recipe, out, settings=settings, jobs=jobs))
         print_differences(read_summary(out))

@@ -5,11 +5,14 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from act import ranks
 from act.console import notice
 from act.errors import InputError
 from act.files import new_folder, sole_writer
@@ -17,17 +20,29 @@ from act.runs import kind_of
 from act.settings import FREE_TO_CHANGE
 from act.studies import JobRecord, Study
 from act_cli.study_plan import Plan, plan_recipe
+from act_cli.workers import Workers
 
 
 def run_recipe(
-    recipe: str | Path, out: str | Path, *, settings: Mapping[str, Any] | None = None
+    recipe: str | Path,
+    out: str | Path,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    jobs: int = 1,
 ) -> list[dict[str, Any]]:
     """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
 
     Work that `out` already holds is kept, and refused if the recipe now asks for it differently.
+    Up to `jobs` runs and evaluations go on at once, each in a process of its own.
     """
+    if jobs < 1:
+        raise InputError(f"`jobs` must be 1 or more, not {jobs}.")
+    if jobs > 1 and ranks.size() > 1:
+        raise InputError("Under torchrun, every rank works on the same job. Use --jobs 1.")
     out = Path(out)
     plan = plan_recipe(recipe, out, settings or {})
+    if jobs > 1 and any("server" in job.definition for job in plan.jobs.values()):
+        raise InputError("A sampling `server` holds one run's weights at a time. Use --jobs 1.")
     study = plan.study()
     if kind_of(out) != "study":
         with new_folder(out) as partial:
@@ -35,7 +50,13 @@ def run_recipe(
     with sole_writer(out):
         study.jobs = _kept_jobs(plan, Study.open(out))
         study.save(out)
-        _work(plan, study)
+        waiting = [name for name, job in plan.jobs.items() if not job.marker.exists()]
+        if done := len(plan.jobs) - len(waiting):
+            notice(f"{done} of {len(plan.jobs)} jobs in {out} are finished, and are skipped.")
+        if jobs == 1:
+            _work_in_turn(plan, study, waiting)
+        else:
+            _work_at_once(plan, study, waiting, jobs)
         return study.write_summary(out)
 
 
@@ -51,7 +72,7 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
             if before.get(key) != now.get(key) and key not in FREE_TO_CHANGE
         ]
         faults += [
-            f"the work before it, {n}, is gone" for n in now.get("inputs", ()) if n not in kept
+            f"the work before it, {n}, is gone" for n in job.inputs if n not in kept
         ]
         if faults:
             raise InputError(
@@ -66,28 +87,59 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
     return kept
 
 
-def _work(plan: Plan, study: Study) -> None:
-    if done := sum(job.marker.exists() for job in plan.jobs.values()):
-        notice(f"{done} of {len(plan.jobs)} jobs in {plan.out} are finished, and are skipped.")
-    for number, (name, job) in enumerate(plan.jobs.items(), 1):
-        if job.marker.exists():
-            continue
-        notice(f"[{number}/{len(plan.jobs)}] {job.description}")
-        record = study.jobs.setdefault(name, JobRecord(definition=job.definition))
-        study.save(plan.out)
-        started = time.monotonic()
+def _work_in_turn(plan: Plan, study: Study, waiting: list[str]) -> None:
+    for name in waiting:
+        started = _begin(plan, study, name)
         try:
-            job.work()
+            plan.jobs[name].work()
         finally:
-            seconds = time.monotonic() - started
-            record.seconds += seconds
-            study.save(plan.out)
+            seconds = _record_time(plan, study, name, started)
         # A model holds reference cycles, and must be gone before the next one loads.
         gc.collect()
         notice(f"Took {seconds:.0f} s.{time_left(plan, study)}")
 
 
-def time_left(plan: Plan, study: Study) -> str:
+def _work_at_once(plan: Plan, study: Study, waiting: list[str], count: int) -> None:
+    workers = Workers(plan, count)
+    running: dict[Future[None], tuple[str, float]] = {}
+    unfinished = set(waiting)
+    try:
+        with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
+            stack.callback(workers.stop)
+            while unfinished:
+                ready = [name for name in waiting if unfinished.isdisjoint(plan.jobs[name].inputs)]
+                for name in ready[: count - len(running)]:
+                    waiting.remove(name)
+                    started = _begin(plan, study, name)
+                    running[threads.submit(workers.work, name)] = name, started
+                # On Windows, Ctrl-C does not reach a wait that has no time limit.
+                for ended in wait(running, 1, FIRST_COMPLETED).done:
+                    name, started = running.pop(ended)
+                    seconds = _record_time(plan, study, name, started)
+                    ended.result()
+                    unfinished.remove(name)
+                    notice(f"{name} took {seconds:.0f} s.{time_left(plan, study, count)}")
+    finally:
+        for name, started in running.values():
+            _record_time(plan, study, name, started)
+
+
+def _begin(plan: Plan, study: Study, name: str) -> float:
+    job = plan.jobs[name]
+    notice(f"[{[*plan.jobs].index(name) + 1}/{len(plan.jobs)}] {job.description}")
+    study.jobs.setdefault(name, JobRecord(definition=job.definition))
+    study.save(plan.out)
+    return time.monotonic()
+
+
+def _record_time(plan: Plan, study: Study, name: str, started: float) -> float:
+    seconds = time.monotonic() - started
+    study.jobs[name].seconds += seconds
+    study.save(plan.out)
+    return seconds
+
+
+def time_left(plan: Plan, study: Study, at_once: int = 1) -> str:
     """Each job to come is taken to last as long as the finished ones that are most like it."""
     taken = defaultdict(list)
     waiting = [job for job in plan.jobs.values() if not job.marker.exists()]
@@ -103,4 +155,4 @@ def time_left(plan: Plan, study: Study) -> str:
         return ""
     unknown = len(waiting) - len(guesses)
     besides = f", besides {unknown} jobs unlike any so far" if unknown else ""
-    return f" About {timedelta(seconds=round(sum(guesses)))} left{besides}."
+    return f" About {timedelta(seconds=round(sum(guesses) / at_once))} left{besides}."

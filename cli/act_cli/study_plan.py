@@ -38,6 +38,10 @@ class Job:
     marker: Path
     work: Callable[[], object]
 
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.definition.get("inputs", ()))
+
 
 @dataclass
 class Plan:
@@ -58,8 +62,11 @@ class Plan:
 
 
 def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> Plan:
+    return plan_jobs(load_recipe(name, dict(settings)), out)
+
+
+def plan_jobs(recipe: Recipe, out: Path) -> Plan:
     """Validates every setting. Arms share their common stages, and each seed is done in turn."""
-    recipe = load_recipe(name, dict(settings))
     plan = Plan(recipe, out)
     plan.jobs[plan.data] = _building(plan)
     plan.arms = {name: StudyArm(name=name, versus=arm.versus) for name, arm in recipe.arms.items()}
