@@ -88,7 +88,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def validate(kind: type[S], values: Mapping[str, Any], where: str) -> S:
+def validate(kind: type[S], values: S | Mapping[str, Any], where: str) -> S:
     """Typed settings, or an `InputError` about the first bad key. `where` names their owner."""
     try:
         return kind.model_validate(values)

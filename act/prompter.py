@@ -26,7 +26,7 @@ from act.tool_replies import read_reply
 
 MAX_ACTION_TOKENS = 128
 # History is dropped in blocks, so that neighbouring steps still share a prefix.
-_STEPS_PER_BLOCK = 4
+STEPS_PER_BLOCK = 4
 _TRIAL_CALL = 'trial_tool({"place": "home"})'
 
 
@@ -185,9 +185,9 @@ class Prompter:
         steps = len(state.history)
 
         def encode(blocks: int) -> Tokens:
-            return self._encode(state, question, thinking, min(blocks * _STEPS_PER_BLOCK, steps))
+            return self._encode(state, question, thinking, min(blocks * STEPS_PER_BLOCK, steps))
 
-        blocks, prompt = _fewest_dropped(encode, -(-steps // _STEPS_PER_BLOCK), self.max_tokens)
+        blocks, prompt = _fewest_dropped(encode, -(-steps // STEPS_PER_BLOCK), self.max_tokens)
         self._check(prompt)
         self.counts.update(prompts=1, shortened=int(blocks > 0))
         return prompt

@@ -6,10 +6,9 @@ from functools import partial
 from act.models.loading import Tuning, prepare_model
 from act.sampling.local import LocalSampler
 from act.sampling.protocol import Sampling
-from act.training.example import Example
 from act.training.grpo import grpo_examples
 from act.training.learner import Learner
-from act.training.losses import Nll
+from act.training.losses import imitating
 from benchmarks import workloads
 from benchmarks.harness import seconds_per_call
 from benchmarks.workloads import Groups, Setup, Workload
@@ -39,6 +38,6 @@ def _update(learner: Learner, sampler: LocalSampler, work: Workload) -> None:
         examples = grpo_examples(learner, work.prompts, groups, rewards)
     else:
         steps = [step for episode in work.episodes for step in episode]
-        examples = [Example((step,), Nll(), len(step.tokens)) for step in steps]
+        examples = imitating(steps)
     if learner.update(examples, workloads.LEARNING_RATE)["skipped"]:
         raise RuntimeError("the update was not finite")

@@ -12,8 +12,7 @@ from act.records import State
 from act.rollout import play_noted
 from act.sampling.protocol import Sampling
 from act.settings import TrainSettings
-from act.training.example import Example
-from act.training.losses import Nll
+from act.training.losses import imitating
 from act.training.stage import Update
 
 
@@ -45,7 +44,7 @@ class OwnWins(Stateless):
             for i, taken in enumerate(episode.steps)
         ]
         yield Update(
-            [Example((reply,), Nll(), weight=len(reply.tokens)) for reply in replies],
+            imitating(replies),
             metrics={"reward": fmean(episode.success for episode in played)},
         )
 

@@ -133,7 +133,7 @@ def test_a_review_that_contradicts_the_checker_is_asked_for_again(stuck, tmp_pat
     with serving(stuck[1]) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
         server.chat = reviewer
-        settings = SMALL | {"steps": 1, "critique": "steps", "critique_writer": "openai:x"}
+        settings = SMALL | {"steps": 1, "critique": "steps", "teacher": "openai:x"}
         run = act.train(
             "critique-grpo", stuck[0], tmp_path / "r", model=stuck[1], settings=settings
         )

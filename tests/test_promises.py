@@ -18,6 +18,7 @@ import act_kernels
 from act.config import validate
 from act.data import read_data
 from act.methods import STAGES, method_for
+from act.recipes import shipped_recipes
 from act_cli.main import cli
 from act_cli.settings import COMMANDS, default_settings
 from act_cli.study import run_recipe
@@ -32,6 +33,18 @@ OTHER_NAMES = (
     "act_cli.settings.default_settings",
     "act_cli.study.run_recipe",
 )
+OTHER_SETTINGS = {
+    "a recipe": "act.recipes.Recipe",
+    "an arm": "act.recipes.Arm",
+    "columns": "act.questions.reading.Columns",
+    "doctor": "act_cli.checkup.DoctorSettings",
+    "export": "act.exporter.ExportSettings",
+    "inspect": "act_data_builders.audit.InspectSettings",
+    "alfworld": "act.envs.alfworld.env.AlfWorldOptions",
+    "babyai": "act.envs.babyai.env.BabyAiOptions",
+    "scienceworld": "act.envs.scienceworld.ScienceWorldOptions",
+    "webshop": "act.envs.webshop.env.WebShopOptions",
+}
 
 
 def described(name, thing):
@@ -60,6 +73,9 @@ def offered():
             yield f"act {name} {parameter.opts[0]} {choices}".strip()
     for name in (*STAGES, *COMMANDS):
         yield f"settings of {name}: {' '.join(default_settings(name))}"
+    for name, place in OTHER_SETTINGS.items():
+        yield f"settings of {name}: {' '.join(sorted(pkgutil.resolve_name(place).model_fields))}"
+    yield f"recipes: {' '.join(shipped_recipes())}"
 
 
 def test_the_api_flags_and_settings_are_as_pinned():
@@ -73,6 +89,12 @@ def test_the_listed_settings_are_a_config_file(stage):
     given = {"task_model": "x"} if "# task_model must be given" in text else {}
     assert validate(method_for(stage).settings, tomllib.loads(text) | given, stage).lora_rank == 16
     assert "learning_rate = " in text and "under a billion weights, 0.000" in text
+
+
+@pytest.mark.parametrize("build", ["build_pairs", "build_questions"])
+def test_a_builder_names_a_bad_setting(build, tmp_path):
+    with pytest.raises(act.InputError, match=r"'sourcs'.*Did you mean 'sources'"):
+        getattr(act_data_builders, build)(tmp_path / "out", {"sourcs": "logs.jsonl"})
 
 
 @pytest.fixture(params=released.VERSIONS)

@@ -162,7 +162,7 @@ def test_an_endpoint_proposes_judges_and_explains(server, novice, tmp_path):
     assert (found["judgment_accuracy"], found["first_position_rate"]) == (0.5, 1)
     assert (found["action_accuracy"], found["success"]) == (0, 0)
 
-    settings = {"explainer": "openai:teacher", "steps": 1}
+    settings = {"teacher": "openai:teacher", "steps": 1}
     run = act.train("early-experience", data.folder, tmp_path / "r", init=novice, settings=settings)
     assert "It serves the goal." in next(run.glob("samples/*")).read_text()
     assert {header for _, _, header in server.requests} == {f"Bearer {KEY}"}

@@ -8,7 +8,7 @@ from itertools import chain
 
 from act.errors import InputError
 from act.models.tree import Tokens
-from act.prompter import Prompter
+from act.prompter import STEPS_PER_BLOCK, Prompter
 from act.prompts import paragraphs, turns
 from act.records import State
 
@@ -21,7 +21,6 @@ _INSTRUCTION = (
     f"Record the episode, a line each: {ACTION}, its {RESULT}, a short {REFLECTION}, and a "
     f"{VERDICT}. That is {GOOD} if the task will succeed, {BAD} if it will fail, or {UNKNOWN}."
 )
-_STEPS_PER_BLOCK = 4
 
 
 class Transcript:
@@ -42,7 +41,7 @@ class Transcript:
                 f"steps, and the limit is {self._prompter.max_tokens}. Raise max_prompt_tokens."
             )
         while sum(map(len, encoded)) > room:
-            del encoded[: min(_STEPS_PER_BLOCK, len(encoded) - 1)]
+            del encoded[: min(STEPS_PER_BLOCK, len(encoded) - 1)]
         self._prompter.counts.update(prompts=1, shortened=int(len(encoded) < len(steps)))
         return opening + tuple(chain.from_iterable(encoded))
 

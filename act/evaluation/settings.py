@@ -33,7 +33,7 @@ class EvalSettings(ModelSettings, RepairSettings, CheckSettings):
     critic: ModelName | None = None
     candidates: int = Field(5, ge=2, le=32)
     alpha: NonNegativeFloat | tuple[NonNegativeFloat, ...] | None = None
-    tuning_episodes: PositiveInt = 32
+    dev_episodes: PositiveInt = 32
     prior: bool = True
     reflection: bool = True
     imagined_steps: NonNegativeInt = 4

@@ -43,7 +43,7 @@ class Case:
 class Attempts:
     def __init__(self, settings: SampledSettings, bench: Workbench) -> None:
         self._settings, self._bench = settings, bench
-        self._writer = bench.speaker(settings.critique_writer, settings)
+        self._writer = bench.speaker(settings.teacher, settings)
         self._writer.reserve(settings.max_reply_tokens)
 
     def first(self, cases: Sequence[Case], sampling: Sampling) -> list[Group]:

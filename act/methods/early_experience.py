@@ -21,10 +21,9 @@ from act.prompts import OPEN, explanation_request
 from act.records import Pair, State
 from act.replay import replay, tasks_of
 from act.sampling.protocol import Sampling
-from act.settings import TrainSettings
+from act.settings import ModelName, TrainSettings
 from act.speakers import Speaker, open_speaker
-from act.training.example import Example
-from act.training.losses import Nll
+from act.training.losses import imitating
 from act.training.stage import Update
 
 _PAIRS_PER_CALL = 32
@@ -32,7 +31,7 @@ _LOGGED_PER_STEP = 2
 
 
 class EarlyExperienceSettings(TrainSettings):
-    explainer: str | None = None
+    teacher: ModelName | None = None
     max_reply_tokens: PositiveInt = 512
     simulators: PositiveInt = 8
 
@@ -66,14 +65,14 @@ class EarlyExperience:
                 prompt = prompter.acting(state, think=True)
                 replies.append(Continuation(prompt, prompter.reasoned_answer(text, action)))
                 logged.append({"episode_id": episode.id, "step": i, "explanation": text})
-        examples = [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
+        examples = imitating(replies)
         metrics = {"explanations": len(logged)}
         yield Update(examples, metrics=metrics, samples=logged[:_LOGGED_PER_STEP])
 
     def _explanations(self) -> dict[str, list[str]]:
         """Another model is held only during this call, so its memory is free for training."""
-        if self._settings.explainer:
-            with open_speaker(self._settings.explainer, self._settings) as speaker:
+        if self._settings.teacher:
+            with open_speaker(self._settings.teacher, self._settings) as speaker:
                 return self._explain_all(speaker)
         return self._explain_all(self._bench.policy)
 
@@ -102,7 +101,7 @@ class EarlyExperience:
         if not explained:
             raise ActError(
                 f"None of {len(pairs)} pairs got an explanation ({reasons}). Raise "
-                "max_reply_tokens, or name an abler model with --set explainer=MODEL."
+                "max_reply_tokens, or name an abler model with --set teacher=MODEL."
             )
         if reasons:
             notice(f"{lost.total()} of {len(pairs)} pairs got no explanation: {reasons}.")

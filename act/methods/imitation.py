@@ -8,7 +8,7 @@ from pydantic import PositiveInt, model_validator
 from act.methods.method import Method, Workbench, plan_states
 from act.settings import TrainSettings
 from act.training.example import Example
-from act.training.losses import Nll
+from act.training.losses import imitating
 from act.training.stage import Update
 
 
@@ -48,7 +48,7 @@ class Imitation:
             self._prompter.demonstration(episode.state(i), episode.steps[i].action)
             for episode, i in self._batches.at(step)
         ]
-        return [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
+        return imitating(replies)
 
 
 METHOD = Method(ImitationSettings, Imitation, measures=("action", "live"))

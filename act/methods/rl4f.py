@@ -20,8 +20,7 @@ from act.questions.repair import Attempt, TaskModel, critiqued, writer_chat
 from act.sampling.protocol import Sample, Sampling
 from act.settings import CheckSettings, ModelName, RepairSettings, TrainSettings
 from act.speakers import require_fit
-from act.training.example import Example
-from act.training.losses import Nll
+from act.training.losses import imitating
 from act.training.ppo import Rollout, adapted_beta, ppo_examples
 from act.training.schedule import Batches, learning_rate
 from act.training.stage import VALUE, Update
@@ -109,7 +108,7 @@ class Rl4f:
         ]
         peak, rise = settings.warm_start_learning_rate, settings.warmup_steps
         return Update(
-            [Example((reply,), Nll(), len(reply.tokens)) for reply in replies],
+            imitating(replies),
             metrics={"warm_start": 1},
             learning_rate=learning_rate(step, self._warm_steps, peak, rise),
         )

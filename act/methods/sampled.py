@@ -30,13 +30,13 @@ class SampledSettings(TrainSettings):
     clip_epsilon: float = Field(0.2, gt=0, lt=1)
     kl_beta: NonNegativeFloat = 0.0
     critique: Literal["none", "indicative", "answer", "steps"] = "none"
-    critique_writer: ModelName | None = None
+    teacher: ModelName | None = None
     shaping_gamma: PositiveFloat = 0.1
 
     @model_validator(mode="after")
-    def _writer_has_work(self) -> Self:
-        if self.critique_writer and self.critique != "steps":
-            raise ValueError("critique_writer writes the `steps` kind. Add --set critique=steps")
+    def _teacher_has_work(self) -> Self:
+        if self.teacher and self.critique != "steps":
+            raise ValueError("a teacher writes the `steps` kind. Add --set critique=steps")
         return self
 
     @property

@@ -1,13 +1,14 @@
 """Losses. Each holds its own data, so that one update can mix them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from act.training.example import Loss
+from act.models.tree import Continuation
+from act.training.example import Example, Loss
 
 # Beyond this log-ratio, exp continues as a straight line, so that it cannot overflow.
 _LARGEST_LOG_RATIO = 20.0
@@ -20,6 +21,11 @@ class Nll:
 
     def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
         return -torch.cat(list(logprobs)).mean()
+
+
+def imitating(replies: Iterable[Continuation]) -> list[Example]:
+    """Supervised examples in which every token weighs the same."""
+    return [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,7 @@ def build_questions(
       act build-questions --from faq.csv --checker rouge --set columns.answer=Reply
     """
     import act_data_builders
-    from act.config import validate
     from act_cli.workspace import new_output
 
-    values = gather(**options, sources=list(sources) or None, test=list(test) or None)
-    settings = validate(act_data_builders.QuestionSettings, values, "build-questions")
+    settings = gather(**options, sources=list(sources) or None, test=list(test) or None)
     click.echo(act_data_builders.build_questions(out or new_output("questions"), settings).folder)

@@ -14,6 +14,7 @@ from act.envs import BUILT_IN, open_env
 from act.envs.conformance import check_env
 from act.errors import ActError, InputError
 from act.records import SPLITS
+from act.settings import Seed
 
 _REINSTALL = "In act's checkout, run: pip install --force-reinstall ."
 
@@ -22,7 +23,7 @@ class DoctorSettings(Settings):
     env: str | None = None
     env_options: dict[str, Any] = Field(default_factory=dict)
     tasks_per_split: PositiveInt = 2
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: Seed = 0
 
 
 @dataclass(frozen=True)

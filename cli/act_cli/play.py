@@ -19,12 +19,10 @@ def play(**options: Any) -> None:
     Example:
       act play --env alfworld --split ood --task 3 --set show_admissible=true
     """
-    from act.config import validate
-    from act_cli.session import PlaySettings, play_episode
+    from act_cli.session import play_episode
 
     values = gather(**options)
     if "env" not in values:
         raise click.UsageError("Name an environment, as in --env scienceworld.")
-    settings = validate(PlaySettings, values, "play")
     with click.open_file("-", errors="replace") as lines:
-        play_episode(settings, lines, click.echo)
+        play_episode(values, lines, click.echo)

@@ -1,12 +1,12 @@
 """One episode, played by a person or a script."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from act.config import Settings
+from act.config import Settings, validate
 from act.console import notice, printable
 from act.envs import Observation, open_env
 from act.errors import InputError
@@ -24,9 +24,12 @@ class PlaySettings(Settings):
 
 
 def play_episode(
-    settings: PlaySettings, actions: Iterable[str], show: Callable[[str], None] = print
+    settings: PlaySettings | Mapping[str, Any],
+    actions: Iterable[str],
+    show: Callable[[str], None] = print,
 ) -> Observation:
     """Plays until the episode, its step limit or `actions` ends. Returns the last observation."""
+    settings = validate(PlaySettings, settings, "play")
     with closing(open_env(settings.env, settings.env_options)) as env:
         tasks = env.tasks(settings.split)
         if settings.task >= len(tasks):

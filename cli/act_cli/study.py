@@ -71,9 +71,7 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
             for key in sorted(before.keys() | now.keys())
             if before.get(key) != now.get(key) and key not in FREE_TO_CHANGE
         ]
-        faults += [
-            f"the work before it, {n}, is gone" for n in job.inputs if n not in kept
-        ]
+        faults += [f"the work before it, {n}, is gone" for n in job.inputs if n not in kept]
         if faults:
             raise InputError(
                 f"Cannot reuse {plan.out / name}: {faults[0]}. "

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from act.config import validate
 from act.console import notice
 from act.envs import Demonstrator, Env, open_env
 from act.envs.pool import open_pool
@@ -27,12 +28,12 @@ from act_data_builders.verify import AS_GOOD, verify_pairs
 _LEADING_CHARS = 1_000_000
 
 
-def build_pairs(out: str | Path, settings: PairSettings) -> PairSet:
+def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any]) -> PairSet:
     """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`.
 
     A call that was cut short goes on from where it stopped.
     """
-    out = Path(out)
+    out, settings = Path(out), validate(PairSettings, settings, "build-pairs")
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
     definition = out.name, settings.model_dump(exclude=FREE_TO_CHANGE), model_stamp(settings.model)

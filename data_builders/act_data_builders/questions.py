@@ -2,14 +2,14 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from act.config import Settings
+from act.config import Settings, validate
 from act.console import notice
 from act.errors import InputError
 from act.files import require_unused
@@ -56,9 +56,9 @@ class QuestionSettings(Settings):
         return self
 
 
-def build_questions(out: str | Path, settings: QuestionSettings) -> QuestionSet:
+def build_questions(out: str | Path, settings: QuestionSettings | Mapping[str, Any]) -> QuestionSet:
     """Writes the new folder `out`. No question's text is in two splits."""
-    out = Path(out)
+    out, settings = Path(out), validate(QuestionSettings, settings, "build-questions")
     require_unused(out)
     checker = settings.checker or ("edit" if settings.generate else "math")
     load_check(checker)

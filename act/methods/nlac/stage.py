@@ -19,7 +19,7 @@ from act.records import State
 from act.sampling.protocol import Meter
 from act.speakers import Speaker
 from act.training.example import Example
-from act.training.losses import Nll
+from act.training.losses import imitating
 from act.training.stage import Update
 
 _BEST, _FIRST = "best", "first"
@@ -128,7 +128,7 @@ class Nlac:
         counts = {"targets": len(taught), "unusable_targets": len(batch) - len(taught)}
         counts["played_targets"] = len(taught) - sum(map(bool, backed_up))
         return Update(
-            _imitating(replies),
+            imitating(replies),
             metrics={**metrics, **counts},
             samples=logged[:GROUPS_LOGGED_PER_STEP],
         )
@@ -138,7 +138,7 @@ class Nlac:
         states, sampling = [t.state for t in batch], self._settings.drawing(draws.getrandbits(63))
         with self._bench.learner.using(_FIRST):
             drawn = zip(states, self._world.draw(states, sampling), strict=True)
-        return _imitating([self._world.demonstration(s, action) for s, action in drawn if action])
+        return imitating([self._world.demonstration(s, action) for s, action in drawn if action])
 
     def _policy_update(self, states: Sequence[State], draws: random.Random) -> Update:
         drawn = self._world.draw(states, self._settings.drawing(draws.getrandbits(63)))
@@ -153,7 +153,7 @@ class Nlac:
         )
         self._changed += counts["changed"]
         return Update(
-            _imitating([self._world.demonstration(one.state, one.action) for one in kept]),
+            imitating([self._world.demonstration(one.state, one.action) for one in kept]),
             metrics=counts,
             samples=[self._decision(draft) for draft in kept[:GROUPS_LOGGED_PER_STEP]],
         )
@@ -200,7 +200,3 @@ class Nlac:
             candidates.append({"action": action, "q": worth and worth[0], "note": note})
         seen = {"goal": draft.state.goal, "observation": draft.state.observation}
         return seen | {"action": draft.action, "candidates": candidates}
-
-
-def _imitating(replies: Sequence[Continuation]) -> list[Example]:
-    return [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
