@@ -92,6 +92,9 @@ def test_a_bad_file_is_refused(text, words, tmp_path):
             "12345678901234567890123",
         ),
         ("q.csv", "question,answer\r\na,1,\r\n,\r\nb,2,\r\n", "1 2"),
+        ("q.csv", "question;answer\nOne, two?;1\n  \nb;2.5\n", "1 2.5"),
+        ("q.csv", "question\tanswer\nOne, two?\t1,000\n", "1,000"),
+        ("q.csv", 'answer, question\n7 , "One, two?"\n', "7"),
         ("q.tsv", 'question\tanswer\n"a\tb"\t5"\n', '5"'),
         ("q.csv", 'question,choices,answer\na,"[""x"", ""y""]",y\n', "B"),
     ],
@@ -106,7 +109,8 @@ def test_answers_stay_as_typed(name, text, answers, tmp_path):
     [
         (b"question,answer\nOne, two?,3\n", "more cells than there are columns"),
         (b"question,answer,Answer\na,1,2\n", "the same name"),
-        (b"question;answer\na;1\n", "Its columns are 'question;answer'"),
+        (b"question|answer\na|1\n", r"Its columns are 'question\|answer'"),
+        (b"question;answer\na;2,5\n", "2,5 may have a decimal comma"),
         ("question,answer\né,1\n".encode("cp1252"), "CSV UTF-8"),
     ],
 )

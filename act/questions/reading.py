@@ -5,7 +5,7 @@ import gzip
 import json
 import random
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from act.questions.question import Question, last_boxed
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r"\.(jsonl|json|csv|tsv|parquet)(\.gz)?$", re.I)
 _WRONG_ANSWER = re.compile(r"incorrect answer \d+")
+_COMMA_NUMBER = re.compile(r"-?[\d.]+,\d+")
 _json = partial(json.loads, parse_float=str)
 
 
@@ -101,7 +102,7 @@ def _table(path: Path, kind: str) -> list[Any]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
         if kind in ("csv", "tsv"):
-            return _cells(file, "\t" if kind == "tsv" else ",")
+            return _cells(list(file))
         if kind == "json":
             whole = _json(file.read())
             return whole if isinstance(whole, list) else [whole]
@@ -114,14 +115,19 @@ def _table(path: Path, kind: str) -> list[Any]:
         return rows
 
 
-def _cells(lines: Iterable[str], separator: str) -> list[dict[str, str]]:
-    head, *rows = [*filter(any, csv.reader(lines, delimiter=separator, strict=True))] or [[]]
+def _cells(lines: list[str]) -> list[dict[str, str]]:
+    """The header shows the separator: a spreadsheet's "CSV" has semicolons in much of Europe."""
+    separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
+    read = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    head, *rows = [row for row in read if any(map(str.strip, row))] or [[]]
     names = [name.strip().lower() for name in head if name.strip()]
     if len(set(names)) < len(names):
         raise ValueError("two of its columns have the same name")
     for row in rows:
         if any(row[len(head) :]):
             raise ValueError(f"the row {row[0][:60]!r} has more cells than there are columns")
+        if separator == ";" and (number := next(filter(_COMMA_NUMBER.fullmatch, row), None)):
+            raise ValueError(f"{number} may have a decimal comma, so write it with a point or none")
     return [dict(zip(head, row, strict=False)) for row in rows]
 
 
@@ -164,7 +170,7 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
             raise ValueError("""its 'choices' must be a list, such as ["red", "blue"]""")
         choices = tuple(map(str, listed))
         return made(_letter(fields.get("answer"), choices), choices)
-    answer = _text(fields, "answer") or (last_boxed(solution) if maths else None)
+    answer = _text(fields, "answer").strip() or (last_boxed(solution) if maths else None)
     if not answer:
         raise ValueError("it has no 'answer'" + maths * ", and no 'solution' with a boxed one")
     working, marked, number = answer.rpartition("####")
