@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from act.studies import JobRecord, Study, read_summary
 from act.training.learner import Learner
 from act_cli.study import run_recipe, time_left
 from act_cli.study_plan import plan_recipe
+from act_cli.workers import Workers
 from tests.run_folders import metrics
 
 RECIPE = """
@@ -77,6 +79,23 @@ def test_a_moved_study_skips_what_is_finished_and_takes_more_seeds(copied):
     assert before.items() <= written(copied).items()
 
 
+def test_a_job_waits_for_its_inputs_and_for_a_free_place(finished, tmp_path, monkeypatch):
+    running, ended, most = set(), set(), []
+
+    def work(self, name):
+        assert ended >= set(self._plan.jobs[name].inputs) and name not in ended
+        running.add(name)
+        time.sleep(0.1)
+        most.append(len(running))
+        running.remove(name)
+        ended.add(name)
+
+    monkeypatch.setattr(Workers, "work", work)
+    run_recipe(finished / "r.toml", tmp_path / "out", jobs=2)
+    assert max(most) == 2 and ended == Study.open(finished / "out").jobs.keys()
+
+
+@pytest.mark.slow
 def test_jobs_done_at_once_give_what_they_give_in_turn(finished, tmp_path):
     out = tmp_path / "out"
     run_recipe(finished / "r.toml", out, settings={"seeds": [0]}, jobs=2)
