@@ -76,8 +76,9 @@ def _fit(differences: Any, inverse_penalty: float) -> Any:
     # Each pair is shown in both orders, so there is no intercept to learn.
     both = sparse.vstack([differences, -differences], format="csr")
     labels = np.repeat([1, 0], differences.shape[0])
-    model = LogisticRegression(C=inverse_penalty, fit_intercept=False, max_iter=2000)
-    return model.fit(both, labels).coef_[0]
+    # Weighting every row by C is the same as setting C, which scikit-learn 1.10 deprecates.
+    model = LogisticRegression(fit_intercept=False, max_iter=2000)
+    return model.fit(both, labels, np.full(len(labels), inverse_penalty)).coef_[0]
 
 
 def _judge(differences: Any, weights: Any) -> Any:
