@@ -109,7 +109,7 @@ def test_jobs_done_at_once_give_what_they_give_in_turn(finished, tmp_path):
 def test_a_job_that_fails_in_its_own_process_gives_its_cause(finished, tmp_path, capsys):
     with pytest.raises(InputError, match="pairs ended with status 2"):
         run_recipe(
-            finished / "r.toml", tmp_path / "out", settings={"data": {"env": "nowhere"}}, jobs=2
+            finished / "r.toml", tmp_path / "out", settings={"data": {"env": "nowhere:X"}}, jobs=2
         )
     assert re.search("pairs: Error: .*nowhere", capsys.readouterr().err)
 
@@ -153,6 +153,11 @@ def test_work_that_stood_on_a_removed_run_is_not_reused(change, copied):
             shutil.rmtree(run)
     with pytest.raises(InputError, match="the work before it"):
         run_recipe("r.toml", copied, settings=change)
+
+
+def test_planning_finds_a_misspelt_environment(tmp_path):
+    with pytest.raises(InputError, match=r"`env`.*scienceworld"):
+        plan_recipe("quickstart", tmp_path, {"data": {"env": "sciencewrld"}})
 
 
 def test_one_study_has_one_worker(copied):

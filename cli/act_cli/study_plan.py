@@ -9,6 +9,7 @@ from typing import Any
 import act
 from act.config import merge, validate
 from act.data import QUESTIONS
+from act.envs import BUILT_IN
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
 from act.evaluation.settings import EvalSettings
@@ -89,6 +90,9 @@ def _building(plan: Plan) -> Job:
     work: Callable[[], object]
     if plan.data == _PAIRS:
         pairs = validate(PairSettings, values, where)
+        if pairs.env and ":" not in pairs.env and pairs.env not in BUILT_IN:
+            known = ", ".join(BUILT_IN)
+            raise InputError(f"The `env` of {where} must be {known} or package.module:Class.")
         origin = ", ".join(pairs.sources) or pairs.mine or pairs.env
         work = partial(build_pairs, folder, pairs)
     elif plan.data == QUESTIONS:
