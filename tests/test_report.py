@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 import act
 from act.records import Episode, Step
-from act.reporting.findings import gather
+from act.reporting.findings import _sentence, gather
 from tests.results import stored
 
 HOSTILE = "=1+1 <script>document.title='ran'</script><img src=x> [a](http://x.test) | **b** \x1b[2J"
@@ -37,6 +37,15 @@ def test_markdown_gives_the_verdicts_and_keeps_text_as_text(folders, tmp_path, m
     assert "better is better than base: +50.0 points" in page
     assert "&lt;script&gt;" in page and "[a](http://x.test) | **b**" in page
     assert not any(tag in page for tag in ("<script", "<img", "<a ", "<strong", "\x1b"))
+
+
+@pytest.mark.parametrize(
+    ("gap", "ending"), [(0.004, "disagree on the sign)."), (-0.1, "2 seeds).")]
+)
+def test_a_verdict_says_when_the_seeds_disagree(gap, ending):
+    row = {"split": "ood", "arm": "a", "versus": "b", "verdict": "no measurable difference"}
+    row |= {"value": -0.06, "low": -0.08, "high": -0.04, "seeds": {0: -0.13, 1: gap}}
+    assert _sentence(row).endswith(ending)
 
 
 def test_csv_holds_the_figures_and_no_formula(folders, tmp_path):

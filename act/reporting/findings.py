@@ -172,5 +172,8 @@ def _sentence(row: Row) -> str:
         claim = f"there is {UNDECIDED} between {row['arm']} and {row['versus']}"
     seeds = len(row["seeds"])
     basis = f"{seeds} seeds" if seeds > 1 else "one seed, so another may differ"
+    gaps = row["seeds"].values()
+    if min(gaps) <= 0 <= max(gaps) and any(gaps):
+        basis += ", which disagree on the sign"
     value, low, high = (f"{100 * row[key]:+.1f}" for key in ("value", "low", "high"))
     return f"On {where}, {claim}: {value} points ({low} to {high}; {basis})."
