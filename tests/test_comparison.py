@@ -59,6 +59,29 @@ def test_an_untrained_arm_stands_beside_every_seed(arm):
     assert (row["value"], row["seeds"]) == (0.75, {"0": 1, "1": 0.5})
 
 
+def test_one_run_on_each_side_is_one_seed(arm):
+    assert compare(arm, {0: [1, 1]}, {1: [1, 0]})["seeds"] == {"0": 0.5}
+    assert compare(arm, {0: [1, 1], 2: [1, 0]}, {1: [0, 0]})["seeds"] == {"1": 0.75}
+
+
+def test_seeds_that_share_no_item_give_no_row(arm, capsys):
+    assert not list(arm_rows(arm("a", {0: [1, []], 1: [[], 1]}), 0))
+    assert "a gets no success on id" in capsys.readouterr().err
+
+
+def test_data_sets_of_one_name_are_both_kept(tmp_path):
+    def both(name, values, versus=()):
+        folders = [
+            stored(tmp_path / name / source, [value], items=digest, settings={"questions": source})
+            for source, digest, value in zip(("gsm", "math"), ("aa", "bb"), values, strict=False)
+        ]
+        return ArmResults(name, versus, {0: folders})
+
+    arms = [both("a", [1, 0], ("b",)), both("b", [0])]
+    assert {r["env"]: r["value"] for r in arm_rows(arms[0], 0)} == {"gsm (aa)": 1, "math (bb)": 0}
+    assert [(r["env"], r["value"]) for r in differences(arms, 0)] == [("gsm (aa)", 1)]
+
+
 def test_other_data_is_never_paired(arm):
     assert not list(differences([arm("a", {0: [1]}, ("b",)), arm("b", {0: [0]}, items="other")], 0))
 

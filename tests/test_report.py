@@ -40,12 +40,19 @@ def test_markdown_gives_the_verdicts_and_keeps_text_as_text(folders, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("gap", "ending"), [(0.004, "disagree on the sign)."), (-0.1, "2 seeds).")]
+    ("gaps", "ending"),
+    [
+        ([-0.13, 0.004], "disagree on the sign)."),
+        ([-0.13, -0.1], "2 seeds)."),
+        ([-0.06], "one seed, so another may differ)."),
+        ([], "neither was trained)."),
+    ],
 )
-def test_a_verdict_says_when_the_seeds_disagree(gap, ending):
+def test_a_verdict_says_what_its_seeds_show(gaps, ending):
     row = {"split": "ood", "arm": "a", "versus": "b", "verdict": "no measurable difference"}
-    row |= {"value": -0.06, "low": -0.08, "high": -0.04, "seeds": {0: -0.13, 1: gap}}
-    assert _sentence(row).endswith(ending)
+    row |= {"value": -0.06, "low": -0.08, "high": -0.04, "seeds": dict(enumerate(gaps))}
+    sentence = _sentence(row | {"env": "toy"}, name_env=True)
+    assert sentence.startswith("On the ood split of toy,") and sentence.endswith(ending)
 
 
 def test_csv_holds_the_figures_and_no_formula(folders, tmp_path):

@@ -237,8 +237,11 @@ def test_a_recipe_on_generated_questions(toy, tiny_model, tmp_path):
         data = {{ kind = "questions", generate = "sorting", questions = 4, train_questions = 8 }}
         stages.rl4f = {{ steps = 1, {asked} }}
         arms.self = {{ stages = [], eval = {{ feedback = "self" }} }}
+        arms.none = {{ stages = [], eval = {{ feedback = "none" }}, versus = ["self"] }}
         arms.rl4f = {{ stages = ["rl4f"], versus = ["self"] }}
     """)
     run_recipe(tmp_path / "r.toml", tmp_path / "out")
     text = act.report(tmp_path / "out", tmp_path / "r.md").read_text()
-    assert "no measurable difference between rl4f and self" in text
+    assert (
+        "no measurable difference between rl4f and self" in text and "neither was trained" in text
+    )

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import binomtest
 
+from act.console import notice
 from act.evaluation.stored import Stored
 from act.evaluation.summary import Outcome, bootstrap, summarise
 
@@ -31,6 +32,15 @@ _SIGN_FLIPS = 10_000
 _SIGNIFICANCE = 0.05
 
 
+class Measure(NamedTuple):
+    """A metric on a split. `items` is the digest of the held-out data."""
+
+    env: str
+    split: str
+    metric: str
+    items: str
+
+
 @dataclass
 class ArmResults:
     """By seed: the evaluations, and the folders of the runs that led to them, first to last."""
@@ -40,21 +50,35 @@ class ArmResults:
     evaluations: dict[int, list[Stored]] = field(default_factory=dict)
     runs: dict[int, list[Path]] = field(default_factory=dict)
 
-    def scores(self) -> dict[tuple[str, str, str], tuple[str, Scores]]:
-        """By env, split and metric, with the digest of the items. A later evaluation wins."""
-        found: dict[tuple[str, str, str], tuple[str, Scores]] = {}
+    def scores(self) -> dict[Measure, Scores]:
+        """Of two evaluations of the same data, the later wins."""
+        found: dict[Measure, Scores] = defaultdict(dict)
         for seed, evaluations in self.evaluations.items():
             for stored in evaluations:
                 for metric, items in _by_item(stored.outcomes).items():
-                    key = stored.env, stored.split, metric
-                    found[key] = stored.items, found.get(key, ("", {}))[1] | {seed: items}
-        return found
+                    found[Measure(stored.env, stored.split, metric, stored.items)][seed] = items
+        return dict(found)
+
+    def env_label(self, measure: Measure) -> str:
+        """Data sets of one name, such as two files called test.jsonl, are told apart."""
+        sources = {
+            stored.items: stored.settings.get("questions") or stored.env
+            for evaluations in self.evaluations.values()
+            for stored in evaluations
+            if (stored.env, stored.split) == (measure.env, measure.split)
+        }
+        if len(sources) == 1:
+            return measure.env
+        return f"{sources[measure.items]} ({measure.items[:6]})"
 
 
 def arm_rows(arm: ArmResults, seed: int) -> Iterator[Row]:
     """Result rows of the outcomes averaged over seeds. Totals gain each seed's own value."""
-    for (env, split, _), (_, scores) in arm.scores().items():
-        pooled = _averaged(scores, list(scores))
+    for measure, scores in arm.scores().items():
+        env, split = arm.env_label(measure), measure.split
+        if not (pooled := _averaged(scores, list(scores))):
+            notice(f"{arm.name} gets no {measure.metric} on {split}: its seeds share no item.")
+            continue
         total, *parts = summarise(pooled.values(), seed, arm=arm.name, env=env, split=split)
         by_seed = {str(s): fmean(items[key].value for key in pooled) for s, items in scores.items()}
         by_seed.pop(str(UNSEEDED), None)
@@ -66,10 +90,10 @@ def differences(arms: Sequence[ArmResults], seed: int) -> Iterator[Row]:
     scores = {arm.name: arm.scores() for arm in arms}
     for arm in arms:
         for other in arm.versus:
-            for key, (items, ours) in scores[arm.name].items():
-                same, theirs = scores[other].get(key, (None, {}))
-                if key[2] in COMPARED and items == same and (found := _paired(ours, theirs, seed)):
-                    where = dict(zip(("env", "split", "metric"), key, strict=True))
+            for key, ours in scores[arm.name].items():
+                theirs = scores[other].get(key)
+                if key.metric in COMPARED and theirs and (found := _paired(ours, theirs, seed)):
+                    where = {"env": arm.env_label(key), "split": key.split, "metric": key.metric}
                     yield {"arm": arm.name, "versus": other, **where, **found}
 
 
@@ -91,9 +115,11 @@ def _paired(ours: Scores, theirs: Scores, seed: int) -> Row | None:
         # No resample differs, but this share of episodes could without one being seen.
         high = float(binomtest(0, len(sums)).proportion_ci(method="wilson").high)
         low = -high
+    # A difference is replicated no more often than its trained side with the fewest seeds.
+    trained = [sorted(side) for side in (ours, theirs) if UNSEEDED not in side]
     by_seed = {
         str(s): fmean(ours.get(s, first)[k].value - theirs.get(s, second)[k].value for k in items)
-        for s in seeds or sorted({*ours, *theirs})
+        for s in seeds or min(trained, key=len)
         if s != UNSEEDED
     }
     p_value = _sign_flip(sums, seed)

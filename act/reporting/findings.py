@@ -62,7 +62,9 @@ class Findings:
         return self.primary or next((metric for metric in COMPARED if metric in compared), None)
 
     def verdicts(self) -> list[tuple[Row, str]]:
-        return [(row, _sentence(row)) for row in self.differences if row["metric"] == self.deciding]
+        rows = [row for row in self.differences if row["metric"] == self.deciding]
+        several = len({row["env"] for row in rows}) > 1
+        return [(row, _sentence(row, name_env=several)) for row in rows]
 
     def costs(self) -> Iterator[Row]:
         """The mean over each trained arm's seeds, with its critic and the stages that it shares."""
@@ -165,15 +167,16 @@ def _stage_name(stage: str, settings: dict[str, Any]) -> str:
     return f"{stage} ({variant})" if variant else stage
 
 
-def _sentence(row: Row) -> str:
-    where = row["env"] if row["split"] == QUESTIONS else f"the {row['split']} split"
+def _sentence(row: Row, name_env: bool = False) -> str:
+    split = f"the {row['split']} split" + f" of {row['env']}" * name_env
+    where = row["env"] if row["split"] == QUESTIONS else split
     claim = f"{row['arm']} is {row['verdict']} than {row['versus']}"
     if row["verdict"] == UNDECIDED:
         claim = f"there is {UNDECIDED} between {row['arm']} and {row['versus']}"
-    seeds = len(row["seeds"])
-    basis = f"{seeds} seeds" if seeds > 1 else "one seed, so another may differ"
     gaps = row["seeds"].values()
-    if min(gaps) <= 0 <= max(gaps) and any(gaps):
+    few = {0: "neither was trained", 1: "one seed, so another may differ"}
+    basis = few.get(len(gaps), f"{len(gaps)} seeds")
+    if any(gaps) and min(gaps) <= 0 <= max(gaps):
         basis += ", which disagree on the sign"
     value, low, high = (f"{100 * row[key]:+.1f}" for key in ("value", "low", "high"))
     return f"On {where}, {claim}: {value} points ({low} to {high}; {basis})."
