@@ -74,13 +74,23 @@ def plan_jobs(recipe: Recipe, out: Path) -> Plan:
     replicates = [
         (rank, label, seed)
         for label, arm in recipe.arms.items()
-        for rank, seed in enumerate(recipe.seeds_of(arm) if arm.stages else [UNSEEDED])
+        for rank, seed in enumerate(recipe.seeds_of(arm) if _trains(recipe, arm) else [UNSEEDED])
     ]
     for _, label, seed in sorted(replicates, key=lambda replicate: replicate[0]):
         runs = _chain(plan, recipe.arms[label].stages, seed)
         evaluations = list(_evaluations(plan, label, seed, runs))
         plan.arms[label].replicates.append(Replicate(seed=seed, runs=runs, evaluations=evaluations))
     return plan
+
+
+def _trains(recipe: Recipe, arm: Arm) -> bool:
+    """An arm without stages of its own may act beside a trained run, such as a critic."""
+    tables = [recipe.eval | arm.eval, *recipe.questions.values()]
+    return bool(arm.stages) or any(_is_run(value) for table in tables for value in table.values())
+
+
+def _is_run(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_RUN)
 
 
 def _building(plan: Plan) -> Job:
@@ -108,7 +118,7 @@ def _named_runs(plan: Plan, settings: Mapping[str, Any], seed: int) -> dict[str,
     """Plans the runs that settings name, and gives each one's name by its setting."""
     named = {}
     for key, value in settings.items():
-        if isinstance(value, str) and value.startswith(_RUN):
+        if _is_run(value):
             stages = value.removeprefix(_RUN).split("+")
             if missing := [stage for stage in stages if stage not in plan.recipe.stages]:
                 raise InputError(f"The recipe's {key} needs a table [stages.{missing[0]}].")
@@ -203,7 +213,7 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
         settings = {"seed": recipe.seed} | values
         validate(EvalSettings, inherited | settings, f"the evaluation of {label!r}")
         name = f"eval/{folder_name(label)}{suffix}/{place}"
-        named = _named_runs(plan, settings, recipe.seed if seed == UNSEEDED else seed)
+        named = _named_runs(plan, settings, seed)
         inputs = [plan.data, *runs, *named.values()]
         definition = settings | {"model": recipe.model, "inputs": inputs}
         settings |= {key: str(plan.out / run) for key, run in named.items()}
