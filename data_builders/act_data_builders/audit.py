@@ -154,7 +154,8 @@ def _repeats(audit: Audit, data: PairSet) -> None:
         audit.warn(
             "leak",
             f"{count:,} held-out pairs are also in train, with the same state and candidates.",
-            "Hold out tasks that differ from the training ones, as with --ood-field.",
+            "Hold out tasks that differ from the training ones: from logs with --ood-field, and "
+            "from a simulator with its env_options.",
         )
     if repeats > _MANY_REPEATS * len(data.episodes):
         audit.warn(
@@ -166,7 +167,8 @@ def _repeats(audit: Audit, data: PairSet) -> None:
         audit.warn(
             "contradiction",
             f"{reversed_pairs:,} training pairs also occur the other way round in the same state.",
-            "Both actions may be good. Build with --set verify=true, or remove those pairs.",
+            "Both actions may be good. Remove those pairs or, from a simulator, build with "
+            "--set verify=true.",
         )
 
 
