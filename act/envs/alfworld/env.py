@@ -1,7 +1,8 @@
 """ALFWorld as an `Env` and a `Demonstrator`."""
 
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,12 +18,20 @@ from act.envs.alfworld.grammar import (
     translate_episode,
 )
 from act.envs.alfworld.process import Worker
+from act.envs.alfworld.scene import read_scene
+from act.envs.alfworld.searcher import Searcher
+from act.envs.alfworld.world import World
 from act.envs.protocol import Observation, Task
 from act.errors import InputError, SimulatorError
 from act.records import Episode, Split
 
+_OFFICIAL_EXPERTS = ("explorer", "planner")
+# The searcher visits and opens each place once, so only a fault could make it take more.
+_MOST_EXPERT_STEPS = 500
+
 
 class AlfWorldOptions(Settings):
+    engine: Literal["native", "official"] = "native"
     grammar: Grammar = "move"
     """The wording that the agent sees, whichever the game files have."""
     expert: Literal["searcher", "explorer", "planner", "walkthrough"] = "searcher"
@@ -34,20 +43,30 @@ class AlfWorldOptions(Settings):
 
 
 class AlfWorld:
-    """The keyword arguments are `AlfWorldOptions`. The first game starts the worker process."""
+    """The keyword arguments are `AlfWorldOptions`.
+
+    The native engine plays in this process. The official one, and the experts that belong to it,
+    run in a worker process that their first game starts.
+    """
 
     def __init__(self, **options: Any) -> None:
-        self._settings = validate(AlfWorldOptions, options, "alfworld")
-        if os.name == "nt":
-            raise InputError("ALFWorld's planner does not run on Windows. Use WSL.")
-        catalogue.require_packages()
+        settings = self._settings = validate(AlfWorldOptions, options, "alfworld")
+        self._native = settings.engine == "native"
+        if not self._native or settings.expert in _OFFICIAL_EXPERTS:
+            if os.name == "nt":
+                raise InputError("ALFWorld's official engine does not run on Windows. Use WSL.")
+            catalogue.require_packages()
         self.data = catalogue.find_data()
-        self.options = self._settings.model_dump(mode="json")
-        self.system = describe(self._settings.grammar)
-        self.max_steps = self._settings.max_steps
+        self.options = settings.model_dump(mode="json")
+        self.system = describe(settings.grammar)
+        self.max_steps = settings.max_steps
+        self.lightweight = self._native
         self.worker = Worker(self.data)
         self._tasks: dict[Split, tuple[Task, ...]] = {}
-        self._playing = False
+        self._path: Path | None = None
+        self._world: World | None = None
+        self._history: list[tuple[str, Observation]] = []
+        self._start: tuple[Path, World] | None = None
 
     def tasks(self, split: Split) -> Sequence[Task]:
         if split not in self._tasks:
@@ -56,16 +75,40 @@ class AlfWorld:
         return self._tasks[split]
 
     def reset(self, task: Task) -> Observation:
-        seen: Observation = self._call("reset", self._prepare(task), self._settings.grammar)
-        self._playing = True
+        path = self._prepare(task)
+        if self._native:
+            self._world = self._new_world(path)
+            seen = self._world.opening()
+        else:
+            self.worker.start()
+            seen = self._call("reset", path, self._settings.grammar)
+        self._path, self._history = path, [("", seen)]
         return seen
 
     def step(self, action: str) -> Observation:
         """Accepts either grammar. As in the benchmark, any other inexact command does nothing."""
-        if not self._playing:
-            raise SimulatorError("ALFWorld has no episode in progress. Call reset first.")
-        seen: Observation = self._call("step", action)
+        self._playing()
+        seen = self._world.play(action) if self._world else self._call("step", action)
+        self._history.append((action, seen))
         return seen
+
+    def fork(self) -> "AlfWorld":
+        """A copy of the episode in progress, which can be played on without changing this one."""
+        self._playing()
+        if self._world is None:
+            raise InputError("Only the native engine can copy a state. Leave `engine` unset.")
+        other = copy.copy(self)
+        other._world, other._history = self._world.copy(), list(self._history)
+        other.worker = Worker(self.data)
+        return other
+
+    def advise(self) -> str | None:
+        """The searcher's next action, from what this episode has shown so far, whoever played it.
+
+        It is None once the game is over, or if the searcher has nowhere left to look.
+        """
+        action = self._searcher().advise()
+        return action and translate_action(action, self._settings.grammar)
 
     def translate(self, episode: Episode) -> Episode:
         return translate_episode(episode, self._settings.grammar)
@@ -75,11 +118,27 @@ class AlfWorld:
 
     def expert(self, task: Task) -> Sequence[str]:
         """Ends any episode in progress, since the expert plays in the same engine."""
-        actions = self._call("expert", self._prepare(task), self._settings.expert)
+        path, expert = self._prepare(task), self._settings.expert
+        if expert in _OFFICIAL_EXPERTS:
+            self.worker.start()
+            actions = self._call("expert", path, expert)
+        elif expert == "walkthrough":
+            actions = _walkthrough(path)
+        else:
+            self.reset(task)
+            actions = _play_out(self._searcher(), self.step)
+            self._path = None
         return [translate_action(action, self._settings.grammar) for action in actions]
 
     def replan(self) -> Sequence[str]:
-        return [translate_action(action, self._settings.grammar) for action in self._call("plan")]
+        """A short way to win from here, made with knowledge of where everything is."""
+        searcher = self._searcher()
+        if self._world is None:
+            actions = self._call("plan")
+        else:
+            searcher.reveal(self._world.contents)
+            actions = _play_out(searcher, self._world.copy().play)
+        return [translate_action(action, self._settings.grammar) for action in actions]
 
     def is_needless(self, action: str) -> bool:
         return action in ("look", "inventory")
@@ -91,13 +150,49 @@ class AlfWorld:
         path = self.data / catalogue.GAMES / task.id / catalogue.GAME_FILE
         if not path.is_file():
             raise InputError(f"ALFWorld has no task {task.id!r}. Take one from tasks(split).")
-        self._playing = False
-        self.worker.start()
+        self._path = None
         return path
+
+    def _playing(self) -> Path:
+        if self._path is None:
+            raise SimulatorError("ALFWorld has no episode in progress. Call reset first.")
+        return self._path
+
+    def _new_world(self, path: Path) -> World:
+        """The last game is kept, since an expert's actions are replayed in it at once."""
+        if self._start is None or self._start[0] != path:
+            self._start = path, World(read_scene(path), self._settings.grammar)
+        return self._start[1].copy()
+
+    def _searcher(self) -> Searcher:
+        scene = self._new_world(self._playing()).scene
+        searcher = Searcher(self._history[0][1], scene.goal, scene.facts["cancontain"])
+        for action, reply in self._history[1:]:
+            searcher.observe(action, reply)
+        return searcher
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
             return self.worker.call(method, *arguments, seconds=self._settings.timeout_seconds)
         except BaseException:
-            self._playing = False
+            self._path = None
             raise
+
+
+def _play_out(searcher: Searcher, step: Callable[[str], Observation]) -> list[str]:
+    actions: list[str] = []
+    while len(actions) < _MOST_EXPERT_STEPS and (action := searcher.advise()):
+        actions.append(action)
+        searcher.observe(action, step(action))
+    return actions
+
+
+def _walkthrough(path: Path) -> list[str]:
+    scene = read_scene(path)
+    if not scene.walkthrough:
+        raise InputError(
+            f"{path} stores no walkthrough. Use --set env_options.expert=planner, "
+            "which finds the same kind of solution."
+        )
+    # Those of valid_unseen hold internal ids, which the game does not accept.
+    return [" ".join(scene.names.get(w, w) for w in step.split()) for step in scene.walkthrough]

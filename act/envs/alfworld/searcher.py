@@ -1,113 +1,163 @@
-"""An expert that knows the goal and where such things are kept, and must search like an agent."""
+"""An expert that must search like an agent, and can take over from one at any point."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable, Mapping
 
+from act.envs.alfworld.grammar import NOTHING_HAPPENS, translate_action, translate_actions
+from act.envs.alfworld.scene import Goal
+from act.envs.alfworld.world import APPLIANCES
 from act.envs.protocol import Observation
 
-_TREATMENTS = {
-    "pick_clean_then_place_in_recep": ("clean", "sinkbasin"),
-    "pick_heat_then_place_in_recep": ("heat", "microwave"),
-    "pick_cool_then_place_in_recep": ("cool", "fridge"),
-}
 # Large surfaces show many things for one step. Cabinets and drawers are many, and cost two.
 _FIRST = ("countertop", "diningtable", "desk", "dresser", "sidetable", "coffeetable", "sofa", "bed")
 _LAST = ("shelf", "garbagecan", "cabinet", "drawer")
-
-
-class _Stuck(Exception):
-    pass
+_NAME = re.compile(r"\ba (\w+ \d+)")
+_COMMAND = re.compile(r"(go to|\w+) (\w+ \d+)(?: \w+ (\w+ \d+))?")
 
 
 class Searcher:
-    """Plays in the `move` grammar. `holders` are the kinds of furniture that can hold `thing`."""
+    """Learns about the room from the game's replies alone, and advises in the `move` grammar.
+
+    It is told the `goal`, which the task's sentence states, and which kinds of furniture can hold
+    which kinds of object (`can_hold`). It is never told where anything is.
+    """
 
     def __init__(
-        self,
-        start: Observation,
-        step: Callable[[str], Observation],
-        thing: str,
-        holders: Collection[str],
+        self, start: Observation, goal: Goal, can_hold: Collection[tuple[str, ...]]
     ) -> None:
-        self._seen, self._step, self._thing, self._holders = start, step, thing, holders
-        self._places = sorted(re.findall(r"\ba (\w+ \d+)", start.text), key=_rank)
-        self._contents: dict[str, set[str]] = {}
+        self._goal, self._can_hold, self._seen = goal, can_hold, start
+        self._places = sorted(_NAME.findall(start.text), key=_rank)
+        self._contents: dict[str, frozenset[str]] = {}
+        self._treated: frozenset[str] = frozenset()
         self._here = ""
-        self._actions: list[str] = []
+        self._held: str | None = None
 
-    def solve(self, task_type: str, target: str) -> list[str]:
-        """The actions taken, up to the win or the point of giving up. `target` may be a lamp."""
-        try:
-            if task_type == "look_at_obj_in_light":
-                self._fetch()
-                self._do(f"use {self._find(target, _FIRST)}")
-                return self._actions
-            destination = ""
-            for _ in range(2 if task_type == "pick_two_obj_and_place" else 1):
-                held = self._fetch()
-                if task_type in _TREATMENTS:
-                    verb, appliance = _TREATMENTS[task_type]
-                    self._go(self._nearest(appliance))
-                    self._do(f"{verb} {held} with {self._here}")
-                destination = destination or self._nearest(target)
-                self._look_in(destination)
-                self._do(f"move {held} to {destination}")
-                self._contents[destination] = set()
-        except _Stuck:
-            pass
-        return self._actions
+    def reveal(self, contents: Mapping[str, Iterable[str]]) -> None:
+        """Makes it a planner, which knows what every place holds."""
+        self._contents = {place: frozenset(contents.get(place, ())) for place in self._places}
 
-    def _fetch(self) -> str:
-        name = self._find(self._thing, self._holders)
-        self._do(f"take {name} from {self._here}")
-        self._contents[self._here].remove(name)
-        return name
+    def observe(self, action: str, reply: Observation) -> None:
+        """Takes note of anyone's action, and of the game's reply."""
+        self._seen = reply
+        command = _COMMAND.fullmatch(translate_action(action.strip(), "move"))
+        if command is None or reply.text == NOTHING_HAPPENS:
+            return
+        verb, name, place = command.groups()
+        if name in self._places:
+            self._here = name
+            if "you see" in reply.text:
+                self._contents[name] = frozenset(_NAME.findall(reply.text))
+        elif verb == "take":
+            self._held = name
+            if place in self._contents:
+                self._contents[place] -= {name}
+        elif verb == "move":
+            self._held = None
+            if place in self._contents:
+                self._contents[place] |= {name}
+        elif verb == self._goal.treatment:
+            self._treated |= {name}
+        elif {verb, self._goal.treatment} == {"heat", "cool"}:
+            self._treated -= {name}
 
-    def _find(self, kind: str, likely: Collection[str]) -> str:
-        """Goes to a thing of this kind: one seen before, or else the first that a search finds."""
+    def advise(self) -> str | None:
+        """The next action, or None if the game is over or there is nowhere left to look."""
+        if self._seen.done:
+            return None
+        action = self._next()
+        return action if action and self._can(action) else None
+
+    def _next(self) -> str | None:
+        goal, held = self._goal, self._held
+        if held is None:
+            return self._fetch()
+        if _kind(held) != goal.thing:
+            holders = [p for p in self._places if (_kind(p), _kind(held)) in self._can_hold]
+            place = self._nearest(holders)
+            return self._at(place, f"move {held} to {place}")
+        if not goal.count:
+            lamp, place = self._known(goal.target)
+            return self._at(place, f"use {lamp}") if lamp else self._search(_FIRST)
+        if goal.treatment and held not in self._treated:
+            place = self._nearest(self._of_kind(*APPLIANCES[goal.treatment]))
+            return self._at(place, f"{goal.treatment} {held} with {place}")
+        place = self._destination(without=held)
+        return self._at(place, f"move {held} to {place}")
+
+    def _fetch(self) -> str | None:
+        goal = self._goal
+        name, place = self._known(goal.thing, self._destination() if goal.count == 2 else "")
+        if name:
+            return self._at(place, f"take {name} from {place}")
+        return self._search([kind for kind, thing in self._can_hold if thing == goal.thing])
+
+    def _known(self, kind: str, placed_in: str = "") -> tuple[str, str]:
+        """The handiest thing of this kind that has been seen, and its place."""
+        placed = self._contents.get(placed_in, frozenset())
+        found = [
+            (name, place)
+            for place, names in self._contents.items()
+            for name in sorted(names - placed, key=_rank)
+            if _kind(name) == kind
+        ]
+        return min(
+            found,
+            key=lambda one: (one[0] not in self._treated, not self._is_near(one[1])),
+            default=("", ""),
+        )
+
+    def _search(self, likely: Collection[str]) -> str | None:
         unseen = [place for place in self._places if place not in self._contents]
-        for place in [*self._contents, *sorted(unseen, key=lambda p: _kind(p) not in likely)]:
-            if place not in self._contents:
-                self._look_in(place)
-                listing = self._seen.text.partition("you see")[2]
-                self._contents[place] = set(re.findall(r"\ba (\w+ \d+)", listing))
-            if names := [name for name in self._contents[place] if _kind(name) == kind]:
-                self._go(place)
-                return min(names)
-        raise _Stuck
+        if not unseen:
+            return None
+        place = min(unseen, key=lambda p: (_kind(p) not in likely, p != self._here))
+        # Two pieces of furniture can share a location, and no step leads between them.
+        return self._at(place, f"examine {place}", opening=True)
 
-    def _nearest(self, kind: str) -> str:
-        for place in (self._here, *self._places):
-            if _kind(place) == kind:
+    def _destination(self, without: str = "") -> str:
+        """For a pair of objects, it is the place that has one of them already."""
+        places, thing = self._of_kind(self._goal.target), self._goal.thing
+        for place in places if self._goal.count == 2 else ():
+            if any(_kind(n) == thing and n != without for n in self._contents.get(place, ())):
                 return place
-        raise _Stuck
+        return self._nearest(places)
 
-    def _look_in(self, place: str) -> None:
-        self._go(place)
-        if self._can(f"open {place}"):
-            self._do(f"open {place}")
+    def _at(self, place: str, action: str, opening: bool = False) -> str:
+        """`action`, or whatever must come before it."""
+        if not self._is_near(place):
+            return f"go to {place}"
+        if self._can(f"open {place}") and (opening or not self._can(action)):
+            return f"open {place}"
+        return action
 
-    def _go(self, place: str) -> None:
-        if place != self._here:
-            # Two pieces of furniture can share a location, and no step leads between them.
-            self._do(f"go to {place}" if self._can(f"go to {place}") else f"examine {place}")
-            self._here = place
+    def _nearest(self, places: list[str]) -> str:
+        """The one at hand, or else number 1, which every room with that kind of furniture has."""
+        return min(places, key=lambda p: (p != self._here, _number(p)), default="")
+
+    def _of_kind(self, *kinds: str) -> list[str]:
+        return [place for place in self._places if _kind(place) in kinds]
+
+    def _is_near(self, place: str) -> bool:
+        return self._can(f"examine {place}")
 
     def _can(self, action: str) -> bool:
-        return action in (self._seen.admissible or ())
-
-    def _do(self, action: str) -> None:
-        if self._seen.done or not self._can(action):
-            raise _Stuck
-        self._actions.append(action)
-        self._seen = self._step(action)
+        valid = self._seen.admissible or ()
+        return action in (translate_actions(valid, "move") if action[:5] == "move " else valid)
 
 
 def _kind(name: str) -> str:
     return name.partition(" ")[0]
 
 
-def _rank(place: str) -> tuple[int, str, int]:
-    kind, number = place.split()
-    order = (*_FIRST, "", *_LAST)
-    return order.index(kind if kind in order else ""), kind, int(number)
+def _number(name: str) -> int:
+    return int(name.partition(" ")[2])
+
+
+def _rank(name: str) -> tuple[int, str, int]:
+    """Within a kind, the search counts down, as the room's description does.
+
+    A student then copies the first number and stops at 1. Counting up, it would have to notice
+    which number is the last, and small models walk on to places that do not exist.
+    """
+    kind, order = _kind(name), (*_FIRST, "", *_LAST)
+    return order.index(kind if kind in order else ""), kind, -_number(name)
