@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from act.models import matmul_attention
 from act.models.tree import Indices, PrefixTree
 
 IMPLEMENTATION = "act_tree"
@@ -45,6 +46,10 @@ class Attention(Protocol):
 
 def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     """Attention over 4-D tensors, with an additive mask."""
+    if layer.softcap is None and mask.dim() == 2 and matmul_attention.suits(query):
+        flat = (states.flatten(0, 1) for states in (query, key, value))
+        output: Tensor = matmul_attention.MatmulAttention.apply(*flat, mask, layer.scale)
+        return output.unflatten(0, query.shape[:2])
     if layer.softcap is None:
         with sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else nullcontext():
             return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
