@@ -20,6 +20,8 @@ from act.prompts import (
     parse_action,
     question_about,
     tagged,
+    with_reminders,
+    without_repeats,
 )
 from act.records import Episode, Pair, State
 from act.tool_replies import read_reply
@@ -38,6 +40,8 @@ class Prompter:
     max_tokens: int
     context_tokens: int | None = None
     show_admissible: bool = True
+    repeat_observations: bool = True
+    repeat_goal: bool = False
     counts: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -155,6 +159,10 @@ class Prompter:
     def _encode(self, state: State, question: str, thinking: bool, dropped: int) -> Tokens:
         if not self.show_admissible:
             state = replace(state, admissible=None)
+        if not self.repeat_observations:
+            state = without_repeats(state, dropped)
+        if self.repeat_goal:
+            state = with_reminders(state)
         native = self.is_native(state)
         tools = json.loads(state.tools) if native and state.tools else None
         return self.chat.prompt(messages(state, question, dropped, native), thinking, tools)

@@ -5,6 +5,7 @@ that the steps of an episode share their prefix.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import cycle
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ _QUESTIONS: dict[Judge, str] = {
         f"Reason about what each would achieve, then copy the better one into {OPEN}...{CLOSE}."
     ),
 }
+UNCHANGED = "(The same as before.)"
 THINK_FIRST = "Reason about what to do next, then act."
 _WHY_BETTER = (
     "The right action here is: {}\nIt leads to: {}\n\nAnother action is: {}\nIt leads to: {}\n\n"
@@ -96,6 +98,29 @@ def messages(
             chat.append({"role": "user", "content": ""})
         chat[-1]["content"] = paragraphs(chat[-1]["content"], ending)
     return chat
+
+
+def without_repeats(state: State, dropped: int = 0) -> State:
+    """The state with a short note for each observation that equals the one shown before it."""
+    steps = [*state.history, Step(state.observation, "", results=state.results)]
+    shown = list(steps)
+    for at in range(dropped + 1, len(steps)):
+        text = steps[at].observation
+        if text == steps[at - 1].observation and len(text) > len(UNCHANGED):
+            shown[at] = (
+                steps[at] if steps[at].results else replace(steps[at], observation=UNCHANGED)
+            )
+    return replace(state, history=tuple(shown[:-1]), observation=shown[-1].observation)
+
+
+def with_reminders(state: State) -> State:
+    """The state with its goal after every observation, where a small model will not lose it."""
+
+    def reminded(text: str) -> str:
+        return text if state.goal in ("", text) else f"{text}\n{state.goal}"
+
+    history = tuple(replace(step, observation=reminded(step.observation)) for step in state.history)
+    return replace(state, goal="", history=history, observation=reminded(state.observation))
 
 
 def action_message(action: str, native: bool, turn: int = 0) -> Message:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from act.agents import Agent
@@ -13,6 +13,7 @@ from act.errors import SimulatorError
 from act.records import Episode, Split, State, Step
 
 ENVIRONMENT_FAILURE = "environment_failure"
+NO_ACTION = "Your reply named no action, so nothing was done."
 
 T = TypeVar("T")
 
@@ -34,14 +35,17 @@ class _Game:
         return State(self.goal, self.seen.text, history, self.seen.admissible, self.env.system)
 
     def play(self, action: str | None) -> None:
-        """Resets on the first call, and takes `action` on the later ones."""
+        """Resets on the first call, and takes `action` on the later ones.
+
+        A reply without an action costs a step, which the simulator does not hear of.
+        """
         try:
             if self.seen is None:
                 self.seen = self.env.reset(self.task)
                 self.goal = self.seen.goal
             elif action is None:
-                self.end_reason = "no_action"
-                return
+                self.steps.append(Step(self.seen.text, "", self.seen.admissible, masked=True))
+                self.seen = replace(self.seen, text=NO_ACTION)
             else:
                 self.steps.append(Step(self.seen.text, action, self.seen.admissible))
                 self.seen = self.env.step(action)

@@ -39,6 +39,40 @@ class PromptSettings(Settings):
 
     max_prompt_tokens: PositiveInt = 4096
     show_admissible: bool = True
+    repeat_observations: bool = True
+    repeat_goal: bool = False
+
+
+class DecodingSettings(Settings):
+    """Which actions an agent may take when it is measured."""
+
+    decoding: Literal["free", "valid"] = "free"
+    avoid_repeats: bool = False
+
+    @model_validator(mode="after")
+    def _acts_at_once(self) -> Self:
+        if getattr(self, "think", False) and (self.decoding == "valid" or self.avoid_repeats):
+            raise ValueError(
+                "an agent that thinks first decodes freely. Set decoding=free and "
+                "avoid_repeats=false, or think=false"
+            )
+        return self
+
+
+class ValidationSettings(DecodingSettings):
+    """How a stage that trains an agent is measured on `dev` along the way."""
+
+    eval_every: NonNegativeInt = 0
+    eval_episodes: PositiveInt = 64
+    eval_metric: Literal["success", "score", "action_accuracy"] | None = None
+    keep_best: bool = False
+
+    @model_validator(mode="after")
+    def _is_measured(self) -> Self:
+        for name, field in ValidationSettings.model_fields.items():
+            if not self.eval_every and getattr(self, name) != field.default:
+                raise ValueError(f"{name} has no effect on training without eval_every")
+        return self
 
 
 class CheckSettings(Settings):
@@ -98,7 +132,8 @@ class ModelSettings(PromptSettings, RequestSettings):
         from act.prompter import Prompter
 
         limits = self.max_prompt_tokens, model.context_tokens
-        return Prompter(model.chat, *limits, self.show_admissible)
+        shown = self.show_admissible, self.repeat_observations, self.repeat_goal
+        return Prompter(model.chat, *limits, *shown)
 
     def microbatch(self, model: "LanguageModel") -> int:
         """By default, the longest prompt with room for the replies that share it."""

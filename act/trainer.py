@@ -20,10 +20,11 @@ from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runs import PASSED_TO_SUCCESSORS, Run, RunConfig, kind_of, model_source, relative
 from act.sampling.protocol import Sampler
 from act.sampling.split import SplitSampler
-from act.settings import FREE_TO_CHANGE, TrainSettings
+from act.settings import FREE_TO_CHANGE, TrainSettings, ValidationSettings
 from act.tracking import require_trackers
 from act.training.learner import Learner
 from act.training.loop import run_stage
+from act.training.validation import Validation
 
 
 def train(
@@ -80,6 +81,7 @@ def train(
             held.enter_context(sole_writer(out))
         chosen, bench = _set_up(source, chosen, dataset, out, held, method.needs_values(chosen))
         job = method.build(chosen, bench)
+        validation = _validation(chosen, bench)
         config.settings = chosen.model_dump(mode="json")
         run = earlier or Run.create(out, config)
         if earlier is None:
@@ -93,9 +95,19 @@ def train(
             f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
             f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
         )
-        run_stage(job, bench.learners, chosen, run)
+        run_stage(job, bench.learners, chosen, run, validation)
     bench.prompter.report()
     return out
+
+
+def _validation(settings: TrainSettings, bench: Workbench) -> Validation | None:
+    if not (isinstance(settings, ValidationSettings) and settings.eval_every):
+        return None
+    # pandas and scipy take a second to import.
+    from act.evaluation.validation import DevEvaluation
+
+    evaluation = DevEvaluation(settings, bench.data, bench.policy, bench.held)
+    return Validation(settings, evaluation, bench.learner)
 
 
 def _describe(

@@ -61,7 +61,7 @@ def test_packing_cuts_between_prompts_rather_than_inside_a_group():
 @pytest.mark.parametrize("window", [None, 3])
 def test_blocks_equal_attention_along_each_path(seed, window, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setitem(attention._QUERIES_PER_BLOCK, "cpu", draw.randint(1, 9))
+    monkeypatch.setitem(attention.QUERIES_PER_BLOCK, "cpu", draw.randint(1, 9))
     tree = PrefixTree.build(random_sequences(draw, 6))
     queries = np.array(sorted(draw.sample(range(len(tree)), draw.randint(1, len(tree)))))
     torch.manual_seed(seed)

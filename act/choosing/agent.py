@@ -62,7 +62,10 @@ def open_choosing(
     scorer = speaker if isinstance(speaker, LocalSpeaker) and not settings.think else None
     tokens = settings.microbatch(scorer.model) if scorer else 0
     proposer = Proposer(policy, scorer, settings.candidates, tokens)
-    proposing = model_stamp(target), settings.model_dump(include=_PROPOSED_BY), policy.max_tokens
+    proposed_by = settings.model_dump(include=_PROPOSED_BY)
+    proposing: tuple[object, ...] = model_stamp(target), proposed_by, policy.max_tokens
+    if not policy.decoding.is_free:
+        proposing += (policy.decoding.label,)
     name = settings.critic or target
     own = settings.model_copy(
         update=trained_with(name, PASSED_TO_SUCCESSORS) if settings.critic else {}

@@ -45,7 +45,11 @@ class Proposer:
 
     def _pools(self, states: Sequence[State]) -> list[Counter[str]]:
         """Each state's short list of valid actions, or else the greedy action and sampled ones."""
-        pools = [Counter(state.admissible if self.scorer else ()) for state in states]
+        permits = self.agent.decoding.permits
+        pools = [
+            Counter(a for a in state.admissible or () if self.scorer and permits(state, a))
+            for state in states
+        ]
         open_ended = [i for i, pool in enumerate(pools) if not 0 < len(pool) <= _SHORT_LIST]
         if asked := [states[i] for i in open_ended]:
             drawn = self.agent.propose(asked, self.count * _DRAWS_PER_CANDIDATE, temperature=1)

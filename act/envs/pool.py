@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from act.envs import Env, open_env
+from act.envs import BUILT_IN, Env, open_env
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_USUAL_POOL, _LIGHTWEIGHT_POOL = 8, 64
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,59 @@ class EnvPool:
         return self.map(borrowing, items)
 
 
+_kept: ContextVar[dict[str, list[Env]] | None] = ContextVar("kept", default=None)
+
+
 @contextmanager
-def open_pool(name: str, options: Mapping[str, Any], size: int) -> Iterator[EnvPool]:
-    """Opens `size` environments, and closes them all however the block ends."""
+def open_pool(
+    name: str, options: Mapping[str, Any], size: int | None, most: int | None = None
+) -> Iterator[EnvPool]:
+    """Opens `size` environments, but no more than `most`, and closes them however the block ends.
+
+    Without a size it opens 8, or 64 of an environment that says it is `lightweight`.
+    """
+    kept, resolved = _kept.get(), ""
     with ExitStack() as stack:
+        closers = ExitStack()
+        first = open_env(name, options)
+        light = bool(getattr(first, "lightweight", False))
+        size = size or (_LIGHTWEIGHT_POOL if light else _USUAL_POOL)
+        size = min(size, most or size)
         threads = ThreadPoolExecutor(size)
         # Simulators close first, which releases any thread that waits on one.
         stack.callback(threads.shutdown, cancel_futures=True)
-        envs = []
-        for _ in range(size):
+        stack.enter_context(closers)
+        closers.callback(first.close)
+        envs = [first]
+        if kept is not None and name in BUILT_IN:
+            resolved = ascii((name, getattr(first, "options", options)))
+            envs = [*kept.pop(resolved, []), first]
+            for env in envs[:-1]:
+                closers.callback(env.close)
+        while len(envs) < size:
             envs.append(open_env(name, options))
-            stack.callback(envs[-1].close)
-        yield EnvPool(envs, threads.map)
+            closers.callback(envs[-1].close)
+        yield EnvPool(envs[:size], threads.map)
+        if kept is not None and resolved and resolved not in kept:
+            closers.pop_all()
+            kept[resolved] = envs[: max(size, len(envs) - 1)]
+            for env in envs[len(kept[resolved]) :]:
+                env.close()
+
+
+@contextmanager
+def keeping_simulators() -> Iterator[None]:
+    """Within the block, a pool of built-in simulators that ends well leaves them to the next.
+
+    That spares a JVM its start and its warming up. A user's environment may carry something over
+    from one episode to the next, so it is always made anew.
+    """
+    kept: dict[str, list[Env]] = {}
+    token = _kept.set(kept)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        for envs in kept.values():
+            for env in envs:
+                env.close()

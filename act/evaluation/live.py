@@ -20,11 +20,11 @@ def play_split(
     options: Mapping[str, Any],
     split: Split,
     count: int,
-    simulators: int,
+    simulators: int | None,
     journal: Journal = UNKEPT,
 ) -> list[Episode]:
     """Plays the split's first `count` tasks, whether or not the expert solved them."""
-    with open_pool(env, options, min(simulators, count)) as pool:
+    with open_pool(env, options, simulators, most=count) as pool:
         tasks = pool.envs[0].tasks(split)[:count]
         if not tasks:
             raise InputError(f"{env} has no {split} tasks. Evaluate another split.")
@@ -40,6 +40,8 @@ def play_split(
                 advance(note=f"{sum(one.success for one in played.values())} won")
     endings = Counter(episode.end_reason for episode in played.values())
     notice("Episodes ended by: " + ", ".join(f"{k} {n}" for k, n in endings.most_common()) + ".")
+    if silent := sum(not step.action for one in played.values() for step in one.steps):
+        notice(f"{silent} replies named no action, and each cost a step.")
     if endings[ENVIRONMENT_FAILURE] == len(tasks):
         raise SimulatorError(f"{env} failed in every episode, so nothing was measured.")
     return [played[task.id] for task in tasks]

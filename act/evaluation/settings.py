@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from act.settings import CheckSettings, ModelName, ModelSettings, RepairSettings
+from act.settings import CheckSettings, DecodingSettings, ModelName, ModelSettings, RepairSettings
 
 Measure = Literal["judgment", "action", "live"]
 QUESTIONS = "questions"
@@ -15,7 +15,7 @@ _ALPHAS = (0.1, 0.5, 1.0, 2.0, 5.0, 10.0)
 _LAC_ONLY = ("alpha", "prior", "max_imagined_tokens")
 
 
-class EvalSettings(ModelSettings, RepairSettings, CheckSettings):
+class EvalSettings(ModelSettings, RepairSettings, CheckSettings, DecodingSettings):
     split: Literal["dev", "id", "ood"] = "id"
     measures: tuple[Measure, ...] = Field(("judgment", "action", "live"), min_length=1)
     episodes: PositiveInt | None = None
@@ -27,7 +27,7 @@ class EvalSettings(ModelSettings, RepairSettings, CheckSettings):
     max_action_tokens: PositiveInt | None = None
     env: str | None = None
     env_options: dict[str, Any] = Field(default_factory=dict)
-    simulators: PositiveInt = 8
+    simulators: PositiveInt | None = None
 
     agent: Literal["policy", "judged", "lac"] = "policy"
     critic: ModelName | None = None

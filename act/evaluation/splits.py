@@ -8,6 +8,7 @@ from act.agents import Agent, PolicyAgent
 from act.choosing.agent import open_choosing
 from act.config import merge
 from act.console import notice
+from act.decoding import Decoding
 from act.envs import open_env
 from act.errors import InputError
 from act.evaluation.decisions import choose_alpha, decision_rows
@@ -87,23 +88,38 @@ def _act(
 ) -> None:
     if "action" in settings.measures:
         measured.outcomes += action_outcomes(agent, episodes, journal)
+        if settings.decoding == "valid":
+            _report_unlisted(episodes)
     if "live" in settings.measures and settings.env is not None:
         count = settings.live_episodes or settings.episodes or len(episodes)
         where = settings.env, settings.env_options, settings.split
-        measured.episodes = play_split(agent, *where, count, settings.simulators, journal)
+        player = agent.live() if isinstance(agent, PolicyAgent) else agent
+        measured.episodes = play_split(player, *where, count, settings.simulators, journal)
+        if settings.decoding == "valid":
+            _report_unlisted(measured.episodes)
         measured.outcomes += live_outcomes(measured.episodes)
+
+
+def _report_unlisted(episodes: Sequence[Episode]) -> None:
+    steps = [step for episode in episodes for step in episode.steps]
+    if unlisted := sum(not step.admissible for step in steps):
+        notice(f"{unlisted} of {len(steps)} states list no valid actions, and were decoded freely.")
+
+
+def action_tokens(speaker: LocalSpeaker, episodes: Sequence[Episode]) -> int:
+    answer = speaker.prompter.answer
+    longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
+    return longest + _SPARE_ACTION_TOKENS
 
 
 def _policy(speaker: Speaker, settings: EvalSettings, episodes: Sequence[Episode]) -> PolicyAgent:
     # An endpoint may think before it acts, whatever the prompt says.
     tokens = settings.max_action_tokens or settings.max_reply_tokens
     if isinstance(speaker, LocalSpeaker) and not settings.max_action_tokens:
-        answer = speaker.prompter.answer
-        longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
-        tokens = longest + _SPARE_ACTION_TOKENS
+        tokens = action_tokens(speaker, episodes)
     tokens += settings.think * settings.max_reply_tokens
     speaker.reserve(tokens)
-    return PolicyAgent(speaker, tokens, settings.seed, settings.think)
+    return PolicyAgent(speaker, tokens, settings.seed, settings.think, Decoding.of(dict(settings)))
 
 
 def _judged(

@@ -30,6 +30,7 @@ from act.records import Episode, State
 from act.rewards import action_reward
 from act.rollout import ENVIRONMENT_FAILURE, play_noted
 from act.sampling.protocol import Sample, Sampling
+from act.settings import ValidationSettings
 from act.training.advantages import group_advantages
 from act.training.grpo import Credit, clipped_examples
 from act.training.stage import Stage, Update
@@ -37,7 +38,7 @@ from act.training.stage import Stage, Update
 Turn = tuple[Tokens, Sample]
 
 
-class ActionRlSettings(SampledSettings):
+class ActionRlSettings(SampledSettings, ValidationSettings):
     mode: Literal["offline", "online"] = "offline"
     think: bool = False
     simulators: PositiveInt = 8
@@ -127,7 +128,7 @@ class OnlineActionRl(Stateless):
             nonlocal turn
             turn += 1
             prompts = [prompter.acting(state, settings.think) for state in states]
-            sampling = replace(settings.action_sampling(step, turn), count=1)
+            sampling = replace(settings.action_sampling(step, turn), count=1, live=True)
             drawn = self._bench.sampler.sample(prompts, sampling)
             return [
                 (prompter.read(state, one.text, one.truncated, settings.think), (prompt, one))

@@ -6,13 +6,13 @@ from typing import Any, Self
 from pydantic import PositiveInt, model_validator
 
 from act.methods.method import Method, Workbench, plan_states
-from act.settings import TrainSettings
+from act.settings import TrainSettings, ValidationSettings
 from act.training.example import Example
 from act.training.losses import imitating
 from act.training.stage import Update
 
 
-class ImitationSettings(TrainSettings):
+class ImitationSettings(TrainSettings, ValidationSettings):
     tokens: PositiveInt | None = None
 
     @model_validator(mode="after")

@@ -22,7 +22,7 @@ from act.models.tree import Indices, PrefixTree
 IMPLEMENTATION = "act_tree"
 
 # Small blocks waste the least arithmetic; a GPU needs large ones to hide its launches.
-_QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 2048}
+QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 2048}
 # cuDNN builds a plan for each new shape, and here nearly every call has one.
 _GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SMALLEST_CUDA_TILE = 32
@@ -81,7 +81,7 @@ class TreeAttention:
         self._depths = to_device(tree.depths, device)
         self._ends = to_device(tree.ends, device)
         self._blocks: list[tuple[Tensor, Tensor]] = []
-        for block in _blocks(tree, queries, _QUERIES_PER_BLOCK[device.type]):
+        for block in _blocks(tree, queries, QUERIES_PER_BLOCK[device.type]):
             nodes = np.arange(block[-1] + 1)
             seen = block[np.searchsorted(block, nodes)] < tree.ends[nodes]
             self._blocks.append((to_device(block, device), to_device(nodes[seen], device)))

@@ -1,10 +1,18 @@
 """What methods and agents ask of a sampler."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from act.models.tree import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """A reply must be one of `allowed`, if any are listed, and else none of `barred`."""
+
+    allowed: tuple[Tokens, ...] = ()
+    barred: tuple[Tokens, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +20,8 @@ class Sampling:
     """Temperature 0 is greedy. A reply ends on a stop token, on the text `stop`, or at its limit.
 
     There is no top-k or top-p: the learner would score a distribution other than the sampled one.
+    `live` says that the prompts are those of all running episodes, each of which then keeps its KV
+    cache. `constraints`, if there are any, has one for each prompt.
     """
 
     max_tokens: int
@@ -19,6 +29,13 @@ class Sampling:
     temperature: float = 1.0
     stop: str | None = None
     seed: int = 0
+    live: bool = False
+    constraints: tuple[Constraint, ...] = ()
+
+    def of(self, rows: Sequence[int]) -> "Sampling":
+        """For those of the prompts alone."""
+        own = tuple(self.constraints[row] for row in rows) if self.constraints else ()
+        return replace(self, constraints=own)
 
 
 @dataclass(frozen=True, slots=True)

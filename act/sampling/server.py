@@ -82,6 +82,7 @@ class ServerSampler:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
+        assert not sampling.constraints, "constrained decoding needs the logits"
         if self._version != self._model.version:
             self.publish()
         # vLLM seeds a prompt's samples with consecutive numbers, so these must lie far apart.

@@ -21,11 +21,18 @@ class SplitSampler:
         ranks.mirror(self)
 
     @ranks.together
+    def free_caches(self) -> None:
+        self._local = LocalSampler(self._model, self._local.samples_per_batch)
+
+    @ranks.together
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Sample]]:
         self._local.model = self._model.whole()
         # With one seed, ranks that were given the same prompt would draw the same replies.
         own = replace(sampling, seed=sampling.seed ^ ranks.rank())
-        return ranks.split(prompts, lambda part: self._local.sample(part, own))
+        return ranks.split(
+            range(len(prompts)),
+            lambda rows: self._local.sample([prompts[row] for row in rows], own.of(rows)),
+        )
 
 
 @ranks.together

@@ -16,19 +16,26 @@ from act.training import checkpoints
 from act.training.learner import Learner
 from act.training.schedule import learning_rate
 from act.training.stage import POLICY, Stage
+from act.training.validation import DEV, Validation
 
 _MOST_SKIPPED_IN_A_ROW = 3
 _STOPPING = "Stopping after this step, with a checkpoint. Ctrl-C twice stops at once."
 
 
 def run_stage(
-    stage: Stage, learners: Mapping[str, Learner], settings: TrainSettings, run: Run
+    stage: Stage,
+    learners: Mapping[str, Learner],
+    settings: TrainSettings,
+    run: Run,
+    validation: Validation | None = None,
 ) -> None:
     """Trains to the stage's end, from the run's newest whole checkpoint, and saves the model."""
     first = skipped = 0
     if state := checkpoints.restore(run.checkpoints, learners):
         first, skipped = state["step"], state["skipped"]
         stage.load_state_dict(state["stage"])
+        if validation and state.get("best"):
+            validation.best = tuple(state["best"])
         notice(f"Going on after step {first} of {stage.steps}.")
     run.trim_logs(first)
     with (
@@ -60,9 +67,14 @@ def run_stage(
                 raise ActError(
                     f"Training diverged at step {done}. Lower learning_rate, in a new run."
                 )
+            if validation and (figures := validation.after(done, stage.steps)):
+                with _writing(run, f"the log of step {done}"):
+                    run.log(done, DEV, figures, ())
+                track(done, DEV, figures)
             signal = ranks.stop_signal()
             if signal or (settings.checkpoint_every and done % settings.checkpoint_every == 0):
                 state = {"skipped": skipped, "stage": stage.state_dict()}
+                state |= {"best": validation.best} if validation else {}
                 with _writing(run, f"the checkpoint of step {done}"):
                     run.flush_logs()
                     keep = settings.keep_checkpoints
@@ -71,6 +83,8 @@ def run_stage(
                 notice(f"Saved step {done}. Go on with {run.how_to_resume}.")
                 signals.stop(signal)
             advance(note=note)
+        if validation:
+            validation.finish()
         with _writing(run, "the model"), new_folder(run.model) as partial:
             learners[POLICY].model.save(partial)
 

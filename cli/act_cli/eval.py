@@ -19,6 +19,11 @@ from act_cli.options import PATH, gather, setting_options
 @click.option(
     "--agent", type=click.Choice(["policy", "judged", "lac"]), help="Who acts.  [default: policy]"
 )
+@click.option(
+    "--decoding",
+    type=click.Choice(["free", "valid"]),
+    help="`valid` decodes among the environment's valid actions.  [default: free]",
+)
 @click.option("--critic", metavar="RUN", help="For judged or lac.  [default: the actor itself]")
 @click.option(
     "--questions",
@@ -38,6 +43,7 @@ def evaluate(
     \b
     Example:
       act eval runs/critic --ood
+      act eval runs/imitation --decoding valid --set avoid_repeats=true
       act eval runs/imitation --agent judged --critic runs/critic
     """
     import act

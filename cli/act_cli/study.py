@@ -14,6 +14,7 @@ from typing import Any
 
 from act import ranks
 from act.console import notice
+from act.envs.pool import keeping_simulators
 from act.errors import InputError
 from act.files import new_folder, sole_writer
 from act.runs import kind_of
@@ -54,7 +55,8 @@ def run_recipe(
         if done := len(plan.jobs) - len(waiting):
             notice(f"{done} of {len(plan.jobs)} jobs in {out} are finished, and are skipped.")
         if jobs == 1:
-            _work_in_turn(plan, study, waiting)
+            with keeping_simulators():
+                _work_in_turn(plan, study, waiting)
         else:
             _work_at_once(plan, study, waiting, jobs)
         return study.write_summary(out)

@@ -161,7 +161,8 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
 
     def work() -> Path:
         logs = (row for run in matched for row in read_jsonl(out / run / "metrics.jsonl"))
-        budget = {"tokens": int(sum(row["computed_tokens"] for row in logs))} if matched else {}
+        spent = int(sum(row.get("computed_tokens", 0) for row in logs))
+        budget = {"tokens": spent} if matched else {}
         begun = (out / name).exists()
         return act.train(
             stage, out / data, out / name, model=source, settings=given | budget, resume=begun

@@ -30,9 +30,8 @@ class World:
     def __init__(self, scene: Scene, grammar: Grammar) -> None:
         self.scene, self._grammar = scene, grammar
         facts = scene.facts
-        self._kind: dict[str, str] = {
-            a: b for a, b in facts["objecttype"] | facts["receptacletype"]
-        }
+        typed = facts["objecttype"] | facts["receptacletype"]
+        self._kind = {fact[0]: fact[1] for fact in typed}
         self._is = {name: scene.all(name) for name in _TRAITS}
         self._at = scene.grouped("receptacleatlocation")
         self._inside = scene.grouped("inreceptacleobject")

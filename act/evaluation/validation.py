@@ -1,0 +1,68 @@
+"""Measures a policy on `dev` while it trains."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from statistics import fmean
+
+from act import ranks
+from act.agents import PolicyAgent
+from act.decoding import Decoding
+from act.envs.pool import open_pool
+from act.errors import InputError, SimulatorError
+from act.evaluation.live import live_outcomes
+from act.evaluation.offline import action_outcomes
+from act.evaluation.splits import action_tokens
+from act.models.language_model import LanguageModel
+from act.pairs import PairSet
+from act.rollout import play
+from act.sampling.split import SplitSampler
+from act.settings import ValidationSettings
+from act.speakers import LocalSpeaker
+
+
+class DevEvaluation:
+    """Gives the figures that `act eval --set split=dev` would, for the weights as they are now."""
+
+    def __init__(
+        self, settings: ValidationSettings, data: PairSet, policy: LocalSpeaker, held: ExitStack
+    ) -> None:
+        # Constrained decoding needs logits, which a sampling server does not give.
+        self._sampler = _local_sampler(policy.model, dict(settings)["samples_per_batch"])
+        policy = replace(policy, sampler=self._sampler)
+        self.metric = settings.eval_metric or ("success" if data.env else "action_accuracy")
+        self._episodes = data.episodes_in("dev")[: settings.eval_episodes]
+        if not self._episodes:
+            raise InputError(f"eval_every needs a dev split, and {data.folder} has none.")
+        think = getattr(settings, "think", False)
+        tokens = action_tokens(policy, self._episodes)
+        tokens += getattr(settings, "max_reply_tokens", 0) * think
+        self._agent = PolicyAgent(policy, tokens, 0, think, Decoding.of(dict(settings)))
+        self._pool = None
+        if self.metric == "action_accuracy":
+            policy.prompter.require_steps_fit(self._episodes, think)
+        elif data.env is None:
+            raise InputError(
+                f"eval_metric={self.metric} needs a simulator, and {data.folder} names none. "
+                "Use eval_metric=action_accuracy."
+            )
+        else:
+            size = getattr(settings, "simulators", None)
+            opened = open_pool(data.env, data.env_options, size, most=len(self._episodes))
+            self._pool = held.enter_context(opened)
+
+    def measure(self) -> dict[str, float]:
+        if self._pool is None:
+            outcomes = list(action_outcomes(self._agent, self._episodes))
+        else:
+            tasks = self._pool.envs[0].tasks("dev")[: len(self._episodes)]
+            outcomes = list(live_outcomes([*play(self._agent.live(), self._pool, tasks, "dev")]))
+            if not outcomes:
+                raise SimulatorError("The simulator failed in every dev episode.")
+        self._sampler.free_caches()
+        metrics = dict.fromkeys(outcome.metric for outcome in outcomes)
+        return {name: fmean(o.value for o in outcomes if o.metric == name) for name in metrics}
+
+
+@ranks.together
+def _local_sampler(model: LanguageModel, samples_per_batch: int) -> SplitSampler:
+    return SplitSampler(model, samples_per_batch)

@@ -1,0 +1,51 @@
+"""When a run is measured on `dev`, and which of its weights it ends with."""
+
+from typing import Protocol
+
+from act.console import notice
+from act.settings import ValidationSettings
+from act.training.learner import Learner
+
+DEV = "dev"
+"""The `role` of a measurement's row in a run's metrics."""
+_BEST = "best"
+
+
+class Evaluation(Protocol):
+    metric: str
+    """The one that decides which weights are best. More is better."""
+
+    def measure(self) -> dict[str, float]: ...
+
+
+class Validation:
+    """`best` has the step and value of the best measurement so far. A tie goes to the later."""
+
+    def __init__(
+        self, settings: ValidationSettings, evaluation: Evaluation, learner: Learner
+    ) -> None:
+        self._settings, self._evaluation, self._learner = settings, evaluation, learner
+        self.best: tuple[int, float] | None = None
+        if settings.keep_best:
+            # A checkpoint restores only the copies that exist.
+            learner.keep(_BEST)
+
+    def after(self, done: int, steps: int) -> dict[str, float]:
+        """The figures after `done` steps, if it is time for them. The last step is measured too."""
+        if done % self._settings.eval_every and done < steps:
+            return {}
+        figures = self._evaluation.measure()
+        listed = ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+        notice(f"On dev after step {done}: {listed}.")
+        value = figures[self._evaluation.metric]
+        if self.best is None or value >= self.best[1]:
+            self.best = done, value
+            if self._settings.keep_best:
+                self._learner.keep(_BEST)
+        return figures | {"best_step": self.best[0]}
+
+    def finish(self) -> None:
+        if self._settings.keep_best and self.best:
+            self._learner.swap(_BEST)
+            step, value = self.best
+            notice(f"Keeping step {step}, whose {self._evaluation.metric} on dev is {value:.3f}.")
