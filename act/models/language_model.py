@@ -17,7 +17,7 @@ from act.models.few_rows import suit_few_rows
 from act.models.head import TokenHead
 from act.models.lora import streamline
 from act.models.memory import memory_advice
-from act.models.tree import Continuation, Indices, PrefixTree, pack
+from act.models.tree import Continuation, Indices, PrefixTree, Tokens, pack
 
 # Tokens at which a CPU's matmuls reach their speed. A larger micro-batch only takes more memory.
 _ENOUGH_FOR_A_CPU = 512
@@ -90,6 +90,13 @@ class LanguageModel:
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
+
+    def last_logits(self, tokens: Tokens, count: int) -> Tensor:
+        """Those of the last `count` positions, by the model's own forward and with no cache."""
+        kept = {"logits_to_keep": count} if "logits_to_keep" in self.forward_arguments else {}
+        output = self.causal_lm(input_ids=self.tensor([tokens]), use_cache=False, **kept)
+        logits: Tensor = output.logits[0, -count:].float()
+        return logits
 
     def microbatches(
         self, groups: Sequence[Sequence[Continuation]], tokens: int

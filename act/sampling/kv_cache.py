@@ -1,5 +1,6 @@
 """A KV cache for each running episode, so that live play computes each token once."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -40,11 +41,12 @@ class Slot:
 
 @dataclass
 class _Span:
-    """Tokens of one slot that attend together."""
+    """Tokens of one slot that attend together. Hidden states are wanted from `wanted_from` on."""
 
     slot: Slot
     start: int
     stop: int
+    wanted_from: int
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -94,37 +96,42 @@ class EpisodeCache:
         return self.slots
 
     def read(
-        self, model: LanguageModel, slots: Sequence[Slot], sequences: Sequence[Tokens]
+        self,
+        model: LanguageModel,
+        slots: Sequence[Slot],
+        sequences: Sequence[Tokens],
+        counts: Sequence[int],
     ) -> tuple[Tensor, int]:
-        """Each sequence's last hidden state, and the number of tokens that had to be computed."""
-        first: dict[Tokens, Slot] = {}
+        """The hidden states of each sequence's last `count` tokens, and the tokens computed."""
+        asked = list(zip(sequences, counts, strict=True))
+        first: dict[tuple[Tokens, int], Slot] = {}
         spans, block = [], QUERIES_PER_BLOCK[model.device.type]
-        for slot, sequence in zip(slots, sequences, strict=True):
-            if first.setdefault(sequence, slot) is slot:
-                # Hidden states are not kept, so the last token is read even if it is known.
-                known = min(common_prefix(slot.tokens, sequence), len(sequence) - 1)
-                starts = range(known, len(sequence), block)
-                spans += [_Span(slot, at, min(at + block, len(sequence))) for at in starts]
+        for slot, (sequence, count) in zip(slots, asked, strict=True):
+            if first.setdefault((sequence, count), slot) is slot:
+                # Hidden states are not kept, so those tokens are read even if they are known.
+                end = len(sequence)
+                starts = range(min(common_prefix(slot.tokens, sequence), end - count), end, block)
+                spans += [_Span(slot, at, min(at + block, end), end - count) for at in starts]
                 slot.tokens = sequence
-        computed, last = sum(map(len, spans)), {}
+        computed, found = sum(map(len, spans)), defaultdict(list)
         # Until every pass has run, the slots claim tokens whose states they lack.
         version, self._version = self._version, -1
         while spans:
-            size = count = 0
-            while count < len(spans) and size < _TOKENS_PER_PASS[model.device.type]:
-                size, count = size + len(spans[count]), count + 1
-            batch, spans = spans[:count], spans[count:]
+            size = taken = 0
+            while taken < len(spans) and size < _TOKENS_PER_PASS[model.device.type]:
+                size, taken = size + len(spans[taken]), taken + 1
+            batch, spans = spans[:taken], spans[taken:]
             for span, hidden in zip(batch, _forward(model, batch), strict=True):
-                last[span.slot] = hidden
+                found[span.slot].append(hidden[max(span.wanted_from - span.start, 0) :].clone())
         self._version = version
-        for slot, sequence in zip(slots, sequences, strict=True):
-            if first[sequence] is not slot:
-                slot.copy_from(first[sequence])
-        return torch.stack([last[first[sequence]] for sequence in sequences]), computed
+        for slot, key in zip(slots, asked, strict=True):
+            if first[key] is not slot:
+                slot.copy_from(first[key])
+        return torch.cat([part for key in asked for part in found[first[key]]]), computed
 
 
-def _forward(model: LanguageModel, spans: Sequence[_Span]) -> Tensor:
-    """The hidden state at the end of each span."""
+def _forward(model: LanguageModel, spans: Sequence[_Span]) -> Sequence[Tensor]:
+    """The hidden states of each span."""
     sizes = [len(span) for span in spans]
 
     def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -134,5 +141,4 @@ def _forward(model: LanguageModel, spans: Sequence[_Span]) -> Tensor:
 
     tokens = [token for span in spans for token in span.slot.tokens[span.start : span.stop]]
     positions = [place for span in spans for place in range(span.start, span.stop)]
-    hidden = model.hidden(model.tensor(tokens), model.tensor(positions), attention)
-    return hidden[model.tensor(sizes).cumsum(0) - 1]
+    return model.hidden(model.tensor(tokens), model.tensor(positions), attention).split(sizes)

@@ -56,7 +56,7 @@ class LocalSampler:
                     batch = members[start : start + size]
                     asked, own = [prompts[i] for i in batch], sampling.of(batch)
                     if own.constraints:
-                        samples = self._stepwise(self._logits_after, asked, own)
+                        samples = self._stepwise(self._logits_of, asked, own)
                     else:
                         samples = self._batch(asked, own)
                     for row, index in enumerate(batch):
@@ -87,26 +87,29 @@ class LocalSampler:
             self.model, [p for p in prompts for _ in range(sampling.count)]
         )
 
-        def next_logits(rows: list[int], sequences: list[Tokens]) -> Tensor:
-            hidden, computed = self._episodes.read(self.model, [slots[r] for r in rows], sequences)
+        def logits_of(rows: list[int], sequences: list[Tokens], counts: list[int]) -> Tensor:
+            own = [slots[row] for row in rows]
+            hidden, computed = self._episodes.read(self.model, own, sequences, counts)
             self.prefilled_tokens += computed
             return self.model.head.logits(hidden)
 
-        return self._stepwise(next_logits, prompts, sampling)
+        return self._stepwise(logits_of, prompts, sampling)
 
-    def _logits_after(self, _: list[int], sequences: list[Tokens]) -> Tensor:
-        if self.model.uses_tree:
-            return self.model.head.logits(self._read_in(sequences).last_hidden)
+    def _logits_of(self, _: list[int], sequences: list[Tokens], counts: list[int]) -> Tensor:
+        model, asked = self.model, list(zip(sequences, counts, strict=True))
+        if model.uses_tree:
+            prefixes = [one[: len(one) - n] for one, count in asked for n in range(count)[::-1]]
+            return model.head.logits(self._read_in(prefixes).last_hidden)
         self.prefilled_tokens += sum(map(len, sequences))
-        return torch.cat([PlainDecoder(self.model, one, 1).logits for one in sequences])
+        return torch.cat([model.last_logits(one, count) for one, count in asked])
 
     def _stepwise(
-        self, next_logits: constrained.NextLogits, prompts: Sequence[Tokens], sampling: Sampling
+        self, logits_of: constrained.Logits, prompts: Sequence[Tokens], sampling: Sampling
     ) -> list[Sample]:
         limits = sampling.constraints or [Constraint()] * len(prompts)
         rows = [row for row in range(len(prompts)) for _ in range(sampling.count)]
         asked = [prompts[row] for row in rows], [limits[row] for row in rows]
-        return constrained.decode(next_logits, *asked, sampling, self.model.chat, self._generator)
+        return constrained.decode(logits_of, *asked, sampling, self.model.chat, self._generator)
 
     def _read_in(self, prompts: list[Tokens]) -> Prefill:
         earlier, self._prefill = self._prefill, None

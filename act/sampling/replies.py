@@ -11,6 +11,8 @@ from act.errors import ActError
 from act.models.chat import ChatEncoder
 from act.sampling.protocol import Sample, Sampling
 
+NOT_FINITE = "The model's logits are not finite. If it was trained, it has diverged."
+
 
 @dataclass
 class PartialReply:
@@ -57,5 +59,5 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator) -> tupl
 def on_host(tokens: Tensor, scores: Tensor) -> tuple[list[Any], list[Any]]:
     scores = scores.cpu()
     if scores.isnan().any():
-        raise ActError("The model's logits are not finite. If it was trained, it has diverged.")
+        raise ActError(NOT_FINITE)
     return tokens.tolist(), scores.tolist()

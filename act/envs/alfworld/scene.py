@@ -125,7 +125,7 @@ def _read_goal(text: str) -> Goal | None:
 
 
 def _names(ids: list[str]) -> dict[str, str]:
-    """Things of a kind are numbered downwards in the order of their ids. A type loses its suffix."""
+    """Things of a kind are numbered downwards in the order of their ids. Types lose a suffix."""
     kinds = {
         entity: entity.partition("_bar_")[0] + ("basin" if "basin" in entity else "")
         for entity in ids
