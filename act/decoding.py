@@ -1,6 +1,6 @@
 """Which actions an agent may take in a state: the settings `decoding` and `avoid_repeats`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,10 @@ class Decoding:
     @property
     def label(self) -> str:
         return ("valid" if self.valid else "free") + (", no repeats" if self.avoid_repeats else "")
+
+    def labelled(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Result rows, with this decoding named in those that depend on it."""
+        return [r | {"decoding": self.label} if r["metric"] in DECODED_METRICS else r for r in rows]
 
     def barred(self, state: State) -> list[str]:
         """The actions already taken where the agent saw just what it sees now."""

@@ -20,7 +20,6 @@ from act.prompts import (
     parse_action,
     question_about,
     tagged,
-    with_reminders,
     without_repeats,
 )
 from act.records import Episode, Pair, State
@@ -41,7 +40,6 @@ class Prompter:
     context_tokens: int | None = None
     show_admissible: bool = True
     repeat_observations: bool = True
-    repeat_goal: bool = False
     counts: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -161,8 +159,6 @@ class Prompter:
             state = replace(state, admissible=None)
         if not self.repeat_observations:
             state = without_repeats(state, dropped)
-        if self.repeat_goal:
-            state = with_reminders(state)
         native = self.is_native(state)
         tools = json.loads(state.tools) if native and state.tools else None
         return self.chat.prompt(messages(state, question, dropped, native), thinking, tools)

@@ -113,16 +113,6 @@ def without_repeats(state: State, dropped: int = 0) -> State:
     return replace(state, history=tuple(shown[:-1]), observation=shown[-1].observation)
 
 
-def with_reminders(state: State) -> State:
-    """The state with its goal after every observation, where a small model will not lose it."""
-
-    def reminded(text: str) -> str:
-        return text if state.goal in ("", text) else f"{text}\n{state.goal}"
-
-    history = tuple(replace(step, observation=reminded(step.observation)) for step in state.history)
-    return replace(state, goal="", history=history, observation=reminded(state.observation))
-
-
 def action_message(action: str, native: bool, turn: int = 0) -> Message:
     calls = parse_calls(action) if native else None
     if calls is None:

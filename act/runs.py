@@ -21,6 +21,8 @@ from act.settings import PromptSettings, RepairSettings
 FORMAT_VERSION = 1
 ENDPOINT = "openai:"
 """Begins the name of a model behind an OpenAI-compatible endpoint."""
+DEV = "dev"
+"""The `role` of the rows in a run's metrics that hold measurements on dev."""
 PASSED_TO_SUCCESSORS = (*PromptSettings.model_fields, "load_in_4bit")
 PASSED_TO_EVALUATION = (
     *PASSED_TO_SUCCESSORS,

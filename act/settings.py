@@ -1,5 +1,6 @@
 """Settings shared by training and evaluation."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -30,6 +31,7 @@ ModelName = Annotated[
 ]
 """A model, run or endpoint. A folder is stored so that it is found from any other."""
 
+_ADDED = ("repeat_observations", "decoding", "avoid_repeats")
 _SMALL_MODEL_WEIGHTS = 10**9
 _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
 
@@ -40,7 +42,6 @@ class PromptSettings(Settings):
     max_prompt_tokens: PositiveInt = 4096
     show_admissible: bool = True
     repeat_observations: bool = True
-    repeat_goal: bool = False
 
 
 class DecodingSettings(Settings):
@@ -122,6 +123,15 @@ class ModelSettings(PromptSettings, RequestSettings):
     tokens_per_microbatch: PositiveInt | None = None
     samples_per_batch: PositiveInt = 64
 
+    def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
+        """What decides a result, as the key of a journal or cache. By default, every such setting.
+
+        Settings that the first release lacked count only once changed, so that its files are found.
+        """
+        fields = type(self).model_fields
+        unchanged = {k for k in _ADDED if k in fields and getattr(self, k) == fields[k].default}
+        return self.model_dump(include=set(names or fields) - FREE_TO_CHANGE - unchanged)
+
     def load(self, source: str | Path, tuning: "Tuning | None" = None) -> "LanguageModel":
         # Imported here so that bad settings are refused before PyTorch loads.
         from act.models.loading import load_model
@@ -132,8 +142,7 @@ class ModelSettings(PromptSettings, RequestSettings):
         from act.prompter import Prompter
 
         limits = self.max_prompt_tokens, model.context_tokens
-        shown = self.show_admissible, self.repeat_observations, self.repeat_goal
-        return Prompter(model.chat, *limits, *shown)
+        return Prompter(model.chat, *limits, self.show_admissible, self.repeat_observations)
 
     def microbatch(self, model: "LanguageModel") -> int:
         """By default, the longest prompt with room for the replies that share it."""

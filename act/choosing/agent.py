@@ -17,7 +17,7 @@ from act.runs import PASSED_TO_SUCCESSORS, model_source, model_stamp, trained_wi
 from act.speakers import LocalSpeaker, Speaker, open_speaker
 
 _LOADED_BY = {"dtype", *PASSED_TO_SUCCESSORS}
-_PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think"}
+_PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think", "decoding", "avoid_repeats"}
 _ASSESSED_BY = {
     "lac": {*_LOADED_BY, "agent", "imagined_steps", "reflection", "max_imagined_tokens"},
     "judged": {*_LOADED_BY, "agent", "judge", "max_reply_tokens"},
@@ -62,15 +62,12 @@ def open_choosing(
     scorer = speaker if isinstance(speaker, LocalSpeaker) and not settings.think else None
     tokens = settings.microbatch(scorer.model) if scorer else 0
     proposer = Proposer(policy, scorer, settings.candidates, tokens)
-    proposed_by = settings.model_dump(include=_PROPOSED_BY)
-    proposing: tuple[object, ...] = model_stamp(target), proposed_by, policy.max_tokens
-    if not policy.decoding.is_free:
-        proposing += (policy.decoding.label,)
+    proposing = model_stamp(target), settings.definition(_PROPOSED_BY), policy.max_tokens
     name = settings.critic or target
     own = settings.model_copy(
         update=trained_with(name, PASSED_TO_SUCCESSORS) if settings.critic else {}
     )
-    assessing = model_stamp(name), own.model_dump(include=_ASSESSED_BY[settings.agent])
+    assessing = model_stamp(name), own.definition(_ASSESSED_BY[settings.agent])
     assessed = Cache(cache, assessing)
     with ExitStack() as held:
         assessor: Assessor | None = None

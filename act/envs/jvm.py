@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from py4j.protocol import Py4JError, Py4JJavaError
 from act.errors import SimulatorError
 
 # Java's defaults size the heap, collector and compiler for a JVM with the machine to itself.
-_FLAGS = ("-Xms48m", "-Xmn32m", "-Xmx2g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
+_FLAGS = ["-Xms48m", "-Xmn32m", "-Xmx2g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+# A set of objects is ordered by their identity hashes, which are random. This makes them all equal.
+_FLAGS += ["-XX:+UnlockExperimentalVMOptions", "-XX:hashCode=2"]
 _SECONDS_TO_START = 120
 _SECONDS_TO_DIE = 10
 
@@ -76,6 +79,11 @@ class Jvm:
             joined = self._gateway.jvm.java.lang.String.join("\n", result)
             self._gateway.detach(result)
             return joined.splitlines()
+
+    def call_static(self, path: str, *arguments: Any, seconds: float) -> None:
+        """Calls a method by its full dotted name."""
+        with self._deadline(path, seconds):
+            attrgetter(path)(self._gateway.jvm)(*arguments)
 
     def close(self) -> None:
         with self._lock:

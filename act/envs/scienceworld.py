@@ -12,7 +12,15 @@ from scienceworld.constants import JAR_PATH
 from act.config import split_commas, validate
 from act.envs.jvm import Jvm
 from act.envs.protocol import Observation, Task
-from act.envs.scienceworld_text import is_idle, names_objects, parse, teleporting, tidy
+from act.envs.scienceworld_text import (
+    as_shown,
+    is_idle,
+    names_objects,
+    parse,
+    teleporting,
+    tidy,
+    without_second_looks,
+)
 from act.envs.task_types import TaskTypeOptions
 from act.errors import InputError, SimulatorError
 from act.records import Split
@@ -74,7 +82,7 @@ class ScienceWorldOptions(TaskTypeOptions):
     held_out = HELD_OUT
 
     simplifications: str = "easy"
-    expert: Literal["gold", "teleporting"] = "gold"
+    expert: Literal["gold", "teleporting", "concise"] = "gold"
     max_steps: int = Field(default=100, ge=1)
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
 
@@ -89,7 +97,7 @@ class ScienceWorldOptions(TaskTypeOptions):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         can_teleport = {"easy", "teleportAction"} & set(self.simplifications.split(","))
-        if self.expert == "teleporting" and not can_teleport:
+        if self.expert != "gold" and not can_teleport:
             raise ValueError("this expert teleports. Add teleportAction to simplifications")
         if "noElectricalAction" in self.simplifications:
             for name in self.train_tasks + self.ood_tasks:
@@ -120,7 +128,7 @@ class ScienceWorld:
         self._settings = validate(ScienceWorldOptions, options, "scienceworld")
         self.options = self._settings.model_dump(mode="json")
         self.max_steps = self._settings.max_steps
-        if self._settings.expert == "teleporting":
+        if self._settings.expert != "gold":
             self.system = self.system.replace("go to", "teleport to")
         self.jvm = Jvm(JAR_PATH, "scienceworld.runtime.pythonapi.PythonInterface")
         self._playing = False
@@ -160,11 +168,30 @@ class ScienceWorld:
         self.jvm.close()
 
     def expert(self, task: Task) -> Sequence[str]:
-        """The simulator's gold path, which may fail and differs from call to call."""
+        """The simulator's gold path, which may fail. It depends on the task alone."""
         self._load(task, gold_path=True)
         actions: list[str] = self._call("getGoldActionSequence")
         self._untouched = task
-        return teleporting(actions) if self._settings.expert == "teleporting" else actions
+        if self._settings.expert == "gold":
+            return actions
+        actions = teleporting(actions)
+        return self._concise(task, actions) if self._settings.expert == "concise" else actions
+
+    def _concise(self, task: Task, actions: list[str]) -> list[str]:
+        """The reworded path if it still wins, and else the path as it was."""
+        shorter = without_second_looks(actions)
+        reworded = as_shown(shorter, [seen.text for seen in self._play(task, shorter)])
+        if reworded == actions:
+            return actions
+        return reworded if self._play(task, reworded)[-1].success else actions
+
+    def _play(self, task: Task, actions: Sequence[str]) -> list[Observation]:
+        """The reply to each action, up to the end of the episode."""
+        seen, replies = self.reset(task), []
+        for action in actions:
+            if not seen.done:
+                replies.append(seen := self.step(action))
+        return replies
 
     def is_needless(self, action: str) -> bool:
         """Whether the action would open an open door, or repeat the look that a reset gives."""
@@ -210,6 +237,9 @@ class ScienceWorld:
         self.jvm.start()
         seconds = self._settings.timeout_seconds * (_GOLD_PATH_PATIENCE if gold_path else 1)
         simplifications = self._settings.simplifications
+        # The simulator draws, and numbers its objects, from where the last task left off.
+        self.jvm.call_static("scala.util.Random$.MODULE$.setSeed", int(index), seconds=seconds)
+        self.jvm.call_static("util.UniqueIdentifier.reset", seconds=seconds)
         self.jvm.call("load", name, int(index), simplifications, gold_path, seconds=seconds)
 
     def _require_episode(self) -> None:

@@ -9,6 +9,8 @@ from act.records import normalise
 _FLAT_CONTENTS = re.compile(r"(?<=\(containing )[^().:]+(?=\))")
 _IDLE = re.compile(r"(The [^.]+ is already \w+|No known action matches that input)\.")
 _DOOR = re.compile(r"door to (.+)|(.+) door")
+_FOCUSED = re.compile(r"You focus on the ([^.]+)\.")
+_CARRIED = re.compile(r"move .+ in inventory to (.+)")
 _VERBS = {
     "go": ("go through", "go into", "go to", "go", "walk to", "teleport to", "teleport"),
     "look around": ("look around",),
@@ -85,3 +87,37 @@ def teleporting(gold_path: Sequence[str]) -> list[str]:
         elif not (verb == "open" and rest.startswith("door to ")):
             path.append(action)
     return path
+
+
+def without_second_looks(path: Sequence[str]) -> list[str]:
+    """The path less each look at a room that it has looked at, unless time has passed since."""
+    kept: list[str] = []
+    looked = False
+    for action in path:
+        verb = parse(action)[0]
+        if not (looked and verb == "look around"):
+            kept.append(action)
+        looked = verb == "look around" or (looked and verb not in ("go", "wait", "wait1"))
+    return kept
+
+
+def as_shown(path: Sequence[str], replies: Sequence[str]) -> list[str]:
+    """The path up to its last reply, with each object under one name, the one that the text uses.
+
+    A gold path may focus on `egg parrot` and then move `egg parrot egg in inventory`, where the
+    room shows `a parrot egg`. A small model learns to copy a name long before it learns those.
+    """
+    names: dict[str, str] = {}
+    reworded, held = [], ""
+    for action, reply in zip(path, replies, strict=False):
+        verb, rest = parse(action)
+        if verb == "focus" and (focused := _FOCUSED.fullmatch(reply)):
+            names[rest] = focused[1]
+            action = f"focus on {focused[1]}"
+        elif verb == "pick up":
+            held = names.get(rest, action.removeprefix("pick up "))
+            action = f"pick up {held}"
+        elif held and (carried := _CARRIED.fullmatch(action)):
+            action = f"move {held} to {carried[1]}"
+        reworded.append(action)
+    return reworded

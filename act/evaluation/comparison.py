@@ -11,6 +11,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from act.console import notice
+from act.decoding import DECODED_METRICS, Decoding
 from act.evaluation.stored import Stored
 from act.evaluation.summary import Outcome, bootstrap, summarise
 
@@ -59,6 +60,16 @@ class ArmResults:
                     found[Measure(stored.env, stored.split, metric, stored.items)][seed] = items
         return dict(found)
 
+    def decoding(self, measure: Measure) -> Decoding:
+        found = [
+            Decoding.of(stored.settings)
+            for evaluations in self.evaluations.values()
+            for stored in evaluations
+            if Measure(stored.env, stored.split, measure.metric, stored.items) == measure
+            and any(outcome.metric == measure.metric for outcome in stored.outcomes)
+        ]
+        return found[-1]
+
     def env_label(self, measure: Measure) -> str:
         """Data sets of one name, such as two files called test.jsonl, are told apart."""
         sources = {
@@ -82,18 +93,22 @@ def arm_rows(arm: ArmResults, seed: int) -> Iterator[Row]:
         total, *parts = summarise(pooled.values(), seed, arm=arm.name, env=env, split=split)
         by_seed = {str(s): fmean(items[key].value for key in pooled) for s, items in scores.items()}
         by_seed.pop(str(UNSEEDED), None)
-        yield from (total | {"seeds": by_seed}, *parts)
+        yield from arm.decoding(measure).labelled([total | {"seeds": by_seed}, *parts])
 
 
 def differences(arms: Sequence[ArmResults], seed: int) -> Iterator[Row]:
     """Each arm less each of its `versus`, wherever both were measured on the same items."""
     scores = {arm.name: arm.scores() for arm in arms}
+    named = {arm.name: arm for arm in arms}
     for arm in arms:
         for other in arm.versus:
             for key, ours in scores[arm.name].items():
                 theirs = scores[other].get(key)
                 if key.metric in COMPARED and theirs and (found := _paired(ours, theirs, seed)):
                     where = {"env": arm.env_label(key), "split": key.split, "metric": key.metric}
+                    if key.metric in DECODED_METRICS:
+                        labels = dict.fromkeys(a.decoding(key).label for a in (arm, named[other]))
+                        where["decoding"] = " against ".join(labels)
                     yield {"arm": arm.name, "versus": other, **where, **found}
 
 

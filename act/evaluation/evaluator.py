@@ -11,6 +11,7 @@ from act.choosing.tournament import judging
 from act.config import merge, validate
 from act.console import notice
 from act.data import Data, read_data
+from act.decoding import Decoding
 from act.errors import InputError
 from act.evaluation.answers import measure_answers, measure_repairs
 from act.evaluation.settings import QUESTIONS, EvalSettings
@@ -25,7 +26,6 @@ from act.questions.folder import QuestionSet
 from act.questions.reading import label_of, read_questions
 from act.recipes import folder_name
 from act.runs import PASSED_TO_EVALUATION, Run, kind_of, model_stamp, trained_with
-from act.settings import FREE_TO_CHANGE
 
 CACHE = ".cache"
 
@@ -85,9 +85,10 @@ def measure(
     named = {"target": str(target), "env": env, "split": split, "items_digest": items}
     config = {**named, "settings": chosen.model_dump(mode="json")}
     stamps = [model_stamp(model) for model in (target, chosen.critic)]
-    with journal_in(out, (stamps, items, chosen.model_dump(exclude=FREE_TO_CHANGE))) as journal:
+    with journal_in(out, (stamps, items, chosen.definition())) as journal:
         measured = work(journal)
         rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
+        rows = Decoding.of(dict(chosen)).labelled(rows)
         if out is not None:
             folder = out / name if name else unused_name(out / folder_name(f"{env}-{split}"))
             Evaluation(config, measured, rows).store(folder)
@@ -116,6 +117,11 @@ def _on_questions(
 ) -> Measured:
     if settings.agent != "policy":
         raise InputError(f"--agent is for pairs, and {data.folder} holds questions. Remove it.")
+    if not Decoding.of(dict(settings)).is_free:
+        raise InputError(
+            f"decoding and avoid_repeats are for agents, and {data.folder} holds questions. "
+            "Remove them."
+        )
     questions = data.questions_in(settings.split)[: settings.episodes]
     notice(
         f"Evaluating {target} on {len(questions):,} {settings.split} questions of {data.folder}."

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from act.config import Settings, merge, read_toml, validate
+from act.decoding import Decoding
 from act.errors import InputError
 from act.settings import Seed
 
@@ -64,6 +65,12 @@ class Recipe(Settings):
             for other in arm.versus:
                 if other not in self.arms or other == name:
                     raise ValueError(f"the `versus` of {name!r} must name other arms")
+                ours, theirs = (Decoding.of(self.eval | a.eval) for a in (arm, self.arms[other]))
+                if ours != theirs:
+                    raise ValueError(
+                        f"{name!r} decodes as {ours.label!r} and its control {other!r} as "
+                        f"{theirs.label!r}, so give both the same decoding and avoid_repeats"
+                    )
         for name, table in self.questions.items():
             if not table.get("source"):
                 raise ValueError(f"[questions.{name}] needs a `source`")

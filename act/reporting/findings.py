@@ -29,7 +29,7 @@ METRIC_NAMES = {
 }
 _WAYS_OF_ACTING = {
     *("agent", "critic", "candidates", "alpha", "prior", "reflection", "imagined_steps"),
-    *("feedback", "rounds"),
+    *("feedback", "rounds", "decoding", "avoid_repeats"),
 }
 _NO_NEW_ARM = {*FREE_TO_CHANGE, "split", "measures", "episodes", "live_episodes", "questions"}
 
@@ -178,5 +178,7 @@ def _sentence(row: Row, name_env: bool = False) -> str:
     basis = few.get(len(gaps), f"{len(gaps)} seeds")
     if any(gaps) and min(gaps) <= 0 <= max(gaps):
         basis += ", which disagree on the sign"
+    if " against " in row.get("decoding", ""):
+        basis += f"; their decoding differs: {row['decoding']}"
     value, low, high = (f"{100 * row[key]:+.1f}" for key in ("value", "low", "high"))
     return f"On {where}, {claim}: {value} points ({low} to {high}; {basis})."

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from act.decoding import DECODED_METRICS, Decoding
 from act.evaluation.comparison import ArmResults, Row
 from act.evaluation.stored import Stored
 from act.files import read_jsonl
 from act.reporting import tables
 from act.reporting.findings import METRIC_NAMES, Findings, metrics_of
-from act.runs import Run
+from act.runs import DEV, Run
 
 _POINTS = 60
 _EXAMPLES = 2
@@ -42,6 +43,7 @@ def as_html(findings: Findings) -> str:
         cost=tables.cost(findings),
         tasks=tables.by_task(findings),
         curves=list(_curves(findings.arms)),
+        progress=_progress(findings.arms),
         judged=list(_judged(findings.arms)),
         played=_side_by_side(findings),
         decided=list(_decided(findings.arms)),
@@ -75,6 +77,42 @@ def _curves(arms: Sequence[ArmResults]) -> Iterator[dict[str, Any]]:
             title = {"name": first.name, "stage": Run.open(first).stage, "key": key}
             last = max(points[-1][0] for points in series if points)
             yield title | {"lines": drawn, "steps": last, "low": low, "high": high}
+
+
+def _progress(arms: Sequence[ArmResults]) -> list[dict[str, Any]]:
+    """Each arm's measurements on dev, all on one scale. Arms that share their runs come once."""
+    curves: dict[tuple[Path, ...], dict[str, Any]] = {}
+    for arm in arms:
+        measured = {tuple(chain): rows for chain in arm.runs.values() if (rows := _on_dev(chain))}
+        if measured:
+            chain, rows = next(iter(measured.items()))
+            settings = Run.open(rows[-1]["run"]).config.settings
+            metric = settings.get("eval_metric") or next(
+                m for m in DECODED_METRICS if m in rows[-1]
+            )
+            lines = [
+                [(r["tokens"], r[metric]) for r in log if metric in r] for log in measured.values()
+            ]
+            about = {"arm": arm.name, "metric": metric, "decoding": Decoding.of(settings).label}
+            curves.setdefault(chain, about | {"lines": lines})
+    most = max((x for one in curves.values() for line in one["lines"] for x, _ in line), default=0)
+    for curve in curves.values():
+        curve["tokens"] = most
+        curve["lines"] = [
+            [(f"{x / (most or 1):.1%}", f"{1 - y:.1%}", y, x) for x, y in line]
+            for line in curve["lines"]
+        ]
+    return list(curves.values())
+
+
+def _on_dev(chain: Sequence[Path]) -> list[dict[str, Any]]:
+    tokens, found = 0, []
+    for run in chain:
+        for row in metrics_of(run):
+            tokens += row.get("computed_tokens") or 0
+            if row.get("role") == DEV:
+                found.append(row | {"tokens": tokens, "run": run})
+    return found
 
 
 def _binned(points: Sequence[tuple[int, float]]) -> Any:

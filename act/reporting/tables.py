@@ -33,9 +33,9 @@ def by_task(findings: Findings) -> list[Table]:
 
 
 def paired(findings: Findings) -> list[Table]:
-    columns = ["arm", "versus", "on", "difference", "by seed", "p", "verdict"]
+    columns = ["arm", "versus", "on", "difference", "by seed", "p", "verdict", "decoding"]
     return [
-        Table(METRIC_NAMES[metric], columns, [_difference(row) for row in rows])
+        Table(METRIC_NAMES[metric], columns[: len(_difference(rows[0]))], [*map(_difference, rows)])
         for metric, rows in by_metric(findings, findings.differences).items()
     ]
 
@@ -87,18 +87,21 @@ def _pivot(
     title: str, heads: list[str], rows: Sequence[Row], label: Callable[[Row], list[str]]
 ) -> Table:
     places = list(dict.fromkeys(map(place, rows)))
+    decoded = ["decoding"] * any("decoding" in row for row in rows)
     cells: dict[tuple[str, ...], dict[str, str]] = {}
     for row in rows:
         figure = f"{100 * row['value']:.1f} [{100 * row['low']:.1f}, {100 * row['high']:.1f}]"
         seeds = list(row.get("seeds", {}).values())
         spread = f", seeds {100 * min(seeds):.1f} to {100 * max(seeds):.1f}" if seeds[1:] else ""
-        cells.setdefault(tuple(label(row)), {})[place(row)] = f"{figure}, n={row['n']}{spread}"
+        key = (*label(row), *(row[name] for name in decoded))
+        cells.setdefault(key, {})[place(row)] = f"{figure}, n={row['n']}{spread}"
     lines = [[*key, *(found.get(one, "") for one in places)] for key, found in cells.items()]
-    return Table(title, [*heads, *places], lines)
+    return Table(title, [*heads, *decoded, *places], lines)
 
 
 def _difference(row: Row) -> list[str]:
     figure = "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * row[k] for k in ("value", "low", "high")))
     seeds = ", ".join(f"{100 * gap:+.1f}" for gap in row["seeds"].values())
     chance = "<0.001" if row["p_value"] < 0.001 else f"{row['p_value']:.3f}"
-    return [row["arm"], row["versus"], place(row), figure, seeds, chance, row["verdict"]]
+    cells = [row["arm"], row["versus"], place(row), figure, seeds, chance, row["verdict"]]
+    return [*cells, row["decoding"]] if "decoding" in row else cells

@@ -9,14 +9,14 @@ from act import ranks, signals
 from act.console import notice, progress
 from act.errors import ActError
 from act.files import new_folder
-from act.runs import Run
+from act.runs import DEV, Run
 from act.settings import TrainSettings
 from act.tracking import tracking
 from act.training import checkpoints
 from act.training.learner import Learner
 from act.training.schedule import learning_rate
 from act.training.stage import POLICY, Stage
-from act.training.validation import DEV, Validation
+from act.training.validation import Validation
 
 _MOST_SKIPPED_IN_A_ROW = 3
 _STOPPING = "Stopping after this step, with a checkpoint. Ctrl-C twice stops at once."

@@ -6,8 +6,6 @@ from act.console import notice
 from act.settings import ValidationSettings
 from act.training.learner import Learner
 
-DEV = "dev"
-"""The `role` of a measurement's row in a run's metrics."""
 _BEST = "best"
 
 

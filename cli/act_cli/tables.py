@@ -33,7 +33,8 @@ def print_results(rows: Sequence[Row]) -> None:
     for row in rows:
         part = row["task"] or (row["origin"] and f"{row['origin']} pairs")
         lines.append([f"  {part}" if part else row["metric"], _figure(row), str(row["n"])])
-    _print(title, ["metric", "value", "n"], lines)
+    decodings = {row["decoding"] for row in rows if "decoding" in row}
+    _print(title, ["metric", "value", "n"], lines, *(f"Decoding: {one}." for one in decodings))
 
 
 def print_comparison(rows: Sequence[Row]) -> None:
@@ -42,7 +43,9 @@ def print_comparison(rows: Sequence[Row]) -> None:
     splits = list(dict.fromkeys(map(place_of, totals)))
     cells: dict[str, dict[str, dict[str, str]]] = {}
     for row in totals:
-        cells.setdefault(row["metric"], {}).setdefault(row["arm"], {})[place_of(row)] = _figure(row)
+        figures = cells.setdefault(row["metric"], {}).setdefault(row["arm"], {})
+        figures |= {place_of(row): _figure(row), "decoding": row.get("decoding", "")}
+    splits = ["decoding"] * any("decoding" in row for row in totals) + splits
     lines = [
         ["" if index else metric, arm, *(figures.get(split, "") for split in splits)]
         for metric, arms in cells.items()
@@ -53,13 +56,19 @@ def print_comparison(rows: Sequence[Row]) -> None:
 
 def print_differences(summary: Mapping[str, Any]) -> None:
     """Those of a study's primary metric, if it compares any arms."""
+    rows = [row for row in summary["differences"] if row["metric"] == summary["primary"]]
+    decoded = ["decoding"] * any("decoding" in row for row in rows)
     lines = [
-        [row["arm"], row["versus"], place_of(row), _figure(row), row["verdict"]]
-        for row in summary["differences"]
-        if row["metric"] == summary["primary"]
+        [
+            *(row[k] for k in ("arm", "versus", *decoded)),
+            place_of(row),
+            _figure(row),
+            row["verdict"],
+        ]
+        for row in rows
     ]
     if lines:
-        columns = ["arm", "versus", "split", "difference", "verdict"]
+        columns = ["arm", "versus", *decoded, "split", "difference", "verdict"]
         _print(f"Paired differences in {summary['primary']}", columns, lines)
 
 
@@ -80,10 +89,12 @@ def _figure(row: Row) -> str:
     return f"{row['value']:.2f} [{row['low']:.2f}, {row['high']:.2f}]"
 
 
-def _print(title: str | None, columns: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
+def _print(
+    title: str | None, columns: Sequence[str], lines: Sequence[Sequence[str]], *notes: str
+) -> None:
     table = Table(
         title=title and printable(title),
-        caption=_CAPTION,
+        caption="\n".join([*notes, _CAPTION]),
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,

@@ -1,7 +1,7 @@
 """WebShop as an `Env`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -31,6 +31,7 @@ class WebShopOptions(Settings):
     results_per_page: int = Field(default=10, ge=1, le=MAX_HITS)
     max_steps: int = Field(default=15, ge=1)
     price_seed: int = 0
+    search_anywhere: bool = True
 
     _split_commas = field_validator("ood_categories", mode="before")(split_commas)
 
@@ -39,6 +40,7 @@ class WebShop:
     """An `Env` and a `Demonstrator`. The keyword arguments are `WebShopOptions`.
 
     Any text can be searched for on any page, so no observation has a complete list of actions.
+    Without `search_anywhere`, only the start page can search, and the others list their clicks.
     `label` names the benchmark in results, since the two product sets' scores do not compare.
     """
 
@@ -75,6 +77,7 @@ class WebShop:
         self.options = self._settings.model_dump(mode="json")
         self.label = "webshop" if full else "webshop-1000"
         self.max_steps = asked.max_steps
+        self.lightweight = not full
         self._visit: Visit | None = None
 
     def task(self, index: int) -> Task:
@@ -92,9 +95,12 @@ class WebShop:
 
     def step(self, action: str) -> Observation:
         visit = self._playing()
-        visit.act(action)
+        verb, _ = parse(action) or ("", "")
+        if verb != "search" or self._clicks(visit) is None:
+            visit.act(action)
         return Observation(
             pages.render(visit.page, self._settings.view),
+            admissible=self._clicks(visit),
             score=visit.score or 0.0,
             done=visit.score is not None,
             success=visit.score == 1,
@@ -105,7 +111,9 @@ class WebShop:
 
     def expert(self, task: Task) -> Sequence[str]:
         """Buys the goal's own product, which does not earn full reward on every goal."""
-        return plan(self.catalogue, self.goals[self._index(task)], self._settings.results_per_page)
+        goal = self.goals[self._index(task)]
+        actions = plan(self.catalogue, goal, self._settings.results_per_page)
+        return actions if self._settings.search_anywhere else _with_codes(actions, {goal.asin})
 
     def valid_actions(self, other_than: str) -> Sequence[str]:
         """The page's clicks, less `other_than` and any option that could as well come first."""
@@ -127,6 +135,13 @@ class WebShop:
     def is_clarification(self, observation: str) -> bool:
         return False
 
+    def _clicks(self, visit: Visit) -> tuple[str, ...] | None:
+        """Every valid action, or None where a search is one."""
+        if self._settings.search_anywhere or visit.page == pages.start(visit.goal.text):
+            return None
+        codes = {field.text for field in visit.page if field.kind == "product"}
+        return _with_codes(map(click, pages.labels(visit.page)), codes)
+
     def _index(self, task: Task) -> int:
         goal_set, _, index = task.id.partition("/")
         if goal_set != self._goal_set or not index.isdecimal() or int(index) >= len(self.goals):
@@ -137,3 +152,9 @@ class WebShop:
         if self._visit is None or self._visit.score is not None:
             raise SimulatorError("WebShop has no episode in progress. Call reset first.")
         return self._visit
+
+
+def _with_codes(actions: Iterable[str], codes: Collection[str]) -> tuple[str, ...]:
+    """Spells products' codes in capitals, as the page does, so that a model can copy them."""
+    spelt = {click(code): f"click[{code}]" for code in codes}
+    return tuple(spelt.get(action, action) for action in actions)

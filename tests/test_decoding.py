@@ -1,0 +1,180 @@
+"""Valid decoding, barred repeats, and the KV cache of live play."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import act
+from act.agents import PolicyAgent
+from act.decoding import Decoding
+from act.envs.pool import open_pool
+from act.files import read_jsonl
+from act.models.tree import Continuation
+from act.records import State, Step
+from act.rollout import NO_ACTION, play
+from act.sampling import constrained, kv_cache, local
+from act.sampling.local import LocalSampler
+from act.sampling.protocol import Constraint, Sampling
+from act.settings import ModelSettings
+from act.speakers import open_speaker
+from tests import tiny
+from tests.test_sampler import MODELS, assert_scores_match, prompts
+
+
+def listed_replies(draw, count):
+    """They share an opening, branch often over few tokens, and end on the stop token."""
+    middles = {tuple(draw.choices(range(20, 24), k=draw.randint(1, 6))) for _ in range(count)}
+    return tuple((9, 8, *middle, 2) for middle in sorted(middles))
+
+
+def total(own, prompt, reply):
+    return float(tiny.own_logprobs(own, Continuation(prompt, reply)).sum().detach())
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize(("kind", "changes"), MODELS)
+def test_the_search_finds_the_likeliest_listed_reply(kind, changes, live, monkeypatch):
+    monkeypatch.setattr(constrained, "_MOST_DESCENTS", 99)
+    draw, own = random.Random(kind), tiny.module(kind, **changes)
+    limits = tuple(Constraint(listed_replies(draw, count)) for count in (1, 2, 5, 12, 12))
+    sampling = Sampling(2, temperature=0, live=live, constraints=limits)
+    groups = LocalSampler(tiny.model(kind, **changes)).sample(prompts(), sampling)
+    for prompt, limit, (found,) in zip(prompts(), limits, groups, strict=True):
+        assert found.tokens == max(limit.allowed, key=lambda reply: total(own, prompt, reply))
+        assert not found.truncated
+
+
+def scripted(table):
+    """A model over five tokens whose next token depends on the reply so far. Also its passes."""
+    passes = []
+
+    def logits_of(rows, sequences, counts):
+        passes.append(sequences)
+        prefixes = [
+            s[1 : len(s) - n]
+            for s, c in zip(sequences, counts, strict=True)
+            for n in range(c)[::-1]
+        ]
+        return torch.tensor([table.get(p, [0.01, 0.01, 0.96, 0.01, 0.01]) for p in prefixes]).log()
+
+    return logits_of, passes
+
+
+def decoded(logits_of, limit, temperature=0, rows=1):
+    asked = [(0,)] * rows, [limit] * rows, Sampling(9, temperature=temperature)
+    samples = constrained.decode(logits_of, *asked, tiny.model().chat, torch.Generator())
+    return [sample.tokens for sample in samples]
+
+
+def test_a_likely_verb_does_not_force_an_unlikely_object():
+    """3 is `take`, which the model would follow by 0. Only 1 is there to take. 4 is `go`."""
+    logits_of, passes = scripted({(): [0, 0, 0, 0.8, 0.2], (3,): [0.99, 0.01, 0, 0, 0]})
+    assert decoded(logits_of, Constraint(((3, 1, 2), (4, 2)))) == [(4, 2)]
+    assert decoded(logits_of, Constraint(((3, 0, 2), (4, 2)))) == [(3, 0, 2)]
+    passes.clear()
+    decoded(logits_of, Constraint(((3, 0, *[2] * 30), (4, 1))))
+    assert len(passes) == 2
+
+
+def test_sampled_replies_are_listed_ones_in_the_models_proportion():
+    logits_of, _ = scripted({(): [0.5, 0, 0, 0.4, 0.1]})
+    drawn = decoded(logits_of, Constraint(((3, 2), (4, 2))), temperature=1, rows=1000)
+    assert set(drawn) == {(3, 2), (4, 2)} and drawn.count((3, 2)) == pytest.approx(800, abs=50)
+
+
+def test_a_barred_reply_gives_way_to_the_likeliest_turning():
+    logits_of, _ = scripted({(): [0.1, 0, 0, 0.9, 0], (3,): [0, 0.6, 0, 0, 0.4]})
+    assert decoded(logits_of, Constraint(barred=((3, 4, 2),))) == [(3, 1, 2)]
+    assert decoded(logits_of, Constraint(barred=((3, 1, 2),))) == [(3, 4, 2)]
+    assert decoded(logits_of, Constraint(barred=((3, 1, 2), (3, 4, 2)))) == [(0, 2)]
+
+
+def test_an_action_is_barred_only_where_the_agent_saw_the_same():
+    valid = ("a", "b", "c")
+    history = Step("hall", "A ", valid), Step("yard", "b", valid), Step("hall", "c", ("c",))
+    state, rule = State("", "hall", history, valid), Decoding(valid=True, avoid_repeats=True)
+    assert rule.allowed(state) == ["b", "c"] and Decoding(valid=True).allowed(state) == [*valid]
+    assert not Decoding(avoid_repeats=True).permits(state, "a")
+    assert rule.allowed(replace(state, admissible=("c",))) == ["c"]
+
+
+@pytest.mark.parametrize(("kind", "changes"), MODELS[:3])
+def test_episodes_that_come_and_go_are_read_once_and_rightly(kind, changes, monkeypatch):
+    monkeypatch.setitem(local._PROMPT_TOKENS_PER_BATCH, "cpu", 10)
+    monkeypatch.setitem(kv_cache._TOKENS_PER_PASS, "cpu", 40)
+    monkeypatch.setitem(kv_cache.QUERIES_PER_BLOCK, "cpu", 7)
+    monkeypatch.setattr(kv_cache, "_SPARE_TOKENS", 3)
+    draw, own = random.Random(0), tiny.module(kind, **changes)
+    sampler, firsts = LocalSampler(tiny.model(kind, **changes), 2), iter(range(20, 300))
+    running, spent = [], 0
+    for turn in range(6):
+        running += [(next(firsts),) for _ in range(9 - len(running))]
+        draw.shuffle(running)
+        running = [(*one, *draw.choices(range(3, 300), k=draw.randint(1, 20))) for one in running]
+        groups = sampler.sample(running, Sampling(4, seed=turn, live=True))
+        assert_scores_match(own, running, groups, 1)
+        running = [one + group[0].tokens for one, group in zip(running, groups, strict=True)]
+        spent += sum(len(one) - 1 for one in running[:2])
+        running = running[2:]
+    assert sampler.prefilled_tokens == spent + sum(len(one) - 1 for one in running)
+    assert len(sampler._episodes.slots) == 9
+
+
+def test_equal_episodes_are_read_once_and_then_part():
+    sampler, first = LocalSampler(tiny.model()), prompts()[0]
+    groups = sampler.sample([first] * 4, Sampling(1, live=True))
+    assert sampler.prefilled_tokens == len(first)
+    later = [(*first, group[0].tokens[0], 5 + row) for row, group in enumerate(groups)]
+    assert_scores_match(tiny.module(), later, sampler.sample(later, Sampling(1, live=True)), 1)
+    assert sampler.prefilled_tokens == len(first) + 4 * 2
+
+
+@pytest.mark.parametrize("valid", [False, True])
+def test_100_episodes_64_at_once_cost_each_token_once(agent, valid):
+    settings = ModelSettings(show_admissible=False, dtype="fp32", samples_per_batch=4)
+    with (
+        open_speaker(agent, settings) as speaker,
+        open_pool("tests.toy_env:Doors", {"tasks_per_split": 100}, 64) as pool,
+    ):
+        policy = PolicyAgent(speaker, 24, decoding=Decoding(valid)).live()
+        episodes = list(play(policy, pool, pool.envs[0].tasks("id"), "id"))
+        last = [(one.state(len(one.steps) - 1), one.steps[-1].action) for one in episodes]
+        tokens = sum(len(speaker.prompter.demonstration(*end).inputs) for end in last)
+        assert sum(one.success for one in episodes) > 90
+        assert speaker.sampler._local.prefilled_tokens <= tokens
+
+
+def test_an_untrained_model_plays_only_valid_actions_and_none_twice(
+    tiny_model, toy_pairs, tmp_path
+):
+    def played(**settings):
+        out = tmp_path / str(len(settings))
+        settings |= {"measures": ["live", "action"], "show_admissible": False, "episodes": 4}
+        rows = act.evaluate(tiny_model, toy_pairs, settings=settings, out=out)
+        return {row["decoding"] for row in rows}, read_jsonl(next(out.glob("*/episodes.jsonl")))
+
+    labels, episodes = played(max_action_tokens=3)
+    assert labels == {"free"}
+    for episode in episodes:
+        assert [step["observation"] for step in episode["steps"][1:]] == [NO_ACTION] * 4
+        assert episode["end_reason"] == "step_limit"
+    labels, episodes = played(decoding="valid", avoid_repeats=True)
+    assert labels == {"valid, no repeats"}
+    for episode in episodes:
+        assert all(step["action"] in step["admissible"] for step in episode["steps"])
+        assert len({str(step) for step in episode["steps"]}) == len(episode["steps"])
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "message"),
+    [
+        ("openai:x", {"decoding": "valid"}, "endpoint gives only text"),
+        ("x", {"avoid_repeats": True, "think": True}, "thinks first decodes freely"),
+    ],
+)
+def test_decoding_that_cannot_be_done_is_refused(target, settings, message, toy_pairs, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    with pytest.raises(act.InputError, match=message):
+        act.evaluate(target, toy_pairs, settings=settings)
