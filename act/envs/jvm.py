@@ -8,7 +8,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +78,6 @@ class Jvm:
             joined = self._gateway.jvm.java.lang.String.join("\n", result)
             self._gateway.detach(result)
             return joined.splitlines()
-
-    def call_static(self, path: str, *arguments: Any, seconds: float) -> None:
-        """Calls a method by its full dotted name."""
-        with self._deadline(path, seconds):
-            attrgetter(path)(self._gateway.jvm)(*arguments)
 
     def close(self) -> None:
         with self._lock:

@@ -134,6 +134,7 @@ class ScienceWorld:
         self._playing = False
         self._steps = 0
         self._untouched: Task | None = None
+        self._used: set[tuple[int | None, str, bool]] = set()
 
     def tasks(self, split: Split) -> Sequence[Task]:
         columns = []
@@ -237,10 +238,11 @@ class ScienceWorld:
         self.jvm.start()
         seconds = self._settings.timeout_seconds * (_GOLD_PATH_PATIENCE if gold_path else 1)
         simplifications = self._settings.simplifications
-        # The simulator draws, and numbers its objects, from where the last task left off.
-        self.jvm.call_static("scala.util.Random$.MODULE$.setSeed", int(index), seconds=seconds)
-        self.jvm.call_static("util.UniqueIdentifier.reset", seconds=seconds)
-        self.jvm.call("load", name, int(index), simplifications, gold_path, seconds=seconds)
+        # A JVM's first world of a task can differ from its later ones, which are all alike.
+        use = self.jvm.pid, name, gold_path
+        for _ in range(1 if use in self._used else 2):
+            self.jvm.call("load", name, int(index), simplifications, gold_path, seconds=seconds)
+        self._used.add(use)
 
     def _require_episode(self) -> None:
         if not self._playing:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import zlib
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -27,6 +26,7 @@ TASK_TYPES: tuple[TaskType, ...] = get_args(TaskType)
 
 GAMES, GAME_FILE = "json_2.1.1", "game.tw-pddl"
 _FOLDERS = {"train": "train", "dev": "train", "id": "valid_seen", "ood": "valid_unseen"}
+_FETCH = "act download alfworld"
 _DEV_ONE_IN = 20
 # Parsing thousands of game files for one flag would take seconds.
 _SOLVABLE = re.compile(rb'"solvable"\s*:\s*true')
@@ -36,17 +36,22 @@ def require_packages() -> None:
     for name in ("alfworld", "textworld", "fast_downward"):
         if find_spec(name) is None:
             raise not_installed(
-                "ALFWorld, which compiles for minutes with g++ and make,", "alfworld"
+                "ALFWorld's official engine, which compiles for minutes with g++ and make,",
+                "alfworld",
             )
 
 
+def data_root() -> Path:
+    """The folder in ALFWORLD_DATA, or else the one that ALFWorld's own tools use."""
+    return Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().absolute()
+
+
 def find_data() -> Path:
-    """The folder in ALFWORLD_DATA, or else the one that `alfworld-download` fills."""
-    root = Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().absolute()
+    root = data_root()
     if not any(root.glob(f"{GAMES}/*/*/*/{GAME_FILE}")):
         raise InputError(
             f"No ALFWorld games under {root / GAMES}. Point ALFWORLD_DATA at the folder that "
-            f"holds {GAMES}, or fetch them with: {_download(root)}"
+            f"holds {GAMES}, or fetch them with: {_FETCH}"
         )
     return root
 
@@ -70,7 +75,7 @@ def list_tasks(root: Path, split: Split, types: Sequence[str]) -> list[Task]:
         else:
             unplayable += 1
     if not folder.is_dir():
-        notice(f"{folder} is missing, so {split} is empty. Fetch it with: {_download(root)}")
+        notice(f"{folder} is missing, so {split} is empty. Fetch it with: {_FETCH} --force")
     if unplayable:
         notice(f"Left out of {split}: {unplayable} games not solvable or without traj_data.json.")
     # Names sort by object, so an alphabetical prefix would be all alarm clocks and apples.
@@ -80,7 +85,3 @@ def list_tasks(root: Path, split: Split, types: Sequence[str]) -> list[Task]:
 
 def _hash(text: str) -> int:
     return zlib.crc32(os.fsencode(text))
-
-
-def _download(root: Path) -> str:
-    return f"alfworld-download --data-dir {shlex.quote(str(root))}"
