@@ -33,15 +33,16 @@ class OwnWins(Stateless):
 
         def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
             tokens, seed = self._settings.max_reply_tokens, draws.getrandbits(63)
-            drawn = self._bench.policy.act(states, Sampling(tokens, stop=CLOSE, seed=seed), False)
+            sampling = Sampling(tokens, stop=CLOSE, seed=seed, live=True)
+            drawn = self._bench.policy.act(states, sampling, False)
             return [(action, None) for (action,) in drawn]
 
         played = [one for one, _ in play_noted(decide, self._pool, self._batches.at(step), "train")]
         replies = [
-            self._bench.prompter.demonstration(episode.state(i), taken.action)
+            self._bench.prompter.demonstration(episode.state(i), episode.steps[i].action)
             for episode in played
             if episode.success
-            for i, taken in enumerate(episode.steps)
+            for i in episode.targets()
         ]
         yield Update(
             imitating(replies),

@@ -15,7 +15,7 @@ from act.envs.alfworld.grammar import describe
 from act.errors import InputError, SimulatorError
 from act.records import SPLITS, Episode, Step
 from act_data_builders import PairSettings, build_pairs
-from tests.test_alfworld_experts import replay, unpack
+from tests.test_alfworld_experts import needs_official, replay, unpack
 
 GAME = "valid_unseen/pick_two_obj_and_place-Pillow-None-Sofa-219/"
 
@@ -31,9 +31,11 @@ def roots(tmp_path_factory):
 @pytest.fixture(scope="module")
 def opened(roots):
     """Opens environments that share one worker, since each takes seconds to start."""
+    needs_official()
     workers = []
 
     def make(files, **options):
+        options = {"engine": "official"} | options
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ALFWORLD_DATA", str(roots[files]))
             env = AlfWorld(**options)
@@ -52,7 +54,7 @@ def opened(roots):
     ["searcher", "explorer", "walkthrough", pytest.param("planner", marks=pytest.mark.slow)],
 )
 def test_each_expert_wins_a_real_game(opened, expert):
-    env, task = opened("move", expert=expert)
+    env, task = opened("move", expert=expert, engine="native")
     seen = replay(env, task, env.expert(task))
     assert seen[-1].success and seen[-1].score == 1 and not any(one.done for one in seen[:-1])
 
@@ -120,6 +122,7 @@ def test_a_hung_worker_is_killed_and_replaced(opened):
 
 @pytest.mark.env
 def test_no_worker_outlives_its_owner(roots):
+    needs_official()
     script = (
         "from act.envs.alfworld import AlfWorld; e = AlfWorld(); e.worker.start()\n"
         "print(e.worker.pid, flush=True); input()"
@@ -147,7 +150,7 @@ def listing(tmp_path, monkeypatch):
 
 
 def test_splits_take_turns_over_types_and_dev_shares_no_task_with_train(listing):
-    with closing(open_env("alfworld")) as env:
+    with closing(open_env("alfworld", {"engine": "official"})) as env:
         tasks = {split: env.tasks(split) for split in SPLITS}
         assert env.worker.pid is None
         with pytest.raises(InputError, match="no task"):
@@ -162,12 +165,12 @@ def test_splits_take_turns_over_types_and_dev_shares_no_task_with_train(listing)
 
 def test_missing_data_or_packages_give_the_command(tmp_path, monkeypatch):
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
-    monkeypatch.setattr(catalogue, "find_spec", lambda name: True)
-    with pytest.raises(InputError, match=re.escape(f"alfworld-download --data-dir {tmp_path}")):
-        AlfWorld()
     monkeypatch.setattr(catalogue, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install .*\[alfworld\]"):
+    with pytest.raises(InputError, match="act download alfworld"):
         AlfWorld()
+    for options in ({"engine": "official"}, {"expert": "planner"}):
+        with pytest.raises(InputError, match=r"pip install .*\[alfworld\]"):
+            AlfWorld(**options)
 
 
 def test_an_episode_translates_both_ways():

@@ -16,7 +16,7 @@ def test_missing_optional_parts_get_a_remedy_and_exit_0(tmp_path, monkeypatch):
     for text in (
         "ok      Java",
         "missing alfworld:",
-        "alfworld-download",
+        "act download alfworld",
         "24 ood",
         "ok      kernel",
     ):

@@ -8,6 +8,7 @@ from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import action_outcomes, judgment_outcomes
 from act.evaluation.summary import Outcome, summarise
 from act.pairs import read_pairs
+from act.rollout import NO_ACTION
 from tests.toy_env import Doors
 
 
@@ -98,11 +99,23 @@ def test_live_episodes_do_not_depend_on_the_number_of_simulators(simulators):
 
 
 @pytest.mark.parametrize(
-    ("action", "reason", "steps"), [(None, "no_action", 0), ("x", "step_limit", 3)]
+    ("action", "reason", "steps"), [(None, "step_limit", 3), ("x", "step_limit", 3)]
 )
 def test_episodes_end_with_their_reason(action, reason, steps):
     (played,) = play_split(Always(action), "tests.toy_env:Doors", {"max_steps": 3}, "id", 1, 1)
     assert (played.end_reason, len(played.steps), played.success) == (reason, steps, False)
+
+
+def test_an_agent_that_is_told_of_its_missing_action_can_still_win():
+    class Hesitant:
+        def act(self, states):
+            return [plan[len(state.history)] for state in states]
+
+    plan = [None, *Doors().expert(Doors().tasks("id")[0])]
+    (played,) = play_split(Hesitant(), "tests.toy_env:Doors", {}, "id", 1, 1)
+    first, told, _ = played.steps
+    assert played.success and (first.action, first.masked) == ("", True)
+    assert (told.observation, told.admissible) == (NO_ACTION, first.admissible)
 
 
 def test_a_simulator_failure_is_retried_and_never_blamed_on_the_agent():

@@ -7,7 +7,7 @@ from act.models.chat import ChatEncoder
 from act.models.loading import Tuning
 from act.models.tree import Continuation
 from act.prompter import Prompter
-from act.prompts import messages, parse_action, tagged
+from act.prompts import UNCHANGED, messages, parse_action, tagged, without_repeats
 from act.records import Episode, Pair, State, Step
 from act.sampling.local import LocalSampler
 from act.sampling.protocol import Sampling
@@ -134,3 +134,11 @@ def test_a_prompt_that_cannot_fit_names_its_step_and_the_remedy():
     steps = Episode("long", "train", "Goal", (Step("ok", "a"), Step("word " * 500, "b")))
     with pytest.raises(InputError, match=r"step 1 of episode 'long'.*max_prompt_tokens"):
         prompter(200).require_steps_fit([steps])
+
+
+def test_an_unchanged_page_is_shown_once_even_after_its_first_copy_is_dropped():
+    page = "A long page, with many options to choose among."
+    history = Step("Start", "a"), Step(page, "b"), Step(page, "c")
+    for dropped, expected in ((0, [page, UNCHANGED, UNCHANGED]), (2, [page, page, UNCHANGED])):
+        state = without_repeats(State("Buy.", page, history), dropped)
+        assert [*(step.observation for step in state.history[1:]), state.observation] == expected

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from act.errors import InputError
 from act.pairs import read_pairs
+from act.recipes import load_recipe
 from act.studies import JobRecord, Study, read_summary
 from act.training.learner import Learner
 from act_cli.study import run_recipe, time_left
@@ -208,3 +209,8 @@ def test_the_untrained_control_is_asked_as_the_critic_is(tmp_path):
     """)
     asked = plan_recipe(tmp_path / "r.toml", tmp_path, {}).jobs["eval/untrained/id"].definition
     assert (asked["judge"], asked["show_admissible"]) == ("reasoned", False)
+
+
+def test_an_arm_and_its_control_must_decode_alike():
+    with pytest.raises(InputError, match=r"'act' decodes as 'free, no repeats' and its control"):
+        load_recipe("alfworld-135m", {"arms": {"act": {"eval": {"decoding": "free"}}}})

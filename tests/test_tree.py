@@ -74,3 +74,19 @@ def test_blocks_equal_attention_along_each_path(seed, window, monkeypatch):
         for head in range(4):
             weights = (key[head // 2, seen] @ query[head, node] * 0.3).softmax(0)
             torch.testing.assert_close(found[row, head], weights @ value[head // 2, seen])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_matmul_attention_has_the_output_and_gradients_of_pytorchs(seed):
+    from act.models.matmul_attention import MatmulAttention
+
+    draw = torch.Generator().manual_seed(seed)
+    shapes = (3, 5 + seed, 8), (3, 11, 8), (3, 11, 6)
+    inputs = [torch.randn(s, generator=draw, dtype=torch.float64).requires_grad_() for s in shapes]
+    visible = torch.rand(5 + seed, 11, generator=draw) < 0.6
+    mask = attention.additive(visible.index_fill(1, torch.tensor(0), True), torch.float64)
+    found = MatmulAttention.apply(*inputs, mask, 0.3)
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.3)
+    weight = torch.randn(found.shape, generator=draw, dtype=torch.float64)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs, weight) for x in (found, expected)))

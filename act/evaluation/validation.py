@@ -29,7 +29,8 @@ class DevEvaluation:
         # Constrained decoding needs logits, which a sampling server does not give.
         self._sampler = _local_sampler(policy.model, dict(settings)["samples_per_batch"])
         policy = replace(policy, sampler=self._sampler)
-        self.metric = settings.eval_metric or ("success" if data.env else "action_accuracy")
+        usual = "success" if data.env else "action_accuracy"
+        self.metric: str = settings.eval_metric or usual
         self._episodes = data.episodes_in("dev")[: settings.eval_episodes]
         if not self._episodes:
             raise InputError(f"eval_every needs a dev split, and {data.folder} has none.")

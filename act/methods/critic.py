@@ -53,6 +53,8 @@ class DirectCritic(Stateless):
     def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
         self._bench = bench
         self._batches, self.steps = plan_pairs(settings, bench, "direct")
+        if self.steps > self._batches.steps_per_epoch:
+            bench.learner.model.expect_repeats()
 
     def updates(self, step: int) -> Iterator[Update]:
         data, prompter = self._bench.data, self._bench.prompter

@@ -5,11 +5,14 @@ from typing import Any, Self
 
 from pydantic import PositiveInt, model_validator
 
+from act.console import notice
 from act.methods.method import Method, Workbench, plan_states
 from act.settings import TrainSettings, ValidationSettings
 from act.training.example import Example
 from act.training.losses import imitating
 from act.training.stage import Update
+
+_FEW_STEPS = 100
 
 
 class ImitationSettings(TrainSettings, ValidationSettings):
@@ -20,6 +23,11 @@ class ImitationSettings(TrainSettings, ValidationSettings):
         if self.tokens and self.steps:
             raise ValueError("steps and tokens both set the run's length. Give one of them")
         return self
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        # A small model has little to go on but its updates, so it gets as many as the data gives.
+        own = {"episodes_per_step": 1, "learning_rate": 7e-4} if small else {}
+        return super()._defaults(small) | own
 
 
 class Imitation:
@@ -32,6 +40,13 @@ class Imitation:
                 spent += bench.learner.cost(self._examples(self.steps))
                 self.steps += 1
             self._prompter.counts.clear()
+        if self.steps > self._batches.steps_per_epoch:
+            bench.learner.model.expect_repeats()
+        if self.steps < _FEW_STEPS and not (settings.steps or settings.tokens):
+            notice(
+                f"This run has only {self.steps} updates, and an agent usually needs several "
+                "hundred. Add episodes, or raise epochs."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """What `tokens` comes to depends on the micro-batches, which may change on resuming."""

@@ -66,7 +66,7 @@ def _bfloat16_products(hidden: Tensor) -> Iterator[None]:
 
     This lets oneDNN use its faster kernels. Sums and logits stay in float32.
     """
-    backend = torch.backends.mkldnn.matmul
+    backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = backend.fp32_precision
     if hidden.device.type == "cpu" and hidden.dtype == torch.bfloat16:
         backend.fp32_precision = "bf16"

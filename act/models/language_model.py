@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
+from act import ranks
 from act.models.attention import Attention, TreeAttention, to_device
 from act.models.chat import ChatEncoder
 from act.models.few_rows import suit_few_rows
+from act.models.frozen_layers import FrozenLayerCache
 from act.models.head import TokenHead
 from act.models.lora import streamline
 from act.models.memory import memory_advice
@@ -53,6 +56,7 @@ class LanguageModel:
         self.share = True
         self.version = 0
         self.checkpointed: list[torch.nn.Module] = []
+        self._frozen: FrozenLayerCache | None = None
         streamline(module)
         suit_few_rows(module, self.device, dtype)
 
@@ -71,6 +75,11 @@ class LanguageModel:
         torch.nn.init.zeros_(head.weight)
         self.causal_lm.set_output_embeddings(head)
         self.head = TokenHead.of(self.causal_lm, self.dtype)
+
+    def expect_repeats(self) -> None:
+        """Says that training will come back to its examples. A GPU has no memory to spare."""
+        if self.device.type == "cpu" and ranks.size() == 1:
+            self._frozen = FrozenLayerCache.of(self.causal_lm)
 
     def whole(self) -> "LanguageModel":
         """A model with the present weights, that this process can run without any other."""
@@ -155,7 +164,12 @@ class LanguageModel:
         asked, again = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
         with self.precision():
             attention = TreeAttention(tree, self.device)
-            hidden = self.hidden(self.tensor(tree.tokens), self.tensor(tree.depths), attention)
+            tokens, positions = self.tensor(tree.tokens), self.tensor(tree.depths)
+            read = partial(self.hidden, tokens, positions, attention)
+            if self._frozen and torch.is_grad_enabled():
+                hidden = self._frozen.run((tree.tokens.tobytes(), tree.depths.tobytes()), read)
+            else:
+                hidden = read()
         rows = hidden.index_select(0, self.tensor(asked[0]))
         scores = self.head.score(rows, self.tensor(asked[1]), temperature)
         order = self.tensor(again.ravel())

@@ -14,6 +14,7 @@ from act.errors import DISTRIBUTION, ActError, InputError
 from act_cli.build_pairs import build_pairs
 from act_cli.build_questions import build_questions
 from act_cli.doctor import doctor
+from act_cli.download import download
 from act_cli.eval import evaluate
 from act_cli.export import export
 from act_cli.inspect import inspect
@@ -56,6 +57,7 @@ class _Commands(click.Group):
         play,
         doctor,
         settings,
+        download,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -176,3 +176,15 @@ def test_bad_options(data, options, message):
 def test_unknown_tasks(data, name):
     with pytest.raises(InputError, match="no task"):
         WebShop().reset(Task(name))
+
+
+def test_with_one_search_bar_every_other_page_lists_its_actions(data):
+    shop = WebShop(search_anywhere=False)
+    task = begin(shop)
+    actions, seen = shop.expert(task), demonstrate(shop, task)
+    assert seen[-1].success and seen[0].admissible is None and actions[1] == "click[P000000000]"
+    assert all(a in page.admissible for a, page in zip(actions[1:], seen[1:], strict=False))
+    shop.reset(task)
+    results = shop.step(actions[0])
+    assert shop.step("search[something else]") == results
+    assert shop.step("click[back to search]").admissible is None

@@ -137,7 +137,7 @@ class Episodes:
         width = self._settings.observation_chars
         gist = f"Next: {textwrap.shorten(seen, width, placeholder='')} " if width else ""
         steps = min(1 - steps, self._pool.envs[0].max_steps)
-        return f"{gist}Then {action}. {_outcome(score, steps)}"
+        return f"{gist}Then {action or 'no action'}. {_outcome(score, steps)}"
 
     def _play(self, tasks: Sequence[Task], split: Split, sampling: Sampling) -> list[Episode]:
         seeds = random.Random(sampling.seed)
