@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from act.data.records import State, Step
 from act.errors import ActError, InputError, SimulatorError
-from act.records import State, Step
 
 if TYPE_CHECKING:
-    from act.choosing.tournament import Critic
-    from act.evaluation.evaluator import evaluate
+    from act.agents.critique_writer import CritiqueWriter
+    from act.agents.reranking.tournament import Critic
+    from act.evaluator import evaluate
     from act.exporter import export
-    from act.ranks import join_ranks
     from act.reporting import report
+    from act.runtime.ranks import join_ranks
     from act.trainer import train
-    from act.writer import CritiqueWriter
 
 __all__ = [
     "ActError",
@@ -32,11 +32,11 @@ __all__ = [
 
 # These import PyTorch or pandas, which `act --help` must not wait for.
 _LAZY = {
-    "Critic": "act.choosing.tournament",
-    "CritiqueWriter": "act.writer",
-    "evaluate": "act.evaluation.evaluator",
+    "Critic": "act.agents.reranking.tournament",
+    "CritiqueWriter": "act.agents.critique_writer",
+    "evaluate": "act.evaluator",
     "export": "act.exporter",
-    "join_ranks": "act.ranks",
+    "join_ranks": "act.runtime.ranks",
     "report": "act.reporting",
     "train": "act.trainer",
 }

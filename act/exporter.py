@@ -9,17 +9,21 @@ import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers import GenerationConfig
 
+from act.agents.repair import writer_chat
 from act.config import Settings, validate
-from act.console import notice
-from act.data import Data, read_data
-from act.files import new_folder, require_unused, write_json
+from act.config.settings import Seed
+from act.data.chats import turns
+from act.data.folders import Data, read_data
+from act.data.pairs import PairSet
+from act.data.questions.folder import QuestionSet
+from act.data.questions.question import Question
+from act.data.records import State
+from act.data.runs import Run
 from act.methods import method_for
 from act.models.chat import END_OF_THOUGHT
 from act.models.language_model import LanguageModel
 from act.models.loading import load_model
-from act.pairs import PairSet
-from act.prompter import Prompter
-from act.prompts import (
+from act.prompts.messages import (
     BETWEEN_ACTIONS,
     THINK_FIRST,
     UNCHANGED,
@@ -27,14 +31,10 @@ from act.prompts import (
     messages,
     question_about,
     tagged,
-    turns,
 )
-from act.questions.folder import QuestionSet
-from act.questions.question import Question
-from act.questions.repair import writer_chat
-from act.records import State
-from act.runs import Run
-from act.settings import Seed
+from act.prompts.renderer import Renderer
+from act.runtime.console import notice
+from act.runtime.files import new_folder, require_unused, write_json
 
 FORMAT_VERSION = 1
 
@@ -84,7 +84,7 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
     """Only a simulator's system prompt is copied: one from a user's logs may be private."""
     settings = run.config.settings
     state = next(iter(pairs.episodes_in("train") or pairs.episodes.values())).state(0)
-    native = Prompter(model.chat, settings["max_prompt_tokens"]).is_native(state)
+    native = Renderer(model.chat, settings["max_prompt_tokens"]).is_native(state)
     own = pairs.manifest.get("simulated")
     blank = State(
         "", "", system=state.system if own else "{system}", tools=state.tools and "{tools}"

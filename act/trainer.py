@@ -7,23 +7,24 @@ from typing import Any
 
 import torch
 
-from act import ranks
 from act.config import merge, validate
-from act.console import notice
-from act.data import Data, read_data
+from act.config.settings import FREE_TO_CHANGE, TrainSettings, ValidationSettings
+from act.data.folders import Data, read_data
+from act.data.runs import PASSED_TO_SUCCESSORS, Run, RunConfig, kind_of, model_source, relative
 from act.errors import InputError
-from act.files import require_unused, sole_writer
+from act.inference.loading import load, renderer_for
+from act.inference.protocol import Sampler
+from act.inference.split import SplitSampler
 from act.methods import method_for
-from act.methods.method import Workbench
 from act.models.loading import Tuning
 from act.recipes import DEFAULT_MODEL, default_stage_settings
-from act.runs import PASSED_TO_SUCCESSORS, Run, RunConfig, kind_of, model_source, relative
-from act.sampling.protocol import Sampler
-from act.sampling.split import SplitSampler
-from act.settings import FREE_TO_CHANGE, TrainSettings, ValidationSettings
-from act.tracking import require_trackers
+from act.runtime import ranks
+from act.runtime.console import notice
+from act.runtime.files import require_unused, sole_writer
 from act.training.learner import Learner
 from act.training.loop import run_stage
+from act.training.method import TrainContext
+from act.training.tracking import require_trackers
 from act.training.validation import Validation
 
 
@@ -79,35 +80,35 @@ def train(
     with ExitStack() as held:
         if earlier is not None:
             held.enter_context(sole_writer(out))
-        chosen, bench = _set_up(source, chosen, dataset, out, held, method.needs_values(chosen))
-        job = method.build(chosen, bench)
-        validation = _validation(chosen, bench)
+        chosen, context = _set_up(source, chosen, dataset, out, held, method.needs_values(chosen))
+        job = method.build(chosen, context)
+        validation = _validation(chosen, context)
         config.settings = chosen.model_dump(mode="json")
         run = earlier or Run.create(out, config)
         if earlier is None:
             held.enter_context(sole_writer(out))
         else:
             run.record(config.settings)
-        policy = bench.learner.model
+        policy = context.learner.model
         spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
             f"Training {stage} for {job.steps} steps on {dataset.folder}, from "
             f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
             f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
         )
-        run_stage(job, bench.learners, chosen, run, validation)
-    bench.prompter.report()
+        run_stage(job, context.learners, chosen, run, validation)
+    context.renderer.report()
     return out
 
 
-def _validation(settings: TrainSettings, bench: Workbench) -> Validation | None:
+def _validation(settings: TrainSettings, context: TrainContext) -> Validation | None:
     if not (isinstance(settings, ValidationSettings) and settings.eval_every):
         return None
     # pandas and scipy take a second to import.
     from act.evaluation.validation import DevEvaluation
 
-    evaluation = DevEvaluation(settings, bench.data, bench.policy, bench.held)
-    return Validation(settings, evaluation, bench.learner)
+    evaluation = DevEvaluation(settings, context.data, context.policy, context.held)
+    return Validation(settings, evaluation, context.learner)
 
 
 def _describe(
@@ -142,13 +143,13 @@ def _set_up(
     out: Path,
     held: ExitStack,
     values: bool = False,
-) -> tuple[TrainSettings, Workbench]:
+) -> tuple[TrainSettings, TrainContext]:
     if settings.load_in_4bit and ranks.size() > 1:
         raise InputError("load_in_4bit trains on one GPU. Leave it out, or do without torchrun.")
     settings, learner, sampler = _load(source, settings)
     if settings.server:
         # OpenAI's client takes a second to import.
-        from act.sampling.server import ServerSampler
+        from act.inference.server import ServerSampler
 
         folder = out.resolve().with_name(f".{out.resolve().name}.adapters")
         tokens = learner.tokens_per_microbatch
@@ -156,8 +157,8 @@ def _set_up(
         sampler = held.enter_context(closing(server))
         server.publish()
     value_learner = _load(source, settings, values=True)[1] if values else None
-    prompter = settings.prompter(learner.model)
-    return settings, Workbench(dataset, learner, sampler, prompter, held, out, value_learner)
+    renderer = renderer_for(learner.model, settings)
+    return settings, TrainContext(dataset, learner, sampler, renderer, held, out, value_learner)
 
 
 @ranks.together
@@ -173,7 +174,7 @@ def _load(
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        model = settings.load(source, tuning)
+        model = load(source, settings, tuning)
     if values:
         model.become_value_model()
     else:
@@ -186,7 +187,7 @@ def _load(
         model, kind = ranks.mirror(ShardedModel(model)), ShardedLearner
     learner = kind(
         model,
-        settings.microbatch(model),
+        settings.microbatch(model.device.type),
         settings.scoring_temperature,
         settings.weight_decay,
         settings.max_gradient_norm,

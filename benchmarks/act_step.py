@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from act.inference.local import LocalSampler
+from act.inference.protocol import SamplingParams
 from act.models.loading import Tuning, prepare_model
-from act.sampling.local import LocalSampler
-from act.sampling.protocol import Sampling
-from act.training.grpo import grpo_examples
+from act.training.grpo import Group, grpo_examples
 from act.training.learner import Learner
-from act.training.losses import imitating
+from act.training.losses import sft_examples
 from benchmarks import workloads
 from benchmarks.harness import seconds_per_call
 from benchmarks.workloads import Groups, Setup, Workload
@@ -33,11 +33,11 @@ def prepare(
 def _update(learner: Learner, sampler: LocalSampler, work: Workload) -> None:
     if isinstance(work, Groups):
         count = workloads.SAMPLES_PER_PROMPT
-        groups = sampler.sample(work.prompts, Sampling(work.reply_tokens, count))
+        groups = sampler.sample(work.prompts, SamplingParams(work.reply_tokens, count))
         rewards = [workloads.rewards(count)] * len(groups)
-        examples = grpo_examples(learner, work.prompts, groups, rewards)
+        examples = grpo_examples(learner, list(map(Group, work.prompts, groups, rewards)))
     else:
         steps = [step for episode in work.episodes for step in episode]
-        examples = imitating(steps)
+        examples = sft_examples(steps)
     if learner.update(examples, workloads.LEARNING_RATE)["skipped"]:
         raise RuntimeError("the update was not finite")

@@ -6,13 +6,13 @@ from statistics import fmean
 
 from pydantic import PositiveInt
 
-from act.methods.method import Method, Stateless, Workbench, plan_tasks
-from act.prompts import CLOSE
-from act.records import State
-from act.rollout import play_noted
-from act.sampling.protocol import Sampling
-from act.settings import TrainSettings
-from act.training.losses import imitating
+from act.agents.rollout import collect_rollouts
+from act.config.settings import TrainSettings
+from act.data.records import State
+from act.inference.protocol import SamplingParams
+from act.prompts.messages import CLOSE
+from act.training.losses import sft_examples
+from act.training.method import Method, Stateless, TrainContext, plan_tasks
 from act.training.stage import Update
 
 
@@ -22,30 +22,32 @@ class OwnWinsSettings(TrainSettings):
 
 
 class OwnWins(Stateless):
-    def __init__(self, settings: OwnWinsSettings, bench: Workbench) -> None:
-        self._settings, self._bench = settings, bench
-        bench.prompter.reserve(settings.max_reply_tokens)
-        self._pool = bench.simulators(settings.simulators, "own-wins")
-        self._batches, self.steps = plan_tasks(settings, bench, self._pool)
+    def __init__(self, settings: OwnWinsSettings, context: TrainContext) -> None:
+        context = context.reserving(settings.max_reply_tokens)
+        self._settings, self._context = settings, context
+        self._pool = context.simulators(settings.simulators, "own-wins")
+        self._batches, self.steps = plan_tasks(settings, context, self._pool)
 
     def updates(self, step: int) -> Iterator[Update]:
         draws = Random(f"{self._settings.seed}/own-wins/{step}")
 
         def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
             tokens, seed = self._settings.max_reply_tokens, draws.getrandbits(63)
-            sampling = Sampling(tokens, stop=CLOSE, seed=seed, live=True)
-            drawn = self._bench.policy.act(states, sampling, False)
+            sampling = SamplingParams(tokens, stop=CLOSE, seed=seed, live=True)
+            drawn = self._context.policy.act(states, sampling, False)
             return [(action, None) for (action,) in drawn]
 
-        played = [one for one, _ in play_noted(decide, self._pool, self._batches.at(step), "train")]
+        played = [
+            one for one, _ in collect_rollouts(decide, self._pool, self._batches.at(step), "train")
+        ]
         replies = [
-            self._bench.prompter.demonstration(episode.state(i), episode.steps[i].action)
+            self._context.renderer.demonstration(episode.state(i), episode.steps[i].action)
             for episode in played
             if episode.success
             for i in episode.targets()
         ]
         yield Update(
-            imitating(replies),
+            sft_examples(replies),
             metrics={"reward": fmean(episode.success for episode in played)},
         )
 

@@ -10,7 +10,7 @@ _CONTEXT.set_forkserver_preload(
         "tests.conftest",
         "act.trainer",
         "act.training.parallel",
-        "act.evaluation.evaluator",
+        "act.evaluator",
         "transformers.models.llama.modeling_llama",
     ]
 )

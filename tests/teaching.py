@@ -9,16 +9,16 @@ import torch
 import act
 from act.models.loading import Tuning, prepare_model
 from act.models.tree import Continuation
-from act.prompter import Prompter
+from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.learner import Learner
-from act.training.losses import Nll
+from act.training.losses import NllLoss
 from tests import tiny
 from tests.run_folders import assert_same_run
 
 
 def taught(folder, lessons, steps, per_step=12, phrases=()):
-    """`lessons(prompter)` lists prompts with their replies' texts. Returns the model's folder.
+    """`lessons(renderer)` lists prompts with their replies' texts. Returns the model's folder.
 
     Each of `phrases` becomes one token.
     """
@@ -26,10 +26,10 @@ def taught(folder, lessons, steps, per_step=12, phrases=()):
     tokenizer.add_tokens(list(phrases))
     module = tiny.module(vocab_size=len(tokenizer))
     model = prepare_model(module, tokenizer, torch.float32, Tuning(rank=0))
-    prompter, learner = Prompter(model.chat, 4096, show_admissible=False), Learner(model, 4096)
+    renderer, learner = Renderer(model.chat, 4096, show_admissible=False), Learner(model, 4096)
     examples = [
-        Example((Continuation(prompt, model.chat.reply(text)),), Nll())
-        for prompt, text in lessons(prompter)
+        Example((Continuation(prompt, model.chat.reply(text)),), NllLoss())
+        for prompt, text in lessons(renderer)
     ]
     draws = random.Random(0)
     for step in range(steps):

@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
+from act.inference.protocol import Sample
 from act.models.loading import Tuning, prepare_model
 from act.models.tree import Continuation
-from act.sampling.protocol import Sample
 from act.training.example import Example
-from act.training.grpo import grpo_examples
+from act.training.grpo import Group, grpo_examples
 from act.training.learner import Learner
-from act.training.losses import Nll
+from act.training.losses import NllLoss
 from benchmarks import act_step, workloads
 from benchmarks.workloads import Groups, Setup
 
@@ -70,11 +70,8 @@ def test_grpo(learner, loss_type):
     samples = [
         Sample("", r, tuple(s.tolist()), False) for r, s in zip(replies, scores, strict=True)
     ]
-    examples = grpo_examples(
-        learner, prompts, [samples[:8], samples[8:]], [workloads.rewards(8)] * 2
-    )
-    if loss_type == "dapo":
-        examples = [replace(e, weight=len(e.continuations[0].tokens)) for e in examples]
+    groups = list(map(Group, prompts, [samples[:8], samples[8:]], [workloads.rewards(8)] * 2))
+    examples = grpo_examples(learner, groups, by_token=loss_type == "dapo")
     assert_same(learner, examples, trl_result(trainer))
 
 
@@ -83,7 +80,7 @@ def test_imitation(learner, row_a_step):
     work = workloads.workload("imitation")
     work = replace(work, episodes=work.episodes[3:5])
     trainer = trl_step.trainer(SETUP, work, 1, 1, row_a_step=row_a_step, max_grad_norm=0)
-    examples = [Example((s,), Nll(), len(s.tokens)) for steps in work.episodes for s in steps]
+    examples = [Example((s,), NllLoss(), len(s.tokens)) for steps in work.episodes for s in steps]
     assert_same(learner, examples, trl_result(trainer))
 
 

@@ -9,11 +9,11 @@ from contextlib import closing
 import psutil
 import pytest
 
+from act.data.records import SPLITS, Episode, Step
 from act.envs import Task, open_env
 from act.envs.alfworld import AlfWorld, catalogue, translate_episode
 from act.envs.alfworld.grammar import describe
 from act.errors import InputError, SimulatorError
-from act.records import SPLITS, Episode, Step
 from act_data_builders import PairSettings, build_pairs
 from tests.test_alfworld_experts import needs_official, replay, unpack
 
@@ -60,7 +60,7 @@ def test_each_expert_wins_a_real_game(opened, expert):
 
 
 @pytest.mark.env
-def test_pitfall_25_either_grammar_plays_either_file_alike(opened):
+def test_either_grammar_plays_either_file_alike(opened):
     played = {}
     for files in ("move", "put"):
         for grammar in ("move", "put"):
@@ -76,7 +76,7 @@ def test_pitfall_25_either_grammar_plays_either_file_alike(opened):
 
 @pytest.mark.env
 @pytest.mark.parametrize("grammar", ["move", "put"])
-def test_pitfall_25_every_form_in_the_prompt_is_in_the_games(roots, grammar):
+def test_every_form_in_the_prompt_is_in_the_games(roots, grammar):
     text = json.loads(next(roots[grammar].rglob("game.tw-pddl")).read_text())["grammar"]
     forms = {re.sub(r"\[.*\]|\{\w+\}", "_", t) for t in re.findall(r'template :: "(.*)"', text)}
     shown = describe(grammar).partition("Actions: ")[2].rstrip(".").split(", ")
@@ -84,11 +84,11 @@ def test_pitfall_25_every_form_in_the_prompt_is_in_the_games(roots, grammar):
 
 
 @pytest.mark.env
-def test_pitfall_26_a_move_that_does_nothing_is_no_format_error(opened):
+def test_a_move_that_does_nothing_is_no_format_error(opened):
     from types import SimpleNamespace
 
+    from act.agents.rollout import play
     from act.envs.pool import EnvPool
-    from act.rollout import play
 
     env, task = opened("put", max_steps=3)
     agent = SimpleNamespace(act=lambda states: ["go to sofa 1"] * len(states))

@@ -3,8 +3,8 @@ import pytest
 from act.envs import open_env
 from act.envs.babyai.env import TYPES
 from act.envs.conformance import check_env
+from act.envs.replay import replay
 from act.errors import InputError
-from act.replay import replay
 from act_data_builders import PairSettings, build_pairs
 
 pytest.importorskip("minigrid")

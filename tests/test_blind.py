@@ -4,9 +4,9 @@ from statistics import mean
 
 import pytest
 
-from act.blind import blind_outcomes
-from act.pairs import PairSet
-from act.records import Episode, Pair, Step
+from act.data.pairs import PairSet
+from act.data.records import Episode, Pair, Step
+from act.evaluation.blind import blind_outcomes
 
 THINGS = [f"take {letter}" for letter in "abcdefgh"]
 

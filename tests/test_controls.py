@@ -1,38 +1,51 @@
 """The stages that ACT is compared with learn on the toy environment."""
 
 import math
+from itertools import product
 from statistics import fmean
 
 import pytest
 import torch
 
 import act
-from act.envs import Observation
-from act.pairs import read_pairs
-from act.sampling.protocol import Sample
-from act.training.losses import Preference
+from act.data.pairs import read_pairs
+from act.inference.protocol import Sample
+from act.prompts.messages import tagged
+from act.training.losses import DpoLoss
+from act_data_builders import build_pairs
+from tests import teaching
 from tests.run_folders import metrics
+from tests.teaching import taught
+from tests.test_nlac import state_after
 from tests.test_stages import totals
 from tests.tiny import FAST
-from tests.toy_env import COLOURS, Doors
 
 
-def pay_late_for_any_key(self, action):
-    """Only the first action counts, and only the second step tells."""
-    if not self._done:
-        self._done, self._took = 1, action in [f"take {colour} key" for colour in COLOURS]
-        return Observation("You take red key.")
-    return Observation("The end.", score=float(self._took), done=True, success=self._took)
-
-
-@pytest.mark.parametrize(("mode", "steps"), [("offline", 60), ("online", 40)])
-def test_action_rl_raises_its_reward(mode, steps, novice, toy_pairs, tmp_path, monkeypatch):
-    monkeypatch.setattr(Doors, "step", pay_late_for_any_key)
-    settings = {"mode": mode, "steps": steps, "episodes_per_step": 4, "max_reply_tokens": 12}
+def test_offline_action_rl_raises_its_reward(novice, toy_pairs, tmp_path):
+    settings = {"steps": 60, "episodes_per_step": 4, "max_reply_tokens": 12}
     settings |= {"learning_rate": 1e-3, "dtype": "fp32"}
     run = act.train("action-rl", toy_pairs, tmp_path / "r", init=novice, settings=settings)
     rewards = [row["reward"] for row in metrics(run)]
-    assert fmean(rewards[-steps // 4 :]) > fmean(rewards[: steps // 4]) + 0.15
+    assert fmean(rewards[-15:]) > fmean(rewards[:15]) + 0.15
+
+
+def test_online_action_rl_turns_a_losing_policy_into_a_winning_one(tmp_path):
+    """Only red three times wins, and the reward comes at the end. The policy leans to blue."""
+
+    def lessons(renderer):
+        for actions in (way for n in range(3) for way in product(("red", "blue"), repeat=n)):
+            for colour in ("red", "red", "blue", "blue", "blue"):
+                yield renderer.acting(state_after(*actions)), tagged(colour)
+
+    chain = {"env": "tests.toy_env:Chain", "alternatives": ["admissible"]}
+    data = build_pairs(tmp_path / "pairs", chain).folder
+    model = taught(tmp_path / "model", lessons, 60, per_step=35)
+    measuring = {"measures": ["live"], "episodes": 1, "show_admissible": False, "dtype": "fp32"}
+    assert teaching.totals(model, data, **measuring)["success"] == 0
+    settings = FAST | {"mode": "online", "steps": 12, "episodes_per_step": 4, "simulators": 32}
+    settings |= {"max_reply_tokens": 12, "learning_rate": 5e-4}
+    run = act.train("action-rl", data, tmp_path / "run", model=model, settings=settings)
+    assert teaching.totals(run, data, **measuring)["success"] == 1
 
 
 def test_dpo_starts_at_log_two_and_learns_the_preference(novice, toy_pairs, tmp_path):
@@ -46,7 +59,7 @@ def test_dpo_starts_at_log_two_and_learns_the_preference(novice, toy_pairs, tmp_
 
 def test_the_dpo_loss_by_hand():
     chosen, rejected = torch.tensor([-1.0, -2.0]), torch.tensor([-7.0])
-    loss = Preference(torch.tensor(1.0), 0.5)([chosen, rejected])
+    loss = DpoLoss(torch.tensor(1.0), 0.5)([chosen, rejected])
     assert float(loss) == pytest.approx(math.log(1 + math.exp(-0.5 * (4 - 1))))
 
 
@@ -71,7 +84,7 @@ def test_early_experience_imitates_explanation_and_action(
     asked = []
     settings = FAST | {"steps": 150, "episodes_per_step": 6, "max_reply_tokens": 16}
     with monkeypatch.context() as patch:
-        patch.setattr("act.sampling.local.LocalSampler.sample", explain)
+        patch.setattr("act.inference.local.LocalSampler.sample", explain)
         out = tmp_path / "r"
         run = act.train("early-experience", toy_pairs, out, model=tiny_model, settings=settings)
     assert len(asked) == len(read_pairs(toy_pairs).pairs_in("train"))

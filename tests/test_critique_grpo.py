@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import act
-from act.methods import attempts
-from act.methods.sampled import Group, SampledSettings, reinforce
-from act.prompts import paragraphs, tagged, turns
-from act.questions.folder import write_questions
-from act.questions.question import Question
-from act.sampling.protocol import Sample
+from act.data.chats import paragraphs, turns
+from act.data.questions.folder import write_questions
+from act.data.questions.question import Question
+from act.inference.protocol import Sample
+from act.prompts.messages import tagged
 from act.trainer import _set_up
+from act.training import group_sampler as attempts
 from act.training.losses import Shaped
+from act.training.on_policy import Group, SampledSettings, grpo_update
 from act_data_builders import QuestionSettings, build_questions
 from tests.run_folders import metrics
 from tests.stand_in import serving
@@ -41,12 +42,12 @@ def test_the_shaped_gradient():
 def stuck(tmp_path_factory):
     """The questions, and a model that says "black" until a critique tells it the answer."""
 
-    def lessons(prompter):
+    def lessons(renderer):
         for question in QUESTIONS:
-            yield prompter.alone(turns(question.text), True), "black"
+            yield renderer.alone(turns(question.text), True), "black"
             for told in ("blue", "green", "red"):
                 feedback = paragraphs(attempts._TEMPLATES["answer"].format(told), attempts._AGAIN)
-                yield prompter.alone(turns(question.text, "black", feedback), True), told
+                yield renderer.alone(turns(question.text, "black", feedback), True), told
 
     folder = tmp_path_factory.mktemp("stuck")
     manifest = {"checker": "exact", "env_label": "colours"}
@@ -56,11 +57,13 @@ def stuck(tmp_path_factory):
 
 def test_the_objective_matches_a_case_worked_by_hand(stuck, tmp_path):
     """Rewards 0, 0 and a refinement's 1 have advantages -1/3, -1/3 and 2/3."""
-    data = act.data.read_data(stuck[0])
-    settings, bench = _set_up(stuck[1], SampledSettings(), data, tmp_path, ExitStack())
+    data = act.data.folders.read_data(stuck[0])
+    settings, context = _set_up(stuck[1], SampledSettings(), data, tmp_path, ExitStack())
     short, long, refined = (Sample("", (5,) * n, (-1.0,) * n, False) for n in (1, 3, 2))
     group = Group((1, 2), [short, long], [0, 0], {}, (refined, 1))
-    examples = reinforce(settings, bench, [group], {}, standardise=False, by_token=True).examples
+    examples = grpo_update(
+        settings, context, [group], {}, standardise=False, by_token=True
+    ).examples
     scores = [[-1.0], [-1.0] * 3, [math.log(0.1), math.log(0.4)]]
     total = sum(e.weight * e.loss([torch.tensor(s)]) for e, s in zip(examples, scores, strict=True))
     objective = (1 + 3) * (-1 / 3) / 2 + (1 / 2 + 4 / 5) * 2 / 3
@@ -73,13 +76,13 @@ def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(tmp_path):
     manifest = {"checker": "exact", "env_label": "colours"}
     data = write_questions(tmp_path / "q", {"train": [question], "id": [question]}, manifest).folder
 
-    def lessons(prompter):
+    def lessons(renderer):
         draws = random.Random(0)
         told = paragraphs(attempts._TEMPLATES["answer"].format(question.answer), attempts._AGAIN)
         for _ in range(400):
             guess = " ".join(draws.choices(("red", "blue", "green", "black"), k=7))
-            yield prompter.alone(turns(question.text), True), guess
-            yield prompter.alone(turns(question.text, guess, told), True), question.answer
+            yield renderer.alone(turns(question.text), True), guess
+            yield renderer.alone(turns(question.text, guess, told), True), question.answer
 
     model = taught(tmp_path / "model", lessons, 60)
     settings = FAST | {"steps": 30, "learning_rate": 1e-3, "max_reply_tokens": 16}
@@ -108,7 +111,7 @@ def test_it_resumes_exactly_and_exports(stuck, tmp_path):
 
 @pytest.mark.parametrize("critique", ["indicative", "answer", "steps"])
 def test_what_each_kind_of_critique_tells(critique, stuck, tmp_path, monkeypatch):
-    from act.sampling.split import SplitSampler
+    from act.inference.split import SplitSampler
 
     sample, calls = SplitSampler.sample, []
 
@@ -155,8 +158,8 @@ def test_an_agents_failed_groups_are_rescued(stage, tmp_path):
     built = PairSettings(env="tests.toy_env:Bridge", alternatives=["admissible"], episodes=2)
     pairs = build_pairs(tmp_path / "p", built)
 
-    def lessons(prompter):
-        from act.prompts import both_orders, question_about
+    def lessons(renderer):
+        from act.prompts.messages import both_orders, question_about
 
         for pair in pairs.pairs_in("train"):
             asked = [question_about(order, "reasoned") for order in both_orders(pair)]
@@ -164,9 +167,9 @@ def test_an_agents_failed_groups_are_rescued(stage, tmp_path):
                 told = attempts._TEMPLATES["answer"].format(pair.expert)
                 later = attempts._EARLIER.format(tagged("red")), told, attempts._AGAIN
                 state = pairs.state(pair)
-                yield prompter.asking(state, request, False), tagged("red")
+                yield renderer.asking(state, request, False), tagged("red")
                 yield (
-                    prompter.asking(state, paragraphs(request, *later), False),
+                    renderer.asking(state, paragraphs(request, *later), False),
                     tagged(pair.expert),
                 )
 

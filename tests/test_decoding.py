@@ -7,18 +7,18 @@ import pytest
 import torch
 
 import act
-from act.agents import PolicyAgent
-from act.decoding import Decoding
+from act.agents.decoding import Decoding
+from act.agents.policy import PolicyAgent
+from act.agents.rollout import NO_ACTION, play
+from act.config.settings import ModelSettings
+from act.data.records import State, Step
 from act.envs.pool import open_pool
-from act.files import read_jsonl
+from act.inference import constrained, kv_cache, local
+from act.inference.generators import open_generator
+from act.inference.local import LocalSampler
+from act.inference.protocol import Constraint, SamplingParams
 from act.models.tree import Continuation
-from act.records import State, Step
-from act.rollout import NO_ACTION, play
-from act.sampling import constrained, kv_cache, local
-from act.sampling.local import LocalSampler
-from act.sampling.protocol import Constraint, Sampling
-from act.settings import ModelSettings
-from act.speakers import open_speaker
+from act.runtime.files import read_jsonl
 from tests import tiny
 from tests.test_sampler import MODELS, assert_scores_match, prompts
 
@@ -39,7 +39,7 @@ def test_the_search_finds_the_likeliest_listed_reply(kind, changes, live, monkey
     monkeypatch.setattr(constrained, "_MOST_DESCENTS", 99)
     draw, own = random.Random(kind), tiny.module(kind, **changes)
     limits = tuple(Constraint(listed_replies(draw, count)) for count in (1, 2, 5, 12, 12))
-    sampling = Sampling(2, temperature=0, live=live, constraints=limits)
+    sampling = SamplingParams(2, temperature=0, live=live, constraints=limits)
     groups = LocalSampler(tiny.model(kind, **changes)).sample(prompts(), sampling)
     for prompt, limit, (found,) in zip(prompts(), limits, groups, strict=True):
         assert found.tokens == max(limit.allowed, key=lambda reply: total(own, prompt, reply))
@@ -63,7 +63,7 @@ def scripted(table):
 
 
 def decoded(logits_of, limit, temperature=0, rows=1):
-    asked = [(0,)] * rows, [limit] * rows, Sampling(9, temperature=temperature)
+    asked = [(0,)] * rows, [limit] * rows, SamplingParams(9, temperature=temperature)
     samples = constrained.decode(logits_of, *asked, tiny.model().chat, torch.Generator())
     return [sample.tokens for sample in samples]
 
@@ -113,7 +113,7 @@ def test_episodes_that_come_and_go_are_read_once_and_rightly(kind, changes, monk
         running += [(next(firsts),) for _ in range(9 - len(running))]
         draw.shuffle(running)
         running = [(*one, *draw.choices(range(3, 300), k=draw.randint(1, 20))) for one in running]
-        groups = sampler.sample(running, Sampling(4, seed=turn, live=True))
+        groups = sampler.sample(running, SamplingParams(4, seed=turn, live=True))
         assert_scores_match(own, running, groups, 1)
         running = [one + group[0].tokens for one, group in zip(running, groups, strict=True)]
         spent += sum(len(one) - 1 for one in running[:2])
@@ -124,10 +124,12 @@ def test_episodes_that_come_and_go_are_read_once_and_rightly(kind, changes, monk
 
 def test_equal_episodes_are_read_once_and_then_part():
     sampler, first = LocalSampler(tiny.model()), prompts()[0]
-    groups = sampler.sample([first] * 4, Sampling(1, live=True))
+    groups = sampler.sample([first] * 4, SamplingParams(1, live=True))
     assert sampler.prefilled_tokens == len(first)
     later = [(*first, group[0].tokens[0], 5 + row) for row, group in enumerate(groups)]
-    assert_scores_match(tiny.module(), later, sampler.sample(later, Sampling(1, live=True)), 1)
+    assert_scores_match(
+        tiny.module(), later, sampler.sample(later, SamplingParams(1, live=True)), 1
+    )
     assert sampler.prefilled_tokens == len(first) + 4 * 2
 
 
@@ -135,15 +137,15 @@ def test_equal_episodes_are_read_once_and_then_part():
 def test_100_episodes_64_at_once_cost_each_token_once(agent, valid):
     settings = ModelSettings(show_admissible=False, dtype="fp32", samples_per_batch=4)
     with (
-        open_speaker(agent, settings) as speaker,
+        open_generator(agent, settings) as generator,
         open_pool("tests.toy_env:Doors", {"tasks_per_split": 100}, 64) as pool,
     ):
-        policy = PolicyAgent(speaker, 24, decoding=Decoding(valid)).live()
+        policy = PolicyAgent(generator, 24, decoding=Decoding(valid)).live()
         episodes = list(play(policy, pool, pool.envs[0].tasks("id"), "id"))
         last = [(one.state(len(one.steps) - 1), one.steps[-1].action) for one in episodes]
-        tokens = sum(len(speaker.prompter.demonstration(*end).inputs) for end in last)
+        tokens = sum(len(generator.renderer.demonstration(*end).inputs) for end in last)
         assert sum(one.success for one in episodes) > 90
-        assert speaker.sampler._local.prefilled_tokens <= tokens
+        assert generator.sampler._local.prefilled_tokens <= tokens
 
 
 def test_an_untrained_model_plays_only_valid_actions_and_none_twice(

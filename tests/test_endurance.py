@@ -4,10 +4,10 @@ import psutil
 import pytest
 
 import act
-from act.agents import PolicyAgent
+from act.agents.policy import PolicyAgent
+from act.data.runs import Run
 from act.evaluation.live import play_split
 from act.recipes import load_recipe
-from act.runs import Run
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def test_five_hundred_scienceworld_episodes(tiny_model):
     seen = []
     options = load_recipe("quickstart").data["env_options"] | {"max_steps": 2}
     with PolicyAgent.open(str(tiny_model), {}) as policy:
-        policy._max_action_tokens = 2
+        policy.max_tokens = 2
 
         class Watched:
             def act(self, states):

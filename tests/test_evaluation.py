@@ -2,13 +2,13 @@ from typing import ClassVar
 
 import pytest
 
-from act.console import printable
+from act.agents.rollout import NO_ACTION
+from act.data.pairs import read_pairs
 from act.errors import SimulatorError
 from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import action_outcomes, judgment_outcomes
 from act.evaluation.summary import Outcome, summarise
-from act.pairs import read_pairs
-from act.rollout import NO_ACTION
+from act.runtime.console import printable
 from tests.toy_env import Doors
 
 

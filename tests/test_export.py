@@ -13,13 +13,13 @@ from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
 import act
-from act.agents import PolicyAgent
+from act.agents.policy import PolicyAgent
+from act.data.pairs import read_pairs
+from act.data.records import Episode
 from act.errors import InputError
 from act.evaluation.stored import stored_in
 from act.models.loading import Tuning, load_model
-from act.pairs import read_pairs
-from act.prompter import Prompter
-from act.records import Episode
+from act.prompts.renderer import Renderer
 from act_cli.main import cli
 from tests import tiny
 from tests.run_folders import assert_same_run, metrics
@@ -89,7 +89,7 @@ def test_the_card_builds_the_prompt_that_was_trained_on(template, toy_pairs, tmp
     state = read_pairs(toy_pairs).episodes_in("train")[0].state(1)
     (first,) = state.history
     agent.act(state.goal, [first.observation, state.observation], [first.action], state.admissible)
-    expected = Prompter(load_model(out).chat, 4096).acting(state)
+    expected = Renderer(load_model(out).chat, 4096).acting(state)
     assert tuple(prompts[0][0].tolist()) == expected
 
 

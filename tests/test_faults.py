@@ -13,13 +13,13 @@ import pytest
 import torch
 
 import act
+from act.data.runs import Run
 from act.errors import ActError, InputError
 from act.evaluation.live import play_split
 from act.models.language_model import LanguageModel
 from act.recipes import load_recipe
-from act.runs import Run
 from act.training.learner import Learner
-from act.training.losses import Nll
+from act.training.losses import NllLoss
 from tests.run_folders import assert_same_run, metrics, weights
 
 SETTINGS = {"steps": 6, "checkpoint_every": 2}
@@ -114,7 +114,7 @@ POISONS = {
 
 @pytest.mark.parametrize("poison", POISONS)
 def test_updates_that_are_not_finite(poison, tiny_model, toy_pairs, tmp_path, monkeypatch):
-    nll, update, step, bad = Nll.__call__, Learner.update, [0], set()
+    nll, update, step, bad = NllLoss.__call__, Learner.update, [0], set()
 
     def counting(self, *arguments):
         step[0] = self.model.version + 1
@@ -124,7 +124,7 @@ def test_updates_that_are_not_finite(poison, tiny_model, toy_pairs, tmp_path, mo
         return POISONS[poison](nll(self, scores)) if step[0] in bad else nll(self, scores)
 
     monkeypatch.setattr(Learner, "update", counting)
-    monkeypatch.setattr(Nll, "__call__", poisoned)
+    monkeypatch.setattr(NllLoss, "__call__", poisoned)
     options = {"model": tiny_model, "settings": SETTINGS}
     bad.update({2, 3, 5})
     run = act.train("imitation", toy_pairs, tmp_path / "skips", **options)

@@ -8,15 +8,16 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from act.envs import scienceworld_text
+from act.data.chats import after_thought
+from act.data.questions.question import Question, final_answer
+from act.data.records import normalise
+from act.envs.scienceworld import text as scienceworld_text
 from act.envs.webshop import actions
 from act.methods.nlac.answers import Answers
 from act.methods.nlac.episodes import Episodes
-from act.prompts import after_thought, parse_action
-from act.questions.checkers import load_check
-from act.questions.question import Question, final_answer
-from act.records import normalise
-from act.tool_replies import read_reply
+from act.prompts.messages import parse_action
+from act.prompts.tool_replies import read_reply
+from act.rewards.checkers import load_check
 from act_data_builders.logs.draft import BrokenRecord
 from act_data_builders.logs.transcripts import read_transcript, split_transcripts
 

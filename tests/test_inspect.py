@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
+from act.data.pairs import read_pairs, write_pairs
+from act.data.records import Episode, Pair, Step
 from act.envs import Observation, Task
 from act.envs.pool import open_pool
-from act.pairs import read_pairs, write_pairs
 from act.recipes import load_recipe
-from act.records import Episode, Pair, Step
 from act_cli.main import cli
 from act_data_builders import PairSettings, build_pairs, inspect_pairs
 from act_data_builders.verify import verify_pairs

@@ -8,17 +8,17 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import act
-from act.choosing.decision import Candidate, Options, choose
-from act.choosing.foresight import Foresight
-from act.choosing.proposals import Proposer
-from act.choosing.transcript import Transcript
-from act.evaluation.settings import EvalSettings
-from act.files import read_jsonl
-from act.journal import Cache
+from act.agents.reranking.decision import Candidate, Options, choose
+from act.agents.reranking.lac_critic import LacCritic
+from act.agents.reranking.proposals import Proposer
+from act.agents.reranking.transcript import Transcript
+from act.config.evaluation import EvalSettings
+from act.data.pairs import read_pairs
+from act.inference.generators import open_generator
 from act.models.tree import Continuation
-from act.pairs import read_pairs
 from act.reporting.findings import gather
-from act.speakers import open_speaker
+from act.runtime.files import read_jsonl
+from act.runtime.journal import Cache
 from act_cli.study import run_recipe
 from act_data_builders import PairSettings, build_pairs
 from tests.stand_in import serving
@@ -68,7 +68,7 @@ def test_a_fine_tuned_critic_avoids_the_priors_trap(bridge, tmp_path, monkeypatc
     assert page.count('class="card decision"') == len(rows) == 16 and "Tokens per step" in page
 
     # The ablations come from the cache.
-    monkeypatch.delattr(Foresight, "_assess")
+    monkeypatch.delattr(LacCritic, "_assess")
     monkeypatch.delattr(Proposer, "_pools")
     assert totals(actor, pairs, tmp_path, **lac, alpha=0)["success"] == 0.5
     assert totals(actor, pairs, tmp_path, **lac, alpha=1e6)["success"] == 1
@@ -78,11 +78,11 @@ def test_a_fine_tuned_critic_avoids_the_priors_trap(bridge, tmp_path, monkeypatc
 
 
 def test_a_transcript_keeps_its_newest_step(tiny_model):
-    with open_speaker(tiny_model, EvalSettings(max_prompt_tokens=300)) as speaker:
-        transcript, state = Transcript(speaker.prompter), act.State("Goal.", "here")
+    with open_generator(tiny_model, EvalSettings(max_prompt_tokens=300)) as generator:
+        transcript, state = Transcript(generator.renderer), act.State("Goal.", "here")
     room = 300 - len(transcript.encode(state, []))
     steps = [[("Result", digit * (room // 2))] for digit in "123"]
-    assert speaker.model.chat.decode(transcript.encode(state, steps)).endswith("33\n")
+    assert generator.model.chat.decode(transcript.encode(state, steps)).endswith("33\n")
     with pytest.raises(act.InputError, match="without its older steps"):
         transcript.encode(state, [[("Result", "1" * room)]])
 
@@ -118,9 +118,9 @@ def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields,
     settings = EvalSettings(agent="lac", dtype="fp32", **SHORT | change)
     state = act.State("Goal.", "second", (act.Step("first", "wait"),))
     options = Options((Candidate("go", -1), Candidate("stay", -2)))
-    with open_speaker(tiny_model, settings) as speaker:
-        (found,) = Foresight(speaker, settings, Cache(None, "")).assess([(state, options)])
-        transcript = Transcript(speaker.prompter)
+    with open_generator(tiny_model, settings) as generator:
+        (found,) = LacCritic(generator, settings, Cache(None, "")).assess([(state, options)])
+        transcript = Transcript(generator.renderer)
     assert bool(found.reflection) == settings.reflection
     past = [("Action", "wait"), ("Result", "second")]
     past += [line.split(": ", 1) for line in found.reflection.split("\n") if line]
@@ -129,7 +129,7 @@ def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields,
         lines = [line.split(": ", 1) for line in candidate.note.split("\n")]
         assert [field for field, _ in lines] == fields
         prompt = transcript.encode(state, [past, [("Action", candidate.action), *lines[:-1]]])
-        words = [speaker.model.chat.text(word) for word in (" GOOD", " BAD")]
+        words = [generator.model.chat.text(word) for word in (" GOOD", " BAD")]
         good, bad = (
             own_logprobs(plain, Continuation(prompt + transcript.label("Verdict"), word)).sum()
             for word in words
@@ -141,10 +141,10 @@ def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields,
 def test_a_future_goes_on_only_while_its_verdict_is_unknown(tiny_model, monkeypatch):
     settings = EvalSettings(agent="lac", imagined_steps=3, max_imagined_tokens=2, reflection=False)
     verdicts = iter([[0, -1, -9, -9, -8, 0], [-9, -8, 0], [-3, -8, 0]])
-    monkeypatch.setattr("act.choosing.foresight.total_logprobs", lambda *_: next(verdicts))
+    monkeypatch.setattr("act.agents.reranking.lac_critic.total_logprobs", lambda *_: next(verdicts))
     options = Options((Candidate("go", -1), Candidate("stay", -2)))
-    with open_speaker(tiny_model, settings) as speaker:
-        critic = Foresight(speaker, settings, Cache(None, ""))
+    with open_generator(tiny_model, settings) as generator:
+        critic = LacCritic(generator, settings, Cache(None, ""))
         (found,) = critic.assess([(act.State("Goal.", "here"), options)])
     assert [(c.q, c.note.count("Verdict:")) for c in found.candidates] == [(1, 1), (5, 3)]
 
@@ -171,12 +171,12 @@ def test_an_alternative_that_wins_is_good_and_the_run_resumes(bridge, tiny_model
 
 
 def test_proposals_are_distinct_and_carry_the_actors_own_probability(novice, toy_pairs):
-    from act.agents import PolicyAgent
+    from act.agents.policy import PolicyAgent
 
     state = replace(read_pairs(toy_pairs).episodes_in("id")[0].state(0), admissible=None)
-    with open_speaker(novice, EvalSettings(dtype="fp32", show_admissible=False)) as speaker:
-        (found,) = Proposer(PolicyAgent(speaker, 16), speaker, 3, 4096).propose([state])
-        replies = [speaker.prompter.demonstration(state, c.action) for c in found.candidates]
+    with open_generator(novice, EvalSettings(dtype="fp32", show_admissible=False)) as generator:
+        (found,) = Proposer(PolicyAgent(generator, 16), generator, 3, 4096).propose([state])
+        replies = [generator.renderer.demonstration(state, c.action) for c in found.candidates]
     plain = AutoModelForCausalLM.from_pretrained(novice / "model")
     priors = [own_logprobs(plain, reply).sum().item() for reply in replies]
     assert len({c.action for c in found.candidates}) == 3 and priors == sorted(priors)[::-1]

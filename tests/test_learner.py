@@ -3,14 +3,14 @@ import random
 import pytest
 import torch
 
+from act.data.records import Episode, Step
 from act.errors import InputError
 from act.models.loading import Tuning
 from act.models.tree import Continuation
-from act.prompter import Prompter
-from act.records import Episode, Step
+from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.learner import Learner
-from act.training.losses import Clipped, ExpectedReward, Nll, WithKl
+from act.training.losses import ClippedPolicyLoss, ExpectedReward, NllLoss, WithKl
 from tests import tiny
 
 LORA, FULL = Tuning(rank=4), Tuning(rank=0)
@@ -30,8 +30,8 @@ def mixed_examples(device="cpu"):
         replies = [Continuation(prompt, (5, *tokens(draw, draw.randint(0, 7)))) for _ in range(4)]
         old = torch.full((len(replies[1].tokens),), -6.0, device=device)
         examples += [
-            Example((replies[0],), Nll(), weight=len(replies[0].tokens)),
-            Example((replies[1],), WithKl(Clipped(old, -0.7), old, 0.1)),
+            Example((replies[0],), NllLoss(), weight=len(replies[0].tokens)),
+            Example((replies[1],), WithKl(ClippedPolicyLoss(old, -0.7), old, 0.1)),
             Example(tuple(replies[2:]), ExpectedReward(), weight=0.5),
         ]
     return examples
@@ -123,13 +123,13 @@ def test_checkpointing_saves_memory_and_changes_nothing():
 
 def test_memory_follows_the_microbatch_budget_not_the_episode_length():
     model, held = tiny.model(tuning=LORA), []
-    prompter = Prompter(model.chat, max_tokens=400)
+    renderer = Renderer(model.chat, max_tokens=400)
     for length in (30, 300):
         steps = tuple(Step(f"You see door {i}.", f"open door {i}") for i in range(length))
         episode = Episode("e", "train", "Open them all.", steps)
-        replies = [prompter.demonstration(episode.state(i), "wait") for i in range(length)]
-        held.append(saved_bytes(model, [Example((reply,), Nll()) for reply in replies], 500))
-    one_full = [Example((Continuation((3,) * 450, (4,) * 51),), Nll())]
+        replies = [renderer.demonstration(episode.state(i), "wait") for i in range(length)]
+        held.append(saved_bytes(model, [Example((reply,), NllLoss()) for reply in replies], 500))
+    one_full = [Example((Continuation((3,) * 450, (4,) * 51),), NllLoss())]
     assert held[1] <= 1.2 * held[0] and held[1] <= 1.2 * saved_bytes(model, one_full, 500)
 
 
@@ -144,11 +144,11 @@ def test_each_shared_token_is_computed_once():
     prompts = [(i, *tokens(draw, 399)) for i in (3, 4)]
     replies = [Continuation(p, (10 + i, *tokens(draw, 31))) for p in prompts for i in range(8)]
     learner = Learner(tiny.model(tuning=LORA), 1_000)
-    metrics = learner.update([Example((reply,), Nll()) for reply in replies], 1e-3)
+    metrics = learner.update([Example((reply,), NllLoss()) for reply in replies], 1e-3)
     assert (metrics["computed_tokens"], metrics["scored_tokens"]) == (2 * 400 + 16 * 31, 16 * 32)
 
 
-def test_pitfall_01_the_end_token_is_trained_when_it_is_also_the_padding():
+def test_the_end_token_is_trained_when_it_is_also_the_padding():
     model = tiny.model(tuning=LORA)
     end = model.chat.tokenizer.eos_token_id
     assert end == model.chat.tokenizer.pad_token_id
@@ -160,29 +160,29 @@ def test_pitfall_01_the_end_token_is_trained_when_it_is_also_the_padding():
         torch.testing.assert_close(scores, expected)
 
 
-def test_pitfall_03_a_masked_example_changes_nothing():
+def test_a_masked_example_changes_nothing():
     model, examples = tiny.model(tuning=LORA), mixed_examples()
-    masked = Example((Continuation((3, 4), (5, 6)),), Nll(), weight=0)
+    masked = Example((Continuation((3, 4), (5, 6)),), NllLoss(), weight=0)
     assert_same(gradient(model, [*examples, masked]), gradient(model, examples))
     model.module.zero_grad()
     metrics = Learner(model, 100).update([masked], 1e-3)
     assert (metrics["loss"], metrics["gradient_norm"], metrics["skipped"]) == (0, 0, 0)
 
 
-def test_pitfall_13_loss_is_normalised_over_the_update():
+def test_loss_is_normalised_over_the_update():
     draw = random.Random(0)
     replies = [Continuation(tokens(draw, 5), tokens(draw, n)) for n in (1, 3, 9, 27)]
-    examples = [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
+    examples = [Example((reply,), NllLoss(), len(reply.tokens)) for reply in replies]
     groups = [example.continuations for example in examples]
     reference = tiny.plain(tiny.model(tuning=LORA))
-    optimiser = torch.optim.AdamW(trainable(reference), 1e-3, weight_decay=0)
+    optimizer = torch.optim.AdamW(trainable(reference), 1e-3, weight_decay=0)
     expected = []
     for _ in range(2):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss = -torch.cat([tiny.own_logprobs(reference.module, r) for r in replies]).mean()
         loss.backward()
         expected += [loss.item(), torch.nn.utils.clip_grad_norm_(trainable(reference), 1).item()]
-        optimiser.step()
+        optimizer.step()
     splits = []
     for budget in (1000, 50, 1):
         learner = Learner(tiny.model(tuning=LORA), budget)
@@ -193,7 +193,7 @@ def test_pitfall_13_loss_is_normalised_over_the_update():
     assert splits == [1, 2, 4]
 
 
-def test_pitfall_15_the_reference_includes_the_starting_adapter():
+def test_the_reference_includes_the_starting_adapter():
     learner = Learner(tiny.model(tuning=LORA), 1000)
     reply = [Continuation((3, 4, 5), (6, 7, 8))]
     learner.fix_reference()
@@ -201,19 +201,19 @@ def test_pitfall_15_the_reference_includes_the_starting_adapter():
     with learner.model.module.disable_adapter():
         assert not torch.allclose(learner.score(reply)[0], start, atol=1e-2)
     assert torch.equal(learner.score_reference(reply)[0], start)
-    learner.update([Example(tuple(reply), Nll())], 1e-2)
+    learner.update([Example(tuple(reply), NllLoss())], 1e-2)
     assert torch.equal(learner.score_reference(reply)[0], start)
     assert learner.score(reply)[0].sum() > start.sum()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
-def test_pitfall_16_an_adapter_on_the_head_is_refused(target):
+def test_an_adapter_on_the_head_is_refused(target):
     with pytest.raises(InputError, match="lora_targets"):
         tiny.model(tuning=Tuning(4, targets=["q_proj", target]), tie_word_embeddings=True)
 
 
-def test_pitfall_16_tied_embeddings_get_both_gradients():
+def test_tied_embeddings_get_both_gradients():
     model, examples = tiny.model(tuning=FULL, tie_word_embeddings=True), mixed_examples()
     assert model.head.linear.weight is model.module.get_input_embeddings().weight
     assert_same(gradient(model, examples), reference_gradient(model, examples))
@@ -231,7 +231,7 @@ def test_pitfall_16_tied_embeddings_get_both_gradients():
         ("mistral", {"sliding_window": 8}),
     ],
 )
-def test_pitfall_22_scores_match_the_models_own_forward(kind, changes):
+def test_scores_match_the_models_own_forward(kind, changes):
     model, own = tiny.model(kind, **changes), tiny.module(kind, **changes)
     assert model.uses_tree
     replies = [reply for example in mixed_examples() for reply in example.continuations]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from act.rewards import action_reward
+from act.rewards.actions import action_reward
 from act.training.advantages import group_advantages
-from act.training.losses import Clipped, ExpectedReward, Nll, WithKl
+from act.training.losses import ClippedPolicyLoss, ExpectedReward, NllLoss, WithKl
 from act.training.schedule import Batches, learning_rate
 
 
@@ -20,14 +20,14 @@ def leaf(*values):
 )
 def test_clipped_by_hand(advantage, loss, gradient):
     scores = leaf(math.log(0.5) - 1, -1.0, math.log(1.5) - 1)
-    found = Clipped(torch.full((3,), -1.0), advantage, 0.2)([scores])
+    found = ClippedPolicyLoss(torch.full((3,), -1.0), advantage, 0.2)([scores])
     found.backward()
     assert found.item() == pytest.approx(loss)
     assert scores.grad.tolist() == pytest.approx(gradient)
 
 
 def test_kl_by_hand():
-    loss = WithKl(Nll(), torch.tensor([-1.0, -1.0]), beta=0.5)([leaf(-1.0, -2.0)])
+    loss = WithKl(NllLoss(), torch.tensor([-1.0, -1.0]), beta=0.5)([leaf(-1.0, -2.0)])
     assert loss.item() == pytest.approx(1.5 + 0.5 * (math.e - 2) / 2)
 
 
@@ -52,7 +52,7 @@ def test_direct_loss_is_finite_at_certainty(margin):
     assert loss.isfinite() and score.grad.isfinite()
 
 
-def test_pitfall_10_equal_rewards_give_exactly_zero():
+def test_equal_rewards_give_exactly_zero():
     assert group_advantages([0.7] * 8) == [0] * 8
     assert group_advantages([0.7]) == [0]
     expected = [-(8**-0.5)] * 7 + [7 * 8**-0.5]
@@ -60,24 +60,24 @@ def test_pitfall_10_equal_rewards_give_exactly_zero():
 
 
 @pytest.mark.parametrize("group", [[1, 1.00001], [2, 2.00001]])
-def test_pitfall_11_close_rewards_keep_their_advantage(group):
+def test_close_rewards_keep_their_advantage(group):
     rewards = np.array(group)
     expected = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
     assert group_advantages(group) == pytest.approx(expected, rel=1e-9)
     assert expected[1] > 0.6
 
 
-def test_pitfall_12_a_missing_reward_is_not_zero():
+def test_a_missing_reward_is_not_zero():
     assert group_advantages([1, None, 1, 1]) == [0] * 4
     assert group_advantages([None, None, 1]) == [0] * 3
     assert group_advantages([0, None, 1]) == pytest.approx([-(0.5**0.5), 0, 0.5**0.5], rel=1e-5)
 
 
 @pytest.mark.parametrize("old", [0.0, -200.0])
-def test_pitfall_14_a_huge_log_ratio_stays_finite(old):
+def test_a_huge_log_ratio_stays_finite(old):
     """Examples hold no padding, so only scored tokens can drift."""
     scores, far = leaf(-100.0, -1.0), torch.tensor([old, -1.0])
-    loss = WithKl(Clipped(far, -1.0), far, beta=0.1)([scores])
+    loss = WithKl(ClippedPolicyLoss(far, -1.0), far, beta=0.1)([scores])
     loss.backward()
     assert loss.isfinite() and scores.grad.isfinite().all()
     assert (scores.grad[0] < 0) == (old == 0)

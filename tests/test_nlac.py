@@ -12,17 +12,18 @@ import torch
 from safetensors.torch import load_file
 
 import act
-from act.files import read_jsonl
+from act.config.settings import ModelSettings
+from act.data.chats import turns
+from act.data.questions.folder import write_questions
+from act.data.questions.question import Question
+from act.data.records import Episode, State, Step
+from act.inference.generators import open_generator
+from act.inference.protocol import SamplingParams
 from act.methods.nlac import episodes
-from act.methods.nlac.memory import Memory
+from act.methods.nlac.replay_buffer import ReplayBuffer
 from act.methods.nlac.settings import NlacSettings
-from act.prompts import tagged, turns
-from act.questions.folder import write_questions
-from act.questions.question import Question
-from act.records import Episode, State, Step
-from act.sampling.protocol import Sampling
-from act.settings import ModelSettings
-from act.speakers import open_speaker
+from act.prompts.messages import tagged
+from act.runtime.files import read_jsonl
 from act_data_builders import PairSettings, build_pairs
 from tests.run_folders import metrics, weights
 from tests.stand_in import serving
@@ -43,16 +44,16 @@ def state_after(*actions):
 def lessons_of(foresee):
     """Those of a model that leans to blue, and refines at random."""
 
-    def lessons(prompter):
+    def lessons(renderer):
         for actions in (way for depth in range(3) for way in product(COLOURS, repeat=depth)):
             state = state_after(*actions)
             for colour in ("red", "red", "blue", "blue", "blue", "blue"):
-                yield prompter.acting(state), tagged(colour)
+                yield renderer.acting(state), tagged(colour)
             for colour, other in product(COLOURS, COLOURS):
                 future = foresee(state.observation, colour)
                 refine = episodes._REFINE.format(colour, f"{LOST} Change it.")
-                yield prompter.asking(state, refine, False), tagged(other)
-                yield prompter.asking(state, episodes._PREDICT.format(colour), False), future
+                yield renderer.asking(state, refine, False), tagged(other)
+                yield renderer.asking(state, episodes._PREDICT.format(colour), False), future
 
     return lessons
 
@@ -67,9 +68,11 @@ def chain(tmp_path_factory):
 
 
 def predictions(run, state):
-    with open_speaker(run, ModelSettings(dtype="fp32")) as speaker:
+    with open_generator(run, ModelSettings(dtype="fp32")) as generator:
         asked = [(state, episodes._PREDICT.format(colour)) for colour in COLOURS]
-        return [reply.text for reply in speaker.ask(asked, Sampling(56, temperature=0), False)]
+        return [
+            reply.text for reply in generator.ask(asked, SamplingParams(56, temperature=0), False)
+        ]
 
 
 @pytest.mark.slow
@@ -107,7 +110,7 @@ def test_replay_follows_priorities_and_forgets_the_oldest():
         return {name: count / 4000 for name, count in drawn.items()}
 
     for exponent, share in ((0, 1 / 2), (0.5, 3 / 4), (1, 9 / 10)):
-        memory = Memory(3, exponent)
+        memory = ReplayBuffer(3, exponent)
         memory.add([episode("easy"), episode("hard")])
         for one in memory.sample(99, 1, random.Random(0)):
             one.prioritise(9 if one.episode.id == "hard" else 1)
@@ -157,7 +160,7 @@ def test_the_backup_asks_the_target_and_not_the_model(chain, tmp_path, monkeypat
     ],
 )
 def test_a_target_from_the_real_episode(step, reason, target):
-    world, memory = object.__new__(episodes.Episodes), Memory(9, 0)
+    world, memory = object.__new__(episodes.Episodes), ReplayBuffer(9, 0)
     world._settings = NlacSettings(templates=True, observation_chars=0)
     world._pool = SimpleNamespace(envs=[Chain])
     steps = state_after("red", "blue", "red").history
@@ -168,7 +171,7 @@ def test_a_target_from_the_real_episode(step, reason, target):
 def test_replay_target_and_best_weights_survive_a_resume(chain, tmp_path, monkeypatch):
     def dev_score(world):
         """Only the weights after one step win, so they must come from the checkpoint."""
-        return float(len(read_jsonl(world._bench.folder / "metrics.jsonl")) == 2)
+        return float(len(read_jsonl(world._context.folder / "metrics.jsonl")) == 2)
 
     monkeypatch.setattr(episodes.Episodes, "dev_score", dev_score)
     settings = SMALL | {"steps": 3, "checkpoint_every": 2, "dev_every": 1, "learning_rate": 1e-4}
@@ -192,7 +195,7 @@ def test_an_outcome_is_read_only_on_its_own_scale(text, worth):
 
 @pytest.mark.parametrize(("reason", "final"), [("done", True), ("no_action", False)])
 def test_a_missing_action_does_not_make_the_one_before_final(reason, final):
-    memory = Memory(9, 0)
+    memory = ReplayBuffer(9, 0)
     memory.add([Episode("e", "train", "", (Step("", "a"),) * 2, end_reason=reason)])
     assert [one.is_final for one in memory.sample(1, 2, random.Random(0))] == [False, final]
 
@@ -244,8 +247,8 @@ def test_the_single_step_form_learns_verdicts_and_refined_answers(tmp_path, monk
     manifest = {"checker": "math", "env_label": "sums"}
     data = write_questions(tmp_path / "q", {"train": questions, "dev": questions}, manifest).folder
 
-    def lessons(prompter):
-        return [(prompter.alone(turns(q.asked("math")), True), "\\boxed{1}") for q in questions]
+    def lessons(renderer):
+        return [(renderer.alone(turns(q.asked("math")), True), "\\boxed{1}") for q in questions]
 
     def teacher(body):
         asked = body["messages"][-1]["content"]

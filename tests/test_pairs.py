@@ -5,9 +5,9 @@ import sys
 import pandas as pd
 import pytest
 
+from act.data.pairs import read_pairs, write_pairs
+from act.data.records import Episode, Pair, State, Step
 from act.errors import InputError
-from act.pairs import read_pairs, write_pairs
-from act.records import Episode, Pair, State, Step
 
 EPISODES = [
     Episode("b", "train", "Eat.", (Step("A pear.", "take pear"), Step("Taken.", "eat pear"))),
@@ -135,5 +135,5 @@ def test_a_failed_write_leaves_nothing(tmp_path):
 
 
 def test_building_and_reading_need_no_torch():
-    script = "import sys, act.pairs, act_data_builders; sys.exit('torch' in sys.modules)"
+    script = "import sys, act.data.pairs, act_data_builders; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from act.config import validate
+from act.data.pairs import read_pairs
 from act.errors import ActError, InputError, SimulatorError
-from act.pairs import read_pairs
 from act_data_builders import PairSettings, build_pairs
 from tests.toy_env import Doors
 
@@ -87,7 +87,7 @@ def script_agent(monkeypatch, load):
     module = SimpleNamespace(
         PolicyAgent=SimpleNamespace(open=lambda model, _: nullcontext(load(model)))
     )
-    monkeypatch.setitem(sys.modules, "act.agents", module)
+    monkeypatch.setitem(sys.modules, "act.agents.policy", module)
 
 
 def test_a_build_is_counted_and_depends_on_the_seed_alone(tmp_path):
@@ -121,7 +121,7 @@ def test_an_idle_step_stays_when_the_win_needs_it(tmp_path, ritual):
     assert data.manifest["idle_steps_kept"] >= len(data.episodes) == 24
 
 
-def test_pitfall_23_stored_episodes_are_read_and_never_replayed(tmp_path):
+def test_stored_episodes_are_read_and_never_replayed(tmp_path):
     first, second = (build(tmp_path / name, "Drifting", episodes=6) for name in "ab")
     assert first.digest != second.digest
     assert read_pairs(first.folder).episodes == first.episodes

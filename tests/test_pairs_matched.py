@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from act.records import Episode, Step
+from act.data.records import Episode, Step
 from act_data_builders.aliases import is_alias
 from act_data_builders.matched import match
 

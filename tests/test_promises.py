@@ -16,7 +16,7 @@ import act.envs
 import act_data_builders
 import act_kernels
 from act.config import validate
-from act.data import read_data
+from act.data.folders import read_data
 from act.methods import STAGES, method_for
 from act.recipes import shipped_recipes
 from act_cli.main import cli
@@ -36,7 +36,7 @@ OTHER_NAMES = (
 OTHER_SETTINGS = {
     "a recipe": "act.recipes.Recipe",
     "an arm": "act.recipes.Arm",
-    "columns": "act.questions.reading.Columns",
+    "columns": "act.data.questions.reading.Columns",
     "doctor": "act_cli.checkup.DoctorSettings",
     "export": "act.exporter.ExportSettings",
     "inspect": "act_data_builders.audit.InspectSettings",

@@ -5,11 +5,11 @@ from contextlib import closing
 import pandas as pd
 import pytest
 
-from act.data import read_data
+from act.data.folders import read_data
+from act.data.questions.question import Question
 from act.errors import ActError, InputError
-from act.questions.checkers import load_check
-from act.questions.checking import Checker
-from act.questions.question import Question
+from act.rewards.checkers import load_check
+from act.rewards.verifier import Verifier
 from act_data_builders import QuestionSettings, build_questions
 
 ROWS = [{"Prompt": f"Was ist {n}, é?", "Reply": f"00{n} #### None"} for n in range(20)]
@@ -35,7 +35,7 @@ def test_scores_worked_by_hand(name, reference, reply, score):
 
 def test_a_checkers_failure_is_counted_and_is_no_wrong_answer(capsys):
     replies = ["right", "hang", "half", "die", "huge", "unknown", "right"]
-    with closing(Checker("tests.moody:check", seconds=1)) as checker:
+    with closing(Verifier("tests.moody:check", seconds=1)) as checker:
         found = checker.scores([(Question("?", "a"), reply) for reply in replies])
         assert found == [1, None, 0.5, None, None, None, 1]
         with pytest.raises(ActError, match="in a row, last by KeyError"):
@@ -44,7 +44,7 @@ def test_a_checkers_failure_is_counted_and_is_no_wrong_answer(capsys):
 
 
 def test_a_checker_outlives_the_signals_that_stop_a_run():
-    with closing(Checker("tests.moody:check", seconds=5)) as checker:
+    with closing(Verifier("tests.moody:check", seconds=5)) as checker:
         assert checker.scores([(Question("?", "a"), "signalled")]) == [1]
 
 

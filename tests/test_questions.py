@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import act
+from act.data.questions.question import Question, final_answer
+from act.data.questions.reading import read_questions
 from act.errors import InputError
-from act.questions.checkers import load_check
-from act.questions.question import Question, final_answer
-from act.questions.reading import read_questions
+from act.rewards.checkers import load_check
 
 GPQA = "Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2\r\nWhich?,None,007,é\r\n"
 

@@ -16,12 +16,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import act
-from act import ranks
 from act.errors import ActError
+from act.inference.protocol import SamplingParams
+from act.inference.split import SplitSampler
 from act.models.loading import Tuning
 from act.models.sharded import ShardedModel
-from act.sampling.protocol import Sampling
-from act.sampling.split import SplitSampler
+from act.runtime import ranks
 from act.training.learner import Learner
 from act.training.parallel import ShardedLearner
 from act_cli.study import run_recipe
@@ -94,7 +94,7 @@ def sharded_results(case):
         assert [] in rounds[1] and len(rounds[0]) == len(rounds[1])
         found[f"{name}/loss"] = learner.accumulate(examples)["loss"].reshape(1)
         found[name] = torch.cat([w.grad.full_tensor().flatten() for w in learner.weights])
-        learner.optimiser.zero_grad()
+        learner.optimizer.zero_grad()
     return found | after_updates(learner, SplitSampler(model, 8))
 
 
@@ -106,9 +106,9 @@ def after_updates(learner, sampler):
     learner.fix_reference()
     norms = []
     for _ in range(2):
-        sampler.sample(prompts[:1], Sampling(1))
+        sampler.sample(prompts[:1], SamplingParams(1))
         norms.append(learner.update(examples, 1e-3)["gradient_norm"])
-    drawn = sampler.sample(prompts, Sampling(3, temperature=0))
+    drawn = sampler.sample(prompts, SamplingParams(3, temperature=0))
     return {
         "norms": torch.tensor(norms),
         "reference": torch.cat(learner.score_reference(replies)),

@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import act
-from act.records import Episode, Step
+from act.data.records import Episode, Step
 from act.reporting.findings import _sentence, gather
 from tests.results import stored
 

@@ -8,15 +8,16 @@ import pytest
 import torch
 
 import act
+from act.agents import repair
+from act.data.chats import turns
+from act.data.questions.folder import write_questions
+from act.data.questions.question import Question
 from act.methods.rl4f import gain
 from act.models.loading import Tuning
 from act.models.tree import Continuation
-from act.prompts import turns
-from act.questions import repair, sorting
-from act.questions.folder import write_questions
-from act.questions.question import Question
+from act.rewards import sorting
 from act.training.advantages import generalised_advantages
-from act.training.losses import Clipped
+from act.training.losses import ClippedPolicyLoss
 from act.training.ppo import Rollout, adapted_beta, ppo_examples
 from act_cli.study import run_recipe
 from tests import tiny
@@ -41,7 +42,7 @@ def test_the_kl_controller_by_hand(kl, factor):
 
 def test_the_clip_acts_on_each_token_by_its_own_advantage():
     logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    loss = Clipped(torch.zeros(4), torch.tensor([1.0, -1, 1, -1]))([logprobs])
+    loss = ClippedPolicyLoss(torch.zeros(4), torch.tensor([1.0, -1, 1, -1]))([logprobs])
     loss.backward()
     assert loss.item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8) / 4)
     assert logprobs.grad.tolist() == pytest.approx([0, 1.5 / 4, -0.5 / 4, 0])
@@ -105,12 +106,12 @@ def test_following_the_sorting_critiques_always_ends_on_the_answer():
 def toy(tmp_path_factory):
     """Questions whose example critiques are wrong half the time, and an obedient task model."""
 
-    def lessons(prompter):
+    def lessons(renderer):
         for text in ANSWERS:
-            yield prompter.alone(turns(text), False), "black"
+            yield renderer.alone(turns(text), False), "black"
             for told in ("", *COLOURS):
                 chat = repair._chat(repair._REVISE, [], repair.shown(text, "black", told))
-                yield prompter.alone(chat, False), told or "black"
+                yield renderer.alone(chat, False), told or "black"
 
     folder = tmp_path_factory.mktemp("rl4f")
     train = [
@@ -132,13 +133,13 @@ def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
     data, settings = toy
     models, init = [], repair.TaskModel.__init__
 
-    def fingerprint(speaker):
-        weights = torch.cat([weight.flatten() for weight in speaker.model.module.parameters()])
+    def fingerprint(generator):
+        weights = torch.cat([weight.flatten() for weight in generator.model.module.parameters()])
         return hashlib.sha256(weights.float().numpy().tobytes()).digest()
 
-    def noted(self, speaker, *rest):
-        models.append((speaker, fingerprint(speaker)))
-        init(self, speaker, *rest)
+    def noted(self, generator, *rest):
+        models.append((generator, fingerprint(generator)))
+        init(self, generator, *rest)
 
     monkeypatch.setattr(repair.TaskModel, "__init__", noted)
     settings = settings | {"warm_start_steps": 40, "steps": 40, "value_learning_rate": 5e-4}

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import act
-from act.agents import PolicyAgent
+from act.agents.policy import PolicyAgent
+from act.data.records import State, Step
 from act.errors import ActError, InputError
-from act.records import State, Step
 from act_data_builders import PairSettings, build_pairs
 from tests.run_folders import assert_same_run, metrics
 from tests.stand_in import serving

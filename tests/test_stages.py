@@ -8,12 +8,17 @@ from statistics import fmean
 import pytest
 
 import act
+from act.agents.policy import PolicyAgent
+from act.data.pairs import read_pairs
+from act.data.records import State
 from act.errors import InputError
+from act.inference.generators import LocalGenerator
 from act.methods.critic import CriticSettings, ReasonedCritic
-from act.pairs import read_pairs
+from act.methods.imitation import Imitation
+from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
 from act.trainer import _set_up
 from act.training.learner import Learner
-from tests.run_folders import assert_same_run, metrics
+from tests.run_folders import assert_same_run, metrics, weights
 from tests.teaching import totals
 from tests.tiny import FAST
 
@@ -67,7 +72,7 @@ def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_p
     ],
 )
 @pytest.mark.parametrize("stop_at", [3, 4])
-def test_pitfalls_15_and_17_a_resumed_run_equals_an_unbroken_one(
+def test_a_resumed_run_equals_an_unbroken_one(
     stage, extra, stop_at, agent, toy_pairs, tmp_path, monkeypatch
 ):
     """An epoch has two steps, so the checkpoints fall both on its edge and inside it."""
@@ -100,3 +105,36 @@ def test_resuming_on_changed_data_is_refused(tiny_model, toy_pairs, tmp_path):
     episodes.write_text(episodes.read_text().replace("You see", "You spot"))
     with pytest.raises(InputError, match="data_digest"):
         act.train("imitation", data, run, resume=True)
+
+
+def test_asking_for_judgments_does_not_shorten_the_agents_prompts(agent, monkeypatch):
+    limits, acting = set(), Renderer.acting
+
+    def recorded(self, *arguments):
+        limits.add(self.max_tokens)
+        return acting(self, *arguments)
+
+    monkeypatch.setattr(Renderer, "acting", recorded)
+    settings = {"judge": "reasoned", "max_reply_tokens": 7000, "episodes": 1}
+    act.evaluate(agent, settings=settings | {"measures": ["judgment", "action"]})
+    assert limits == {4096}
+
+
+def test_a_run_that_thinks_is_mined_thinking(novice, toy_pairs, tmp_path):
+    settings = {"think": True, "max_reply_tokens": 9, "steps": 1, "episodes_per_step": 1}
+    run = act.train("action-rl", toy_pairs, tmp_path / "run", init=novice, settings=settings)
+    with PolicyAgent.open(str(run), {}) as policy, pytest.MonkeyPatch.context() as patch:
+        asked = []
+        patch.setattr(LocalGenerator, "act", lambda _, *given: asked.append(given) or [[None]])
+        policy.act([State("Go.", "A room.")])
+    ((_, sampling, think),) = asked
+    assert think and sampling.stop is None and sampling.max_tokens == MAX_ACTION_TOKENS + 9
+
+
+def test_a_stage_can_ask_for_a_learning_rate_of_zero(novice, toy_pairs, tmp_path, monkeypatch):
+    updates = Imitation.updates
+    monkeypatch.setattr(
+        Imitation, "updates", lambda *a: (replace(one, learning_rate=0.0) for one in updates(*a))
+    )
+    run = act.train("imitation", toy_pairs, tmp_path / "run", init=novice, settings={"steps": 2})
+    assert all(weight.equal(weights(novice)[name]) for name, weight in weights(run).items())

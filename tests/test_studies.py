@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from act.data.pairs import read_pairs
 from act.errors import InputError
-from act.pairs import read_pairs
+from act.evaluation.studies import JobRecord, Study, read_summary
 from act.recipes import load_recipe
-from act.studies import JobRecord, Study, read_summary
 from act.training.learner import Learner
-from act_cli.study import run_recipe, time_left
-from act_cli.study_plan import plan_recipe
-from act_cli.workers import Workers
+from act_cli.study.plan import plan_recipe
+from act_cli.study.runner import run_recipe, time_left
+from act_cli.study.workers import Workers
 from tests.run_folders import metrics
 
 RECIPE = """

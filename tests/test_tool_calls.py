@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from act.data.records import Episode, Step, normalise
+from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
 from act.models.chat import ChatEncoder
-from act.prompter import Prompter
-from act.records import Episode, Step, normalise
-from act.tool_calls import format_calls, parse_calls
-from act.tool_replies import read_reply
+from act.prompts.renderer import Renderer
+from act.prompts.tool_replies import read_reply
 from tests import tiny
 
 ARGUMENTS = {"city": "Zürich", "days": 2, "metric": True, "zip": "8001"}
@@ -24,13 +24,13 @@ STEPS = (Step("Rain?", CALL), Step("dry", "No rain.", results=("dry",)))
 EPISODE = Episode("e", "train", "Rain?", STEPS, system="Be brief.", tools=json.dumps(TOOLS))
 
 
-def real_prompter(name):
+def real_renderer(name):
     if not (trl := find_spec("trl")):
         pytest.skip("the real templates come with TRL, in the bench extra")
     template = Path(trl.origin).with_name("chat_templates") / f"{name}.jinja"
     tokenizer = tiny.tokenizer(template.read_text())
     tokenizer.add_special_tokens({"bos_token": "<s>", "additional_special_tokens": ["<|eot_id|>"]})
-    return Prompter(ChatEncoder(tokenizer), 100_000)
+    return Renderer(ChatEncoder(tokenizer), 100_000)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def real_prompter(name):
     ],
 )
 def test_training_text_is_what_the_users_agent_would_send_and_receive(name):
-    made = real_prompter(name)
+    made = real_renderer(name)
     call = {"type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
     chat = [
         {"role": "system", "content": "Be brief."},
@@ -66,13 +66,13 @@ def test_training_text_is_what_the_users_agent_would_send_and_receive(name):
 
 
 def test_qwen3s_own_template_thinks_only_for_the_reasoned_judge():
-    made, state = real_prompter("qwen3"), Episode("e", "id", "Go", (Step("a", "b"),)).state(0)
+    made, state = real_renderer("qwen3"), Episode("e", "id", "Go", (Step("a", "b"),)).state(0)
     assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
     assert made.chat.decode(made.judging(state, ("a", "b"), "reasoned")).endswith("assistant\n")
 
 
 def test_a_thought_that_the_template_opened_must_be_closed():
-    made, state = real_prompter("qwen3_thinking_2507"), EPISODE.state(0)
+    made, state = real_renderer("qwen3_thinking_2507"), EPISODE.state(0)
     assert made.read_reasoned("Maybe <action>x</action>, but wait") is None
     assert made.read_reasoned(made.chat.decode(made.reasoned_answer("Hm.", "x"))) == "x"
     assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
@@ -81,16 +81,16 @@ def test_a_thought_that_the_template_opened_must_be_closed():
 def test_an_action_that_the_template_refuses_is_found_before_training():
     parallel = Episode("both", "train", "Rain?", (Step("Rain?", f"{CALL}\n{CALL}"),), tools="[]")
     with pytest.raises(InputError, match="step 0 of episode 'both'"):
-        real_prompter("llama3_1").require_steps_fit([parallel])
+        real_renderer("llama3_1").require_steps_fit([parallel])
 
 
 def test_a_form_that_cannot_be_read_back_is_refused_not_scored_as_wrong():
     with pytest.raises(InputError, match="cannot read it back"):
-        real_prompter("glm4moe").read(EPISODE.state(0), "anything", truncated=False)
+        real_renderer("glm4moe").read(EPISODE.state(0), "anything", truncated=False)
 
 
 def test_a_template_without_tools_gets_them_as_text(capsys):
-    made = Prompter(ChatEncoder(tiny.tokenizer()), 4096)
+    made = Renderer(ChatEncoder(tiny.tokenizer()), 4096)
     reply = made.demonstration(EPISODE.state(0), CALL)
     assert "no tool calls" in capsys.readouterr().err
     prompt = made.chat.decode(reply.prompt)

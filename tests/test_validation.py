@@ -13,7 +13,7 @@ from act.evaluation.validation import DevEvaluation
 from act.models.loading import Tuning
 from act.models.tree import Continuation
 from act.training.learner import Learner
-from act.training.losses import imitating
+from act.training.losses import sft_examples
 from tests import tiny
 from tests.run_folders import metrics, weights
 from tests.teaching import assert_resumes_exactly
@@ -42,7 +42,7 @@ def test_dev_figures_are_those_of_act_eval_and_are_drawn(tiny_model, toy_pairs, 
 def test_the_best_weights_are_kept_across_a_resume(tiny_model, toy_pairs, tmp_path, monkeypatch):
     def measure(evaluation):
         """The weights after two steps are the best, so they must come from a checkpoint."""
-        updates = evaluation._agent._speaker.model.module.lm_head.weight.sum().item()
+        updates = evaluation._agent._generator.model.module.lm_head.weight.sum().item()
         return {"success": float(seen.setdefault(updates, len(seen)) == 1)}
 
     seen = {}
@@ -74,7 +74,7 @@ def test_a_later_epoch_skips_the_frozen_layers_and_learns_the_same(kind):
             model.expect_repeats()
         learner = Learner(model, 100)
         for batch in batches * 3:
-            learner.update(imitating(batch), 0.01)
+            learner.update(sft_examples(batch), 0.01)
         trained.append(learner.named)
     assert (calls.count(False), calls.count(True)) == (6, 2)
     torch.testing.assert_close(*trained, atol=0, rtol=0)

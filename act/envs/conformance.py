@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+from act.data.records import SPLITS, normalise
 from act.envs import Demonstrator, Env, Observation, Task, open_env
-from act.records import SPLITS, normalise
 
 _NONSENSE = "xyzzy plugh"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from act.records import Split
+from act.data.records import Split
 
 
 @dataclass(frozen=True, slots=True)

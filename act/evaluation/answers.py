@@ -6,21 +6,21 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from act.console import notice
+from act.agents.repair import Attempt, TaskModel, retriever, writer_chat
+from act.config.evaluation import EvalSettings
+from act.data.chats import after_thought, turns
+from act.data.questions.folder import QuestionSet
+from act.data.questions.question import BOXED, Question, final_answer
 from act.errors import ActError, InputError
 from act.evaluation.offline import in_batches
-from act.evaluation.settings import EvalSettings
 from act.evaluation.stored import Measured
 from act.evaluation.summary import Outcome
-from act.journal import UNKEPT, Journal
-from act.prompts import after_thought, turns
-from act.questions import sorting
-from act.questions.checking import Checker
-from act.questions.folder import QuestionSet
-from act.questions.question import BOXED, Question, final_answer
-from act.questions.repair import Attempt, TaskModel, retriever, writer_chat
-from act.sampling.protocol import Reply, Sampling
-from act.speakers import open_speaker, require_fit
+from act.inference.generators import open_generator, require_fit
+from act.inference.protocol import Reply, SamplingParams
+from act.rewards import sorting
+from act.rewards.verifier import Verifier
+from act.runtime.console import notice
+from act.runtime.journal import UNKEPT, Journal
 
 Advise = Callable[[Sequence[Attempt]], list[str]]
 
@@ -35,12 +35,12 @@ def measure_answers(
 ) -> Measured:
     chats = [turns(question.asked(checker)) for question in questions]
     with ExitStack() as held:
-        check = held.enter_context(closing(Checker(checker, settings.checker_seconds)))
-        speaker = held.enter_context(open_speaker(target, settings))
-        speaker.reserve(settings.max_reply_tokens)
-        require_fit(speaker, chats, settings.think)
-        sampling = Sampling(settings.max_reply_tokens, temperature=0)
-        answer = partial(speaker.answer, sampling=sampling, think=settings.think)
+        check = held.enter_context(closing(Verifier(checker, settings.checker_seconds)))
+        generator = held.enter_context(open_generator(target, settings))
+        generator = generator.reserving(settings.max_reply_tokens)
+        require_fit(generator, chats, settings.think)
+        sampling = SamplingParams(settings.max_reply_tokens, temperature=0)
+        answer = partial(generator.answer, sampling=sampling, think=settings.think)
         replies = in_batches("Answering questions", chats, answer, journal, str, Reply)
         attempts = [Attempt(q, reply.text) for q, reply in zip(questions, replies, strict=True)]
         scores = _scores(check, attempts)
@@ -63,9 +63,9 @@ def measure_repairs(
     questions = data.questions_in(settings.split)[: settings.episodes]
     measured = Measured()
     with ExitStack() as held:
-        check = held.enter_context(closing(Checker(data.checker, settings.checker_seconds)))
-        speaker = held.enter_context(open_speaker(str(settings.task_model), settings))
-        model = TaskModel(speaker, data, settings, cache)
+        check = held.enter_context(closing(Verifier(data.checker, settings.checker_seconds)))
+        generator = held.enter_context(open_generator(str(settings.task_model), settings))
+        model = TaskModel(generator, data, settings, cache)
         model.require_usable(questions)
         advise = _adviser(target, settings, data, model, held)
         attempts = in_batches("First answers", questions, model.first, UNKEPT, str, Attempt)
@@ -102,9 +102,9 @@ def _adviser(
             return retriever(data)
         case "gold":
             return _gold(settings, data)
-    writer = held.enter_context(open_speaker(target, settings))
-    writer.reserve(settings.max_critique_tokens)
-    sampling = Sampling(settings.max_critique_tokens, temperature=0)
+    writer = held.enter_context(open_generator(target, settings))
+    writer = writer.reserving(settings.max_critique_tokens)
+    sampling = SamplingParams(settings.max_critique_tokens, temperature=0)
 
     def write(attempts: Sequence[Attempt]) -> list[str]:
         chats = [writer_chat(one.question.asked(data.checker), one.text) for one in attempts]
@@ -128,7 +128,7 @@ def _gold(settings: EvalSettings, data: QuestionSet) -> Advise:
     return lambda attempts: [attempt.question.critique for attempt in attempts]
 
 
-def _scores(checker: Checker, attempts: Sequence[Attempt]) -> list[float | None]:
+def _scores(checker: Verifier, attempts: Sequence[Attempt]) -> list[float | None]:
     scores = checker.scores([(attempt.question, attempt.text) for attempt in attempts])
     if all(score is None for score in scores):
         raise ActError("The checker failed on every reply, so nothing was measured.")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import binomtest
 
-from act.console import notice
-from act.decoding import DECODED_METRICS, Decoding
+from act.agents.decoding import DECODED_METRICS, Decoding
 from act.evaluation.stored import Stored
 from act.evaluation.summary import Outcome, bootstrap, summarise
+from act.runtime.console import notice
 
 Row = dict[str, Any]
 Item = tuple[str, int | None, str | None, int]

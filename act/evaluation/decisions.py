@@ -5,15 +5,15 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from act.choosing.agent import ChoosingAgent
-from act.choosing.decision import Options, choose
-from act.console import notice
+from act.agents.reranking.agent import ChoosingAgent
+from act.agents.reranking.decision import Options, choose
+from act.config.evaluation import EvalSettings
+from act.data.pairs import PairSet
+from act.data.records import Episode, normalise
 from act.errors import InputError
 from act.evaluation.offline import in_batches
-from act.evaluation.settings import EvalSettings
-from act.journal import UNKEPT
-from act.pairs import PairSet
-from act.records import Episode, normalise
+from act.runtime.console import notice
+from act.runtime.journal import UNKEPT
 
 
 def choose_alpha(agent: ChoosingAgent, settings: EvalSettings, data: PairSet) -> float:

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from act.agents import Agent
-from act.console import notice, progress
+from act.agents.policy import Agent
+from act.agents.rollout import ENVIRONMENT_FAILURE, play
+from act.data.records import Episode, Split
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.summary import Outcome
-from act.journal import UNKEPT, Journal
-from act.records import Episode, Split
-from act.rollout import ENVIRONMENT_FAILURE, play
+from act.runtime.console import notice, progress
+from act.runtime.journal import UNKEPT, Journal
 
 
 def play_split(

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, TypeVar
 
-from act import ranks
-from act.agents import Agent
-from act.blind import blind_outcomes
-from act.console import notice, progress
+from act.agents.judges import Judgment, PairJudge, Verdicts
+from act.agents.policy import Agent
+from act.data.pairs import PairSet
+from act.data.records import Episode, Pair, normalise
+from act.evaluation.blind import blind_outcomes
 from act.evaluation.summary import Outcome
-from act.journal import UNKEPT, Journal
-from act.judges import Judgment, PairJudge, Verdicts
-from act.pairs import PairSet
-from act.records import Episode, Pair, normalise
+from act.runtime import ranks
+from act.runtime.console import notice, progress
+from act.runtime.journal import UNKEPT, Journal
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from act.agents import Agent, PolicyAgent
-from act.choosing.agent import open_choosing
+from act.agents.decoding import Decoding
+from act.agents.judges import make_judge
+from act.agents.policy import Agent, PolicyAgent
+from act.agents.reranking.agent import open_choosing
 from act.config import merge
-from act.console import notice
-from act.decoding import Decoding
+from act.config.evaluation import EvalSettings
+from act.data.pairs import PairSet
+from act.data.records import Episode
 from act.envs import open_env
 from act.errors import InputError
 from act.evaluation.decisions import choose_alpha, decision_rows
 from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import action_outcomes, judge_pairs, judgment_outcomes
-from act.evaluation.settings import EvalSettings
 from act.evaluation.stored import Measured
-from act.journal import Journal
-from act.judges import make_judge
-from act.pairs import PairSet
-from act.records import Episode
-from act.speakers import LocalSpeaker, Speaker, open_speaker
+from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.runtime.console import notice
+from act.runtime.journal import Journal
 
 # By default a reply may be this much longer than the expert's longest.
 _SPARE_ACTION_TOKENS = 16
@@ -60,16 +60,19 @@ def measure_split(
         f"{', '.join(settings.measures)}{how}."
     )
     measured = Measured()
-    with open_speaker(target, settings) as speaker:
-        policy = _policy(speaker, settings, episodes)
+    with open_generator(target, settings) as generator:
+        policy = _policy(generator, settings, episodes)
         if "judgment" in settings.measures:
-            measured = _judged(speaker, settings, data, episodes, journal)
-        if "action" in settings.measures and isinstance(speaker, LocalSpeaker):
-            speaker.prompter.require_steps_fit(episodes, settings.think)
+            measured = _judged(generator, settings, data, episodes, journal)
+        if "action" in settings.measures and isinstance(generator, LocalGenerator):
+            generator.renderer.reserving(policy.max_tokens).require_steps_fit(
+                episodes, settings.think
+            )
         if settings.agent == "policy":
             _act(policy, settings, episodes, journal, measured)
             return measured
-        with open_choosing(target, speaker, policy, settings, cache) as agent:
+        generator = generator.reserving(policy.max_tokens)
+        with open_choosing(target, generator, policy, settings, cache) as agent:
             agent.alpha = choose_alpha(agent, settings, data)
             measured.alpha = agent.alpha if agent.prior else None
             _act(agent, settings, episodes, journal, measured)
@@ -106,24 +109,28 @@ def _report_unlisted(episodes: Sequence[Episode]) -> None:
         notice(f"{unlisted} of {len(steps)} states list no valid actions, and were decoded freely.")
 
 
-def action_tokens(speaker: LocalSpeaker, episodes: Sequence[Episode]) -> int:
-    answer = speaker.prompter.answer
+def action_tokens(generator: LocalGenerator, episodes: Sequence[Episode]) -> int:
+    answer = generator.renderer.answer
     longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
     return longest + _SPARE_ACTION_TOKENS
 
 
-def _policy(speaker: Speaker, settings: EvalSettings, episodes: Sequence[Episode]) -> PolicyAgent:
+def _policy(
+    generator: TextGenerator, settings: EvalSettings, episodes: Sequence[Episode]
+) -> PolicyAgent:
     # An endpoint may think before it acts, whatever the prompt says.
     tokens = settings.max_action_tokens or settings.max_reply_tokens
-    if isinstance(speaker, LocalSpeaker) and not settings.max_action_tokens:
-        tokens = action_tokens(speaker, episodes)
+    if isinstance(generator, LocalGenerator) and not settings.max_action_tokens:
+        tokens = action_tokens(generator, episodes)
     tokens += settings.think * settings.max_reply_tokens
-    speaker.reserve(tokens)
-    return PolicyAgent(speaker, tokens, settings.seed, settings.think, Decoding.of(dict(settings)))
+    generator = generator.reserving(tokens)
+    return PolicyAgent(
+        generator, tokens, settings.seed, settings.think, Decoding.of(dict(settings))
+    )
 
 
 def _judged(
-    speaker: Speaker,
+    generator: TextGenerator,
     settings: EvalSettings,
     data: PairSet,
     episodes: Sequence[Episode],
@@ -134,9 +141,12 @@ def _judged(
     if not pairs:
         notice(f"These {len(episodes)} episodes have no pairs: judgment is not measured.")
         return Measured()
-    judge = make_judge(speaker, settings.judge, settings.max_reply_tokens, settings)
-    if isinstance(speaker, LocalSpeaker):
-        speaker.prompter.require_pairs_fit(data.episodes, pairs, settings.judge)
+    judge = make_judge(generator, settings.judge, settings.max_reply_tokens, settings)
+    if isinstance(generator, LocalGenerator):
+        reply_tokens = settings.max_reply_tokens * (settings.judge == "reasoned")
+        generator.renderer.reserving(reply_tokens).require_pairs_fit(
+            data.episodes, pairs, settings.judge
+        )
     judgments = judge_pairs(judge, data, pairs, journal)
     outcomes = list(judgment_outcomes(data, pairs, [one.verdicts for one in judgments]))
     values = [outcome.value for outcome in outcomes if outcome.metric == "judgment_accuracy"]

@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from act.console import notice
+from act.data.records import Episode
 from act.errors import InputError
 from act.evaluation.summary import Outcome
-from act.files import append_jsonl, new_folder, read_jsonl, read_versioned, write_json
-from act.records import Episode
+from act.runtime.console import notice
+from act.runtime.files import append_jsonl, new_folder, read_jsonl, read_versioned, write_json
 
 FORMAT_VERSION = 1
 _REMEDY = "Give a folder that `act eval` wrote."

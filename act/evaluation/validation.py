@@ -4,27 +4,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
 
-from act import ranks
-from act.agents import PolicyAgent
-from act.decoding import Decoding
+from act.agents.decoding import Decoding
+from act.agents.policy import PolicyAgent
+from act.agents.rollout import play
+from act.config.settings import ValidationSettings
+from act.data.pairs import PairSet
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.live import live_outcomes
 from act.evaluation.offline import action_outcomes
 from act.evaluation.splits import action_tokens
+from act.inference.generators import LocalGenerator
+from act.inference.split import SplitSampler
 from act.models.language_model import LanguageModel
-from act.pairs import PairSet
-from act.rollout import play
-from act.sampling.split import SplitSampler
-from act.settings import ValidationSettings
-from act.speakers import LocalSpeaker
+from act.runtime import ranks
 
 
 class DevEvaluation:
     """Gives the figures that `act eval --set split=dev` would, for the weights as they are now."""
 
     def __init__(
-        self, settings: ValidationSettings, data: PairSet, policy: LocalSpeaker, held: ExitStack
+        self, settings: ValidationSettings, data: PairSet, policy: LocalGenerator, held: ExitStack
     ) -> None:
         # Constrained decoding needs logits, which a sampling server does not give.
         self._sampler = _local_sampler(policy.model, dict(settings)["samples_per_batch"])
@@ -37,10 +37,11 @@ class DevEvaluation:
         think = getattr(settings, "think", False)
         tokens = action_tokens(policy, self._episodes)
         tokens += getattr(settings, "max_reply_tokens", 0) * think
+        policy = policy.reserving(tokens)
         self._agent = PolicyAgent(policy, tokens, 0, think, Decoding.of(dict(settings)))
         self._pool = None
         if self.metric == "action_accuracy":
-            policy.prompter.require_steps_fit(self._episodes, think)
+            policy.renderer.require_steps_fit(self._episodes, think)
         elif data.env is None:
             raise InputError(
                 f"eval_metric={self.metric} needs a simulator, and {data.folder} names none. "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from act.errors import InputError
 
 if TYPE_CHECKING:
-    from act.methods.method import Method
+    from act.training.method import Method
 
 # Each module has a `METHOD`. They load on demand, because they import PyTorch.
 STAGES = {

@@ -13,26 +13,26 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
+from act.config.settings import ValidationSettings
+from act.data.records import Episode, State
 from act.errors import SimulatorError
-from act.methods.attempts import Attempts, Case
-from act.methods.method import Method, Stateless, Workbench, plan_states, plan_tasks
-from act.methods.sampled import (
+from act.inference.protocol import Sample, SamplingParams
+from act.models.tree import Tokens
+from act.prompts.messages import CLOSE, THINK_FIRST
+from act.prompts.renderer import MAX_ACTION_TOKENS
+from act.rewards.actions import action_reward
+from act.training.advantages import group_advantages
+from act.training.group_sampler import Case, GroupSampler
+from act.training.grpo import Credit, clipped_examples
+from act.training.method import Method, Stateless, TrainContext, plan_states, plan_tasks
+from act.training.on_policy import (
     GROUPS_LOGGED_PER_STEP,
     SampledSettings,
+    grpo_update,
     prepare,
-    reinforce,
     sample_metrics,
 )
-from act.models.tree import Tokens
-from act.prompter import MAX_ACTION_TOKENS
-from act.prompts import CLOSE, THINK_FIRST
-from act.records import Episode, State
-from act.rewards import action_reward
-from act.rollout import ENVIRONMENT_FAILURE, play_noted
-from act.sampling.protocol import Sample, Sampling
-from act.settings import ValidationSettings
-from act.training.advantages import group_advantages
-from act.training.grpo import Credit, clipped_examples
 from act.training.stage import Stage, Update
 
 Turn = tuple[Tokens, Sample]
@@ -49,7 +49,7 @@ class ActionRlSettings(SampledSettings, ValidationSettings):
             raise ValueError("a critique needs the expert's action. Remove it, or use mode=offline")
         return self
 
-    def action_sampling(self, step: int, turn: int = 0) -> Sampling:
+    def action_sampling(self, step: int, turn: int = 0) -> SamplingParams:
         # A thought may mention the closing tag.
         draws = random.Random(f"{self.seed}/act/{step}/{turn}")
         return self.sampling(draws, None if self.think else CLOSE)
@@ -60,19 +60,19 @@ class ActionRlSettings(SampledSettings, ValidationSettings):
 
 
 class OfflineActionRl(Stateless):
-    def __init__(self, settings: ActionRlSettings, bench: Workbench) -> None:
-        self._settings, self._bench = settings, bench
-        self._batches, self.steps = plan_states(settings, bench, settings.think)
-        self._attempts = Attempts(settings, bench)
+    def __init__(self, settings: ActionRlSettings, context: TrainContext) -> None:
+        self._settings, self._context = settings, context
+        self._batches, self.steps = plan_states(settings, context, settings.think)
+        self._groups = GroupSampler(settings, context)
 
     def updates(self, step: int) -> Iterator[Update]:
         cases = [self._case(*place) for place in self._batches.at(step)]
-        drawn = self._attempts.groups(cases, self._settings.action_sampling(step))
-        yield reinforce(self._settings, self._bench, *drawn)
+        drawn = self._groups.groups(cases, self._settings.action_sampling(step))
+        yield grpo_update(self._settings, self._context, *drawn)
 
     def _case(self, episode: Episode, step: int) -> Case:
         state, expert, think = episode.state(step), episode.steps[step].action, self._settings.think
-        read = self._bench.prompter.read
+        read = self._context.renderer.read
 
         def rewards(group: Sequence[Sample]) -> list[float | None]:
             actions = (read(state, sample.text, sample.truncated, think) for sample in group)
@@ -85,10 +85,10 @@ class OfflineActionRl(Stateless):
 class OnlineActionRl(Stateless):
     """A group is several episodes of one task. Every turn gets its episode's advantage."""
 
-    def __init__(self, settings: ActionRlSettings, bench: Workbench) -> None:
-        self._settings, self._bench = settings, bench
-        self._pool = bench.simulators(settings.simulators, "Online action-rl")
-        self._batches, self.steps = plan_tasks(settings, bench, self._pool)
+    def __init__(self, settings: ActionRlSettings, context: TrainContext) -> None:
+        self._settings, self._context = settings, context
+        self._pool = context.simulators(settings.simulators, "Online action-rl")
+        self._batches, self.steps = plan_tasks(settings, context, self._pool)
 
     def updates(self, step: int) -> Iterator[Update]:
         settings = self._settings
@@ -115,30 +115,30 @@ class OnlineActionRl(Stateless):
             }
             for group, rewards in zip(groups[:GROUPS_LOGGED_PER_STEP], scores, strict=False)
         ]
-        learner = self._bench.learner
+        learner = self._context.learner
         examples = clipped_examples(learner, credits, settings.clip_epsilon, settings.kl_beta)
         yield Update(examples, metrics=metrics, samples=logged)
 
     def _play(self, step: int) -> list[list[tuple[Episode, list[Turn]]]]:
         """Episodes by task, without those that the simulator broke."""
-        settings, prompter = self._settings, self._bench.prompter
+        settings, renderer = self._settings, self._context.renderer
         turn = 0
 
         def decide(states: Sequence[State]) -> list[tuple[str | None, Turn]]:
             nonlocal turn
             turn += 1
-            prompts = [prompter.acting(state, settings.think) for state in states]
+            prompts = [renderer.acting(state, settings.think) for state in states]
             sampling = replace(settings.action_sampling(step, turn), count=1, live=True)
-            drawn = self._bench.sampler.sample(prompts, sampling)
+            drawn = self._context.sampler.sample(prompts, sampling)
             return [
-                (prompter.read(state, one.text, one.truncated, settings.think), (prompt, one))
+                (renderer.read(state, one.text, one.truncated, settings.think), (prompt, one))
                 for state, prompt, (one,) in zip(states, prompts, drawn, strict=True)
             ]
 
         count = settings.samples_per_prompt
         tasks = [task for task in self._batches.at(step) for _ in range(count)]
         groups = defaultdict(list)
-        for episode, turns in play_noted(decide, self._pool, tasks, "train"):
+        for episode, turns in collect_rollouts(decide, self._pool, tasks, "train"):
             if turns and episode.end_reason != ENVIRONMENT_FAILURE:
                 groups[episode.id].append((episode, turns))
         if not groups:
@@ -146,9 +146,9 @@ class OnlineActionRl(Stateless):
         return list(groups.values())
 
 
-def _build(settings: ActionRlSettings, bench: Workbench) -> Stage:
-    prepare(settings, bench)
-    return (OnlineActionRl if settings.mode == "online" else OfflineActionRl)(settings, bench)
+def _build(settings: ActionRlSettings, context: TrainContext) -> Stage:
+    context = prepare(settings, context)
+    return (OnlineActionRl if settings.mode == "online" else OfflineActionRl)(settings, context)
 
 
 METHOD = Method(ActionRlSettings, _build, measures=("action", "live"))

@@ -12,18 +12,18 @@ from typing import Any, Self
 
 from pydantic import NonNegativeInt, model_validator
 
-from act.console import notice
-from act.methods.attempts import Attempts, Case
-from act.methods.method import Method, Stateless, Workbench, plan_pairs
-from act.methods.sampled import SampledSettings, prepare, reinforce
+from act.config.settings import TrainSettings
+from act.data.records import Pair
+from act.inference.protocol import Sample, SamplingParams
 from act.models.tree import Continuation, Tokens
-from act.prompts import Judge, both_orders, question_about
-from act.records import Pair
-from act.rewards import judgment_reward
-from act.sampling.protocol import Sample, Sampling
-from act.settings import TrainSettings
+from act.prompts.messages import Judge, both_orders, question_about
+from act.rewards.actions import judgment_reward
+from act.runtime.console import notice
 from act.training.example import Example
-from act.training.losses import ExpectedReward, Nll
+from act.training.group_sampler import Case, GroupSampler
+from act.training.losses import ExpectedReward, NllLoss
+from act.training.method import Method, Stateless, TrainContext, plan_pairs
+from act.training.on_policy import SampledSettings, grpo_update, prepare
 from act.training.stage import Stage, Update
 
 _WARMUP_THOUGHT = "One of them serves the task better."
@@ -50,27 +50,27 @@ class CriticSettings(SampledSettings):
 
 
 class DirectCritic(Stateless):
-    def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
-        self._bench = bench
-        self._batches, self.steps = plan_pairs(settings, bench, "direct")
+    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
+        self._context = context
+        self._batches, self.steps = plan_pairs(settings, context, "direct")
         if self.steps > self._batches.steps_per_epoch:
-            bench.learner.model.expect_repeats()
+            context.learner.model.expect_repeats()
 
     def updates(self, step: int) -> Iterator[Update]:
-        data, prompter = self._bench.data, self._bench.prompter
-        verdicts = (prompter.verdicts(data.state(pair), pair) for pair in self._batches.at(step))
+        data, renderer = self._context.data, self._context.renderer
+        verdicts = (renderer.verdicts(data.state(pair), pair) for pair in self._batches.at(step))
         yield Update([Example(answers, ExpectedReward()) for answers in verdicts])
 
 
 class ReasonedCritic:
     """`format_steps` of supervised warm-up come first, and add to the steps asked for."""
 
-    def __init__(self, settings: CriticSettings, bench: Workbench) -> None:
-        self._settings, self._bench = settings, bench
-        self._read = bench.prompter.read_reasoned
-        prepare(settings, bench)
-        self._attempts = Attempts(settings, bench)
-        self._batches, self._grpo_steps = plan_pairs(settings, bench, "reasoned")
+    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
+        context = prepare(settings, context)
+        self._settings, self._context = settings, context
+        self._read = context.renderer.read_reasoned
+        self._groups = GroupSampler(settings, context)
+        self._batches, self._grpo_steps = plan_pairs(settings, context, "reasoned")
         given = settings.format_steps
         self.load_state_dict({"format_steps": self._needed_warmup() if given is None else given})
 
@@ -94,12 +94,12 @@ class ReasonedCritic:
             for order in both_orders(pair):
                 prompt = self._prompt(pair, order)
                 for answer in order:
-                    reply = self._bench.prompter.reasoned_answer(_WARMUP_THOUGHT, answer)
-                    examples.append(Example((Continuation(prompt, reply),), Nll(), len(reply)))
+                    reply = self._context.renderer.reasoned_answer(_WARMUP_THOUGHT, answer)
+                    examples.append(Example((Continuation(prompt, reply),), NllLoss(), len(reply)))
         return examples
 
     def _needed_warmup(self) -> int:
-        trial = self._attempts.first(*self._cases(self._batches.at(0)[:4], step=0))
+        trial = self._groups.first(*self._cases(self._batches.at(0)[:4], step=0))
         groups = [group.samples for group in trial]
         formed = [self._read(sample.text) is not None for group in groups for sample in group]
         if fmean(formed) >= _WELL_FORMED_ENOUGH:
@@ -114,15 +114,15 @@ class ReasonedCritic:
 
     def _reinforce(self, step: int) -> Update:
         cases, sampling = self._cases(self._batches.at(step), step)
-        return reinforce(self._settings, self._bench, *self._attempts.groups(cases, sampling))
+        return grpo_update(self._settings, self._context, *self._groups.groups(cases, sampling))
 
-    def _cases(self, pairs: Sequence[Pair], step: int) -> tuple[list[Case], Sampling]:
+    def _cases(self, pairs: Sequence[Pair], step: int) -> tuple[list[Case], SamplingParams]:
         draws = random.Random(f"{self._settings.seed}/judge/{step}")
         cases = [self._case(pair, draws.choice(both_orders(pair))) for pair in pairs]
         return cases, self._settings.sampling(draws)
 
     def _case(self, pair: Pair, order: tuple[str, str]) -> Case:
-        state = self._bench.data.state(pair)
+        state = self._context.data.state(pair)
 
         def rewards(group: Sequence[Sample]) -> list[float | None]:
             return [judgment_reward(self._read(sample.text), pair, state) for sample in group]
@@ -131,13 +131,13 @@ class ReasonedCritic:
         return Case(state, question_about(order, "reasoned"), True, pair.expert, rewards, about)
 
     def _prompt(self, pair: Pair, order: tuple[str, str]) -> Tokens:
-        return self._bench.prompter.judging(self._bench.data.state(pair), order, "reasoned")
+        return self._context.renderer.judging(self._context.data.state(pair), order, "reasoned")
 
 
-def _build(settings: CriticSettings, bench: Workbench) -> Stage:
+def _build(settings: CriticSettings, context: TrainContext) -> Stage:
     if settings.judge == "direct":
-        return DirectCritic(settings, bench)
-    return ReasonedCritic(settings, bench)
+        return DirectCritic(settings, context)
+    return ReasonedCritic(settings, context)
 
 
 METHOD = Method(CriticSettings, _build, measures=("judgment",))

@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from act.data import QUESTIONS
-from act.methods.attempts import Attempts, Case
-from act.methods.method import Method, Stateless, Workbench, plan_questions
-from act.methods.sampled import SampledSettings, prepare, reinforce
-from act.prompts import turns
-from act.questions.question import Question
-from act.sampling.protocol import Sample
-from act.settings import CheckSettings
-from act.speakers import require_fit
+from act.config.settings import CheckSettings
+from act.data.chats import turns
+from act.data.folders import QUESTIONS
+from act.data.questions.question import Question
+from act.inference.generators import require_fit
+from act.inference.protocol import Sample
+from act.training.group_sampler import Case, GroupSampler
+from act.training.method import Method, Stateless, TrainContext, plan_questions
+from act.training.on_policy import SampledSettings, grpo_update, prepare
 from act.training.stage import Update
 
 
@@ -33,25 +33,27 @@ class CritiqueGrpoSettings(SampledSettings, CheckSettings):
 
 
 class CritiqueGrpo(Stateless):
-    def __init__(self, settings: CritiqueGrpoSettings, bench: Workbench) -> None:
-        self._settings, self._bench, data = settings, bench, bench.questions
-        prepare(settings, bench)
-        self._batches, self.steps = plan_questions(settings, bench)
+    def __init__(self, settings: CritiqueGrpoSettings, context: TrainContext) -> None:
+        context = prepare(settings, context)
+        self._settings, self._context, data = settings, context, context.questions
+        self._batches, self.steps = plan_questions(settings, context)
         chats = (turns(question.asked(data.checker)) for question in data.questions_in("train"))
-        require_fit(bench.policy, chats, think=True)
-        self._checker, self._attempts = bench.checker(settings), Attempts(settings, bench)
+        require_fit(context.policy, chats, think=True)
+        self._checker, self._groups = context.checker(settings), GroupSampler(settings, context)
 
     def updates(self, step: int) -> Iterator[Update]:
         settings = self._settings
         sampling = settings.sampling(random.Random(f"{settings.seed}/answer/{step}"))
         cases = [self._case(question) for question in self._batches.at(step)]
-        groups, counts = self._attempts.groups(cases, sampling)
+        groups, counts = self._groups.groups(cases, sampling)
         counts["checker_failures"] = sum(r is None for group in groups for r in group.rewards)
-        yield reinforce(settings, self._bench, groups, counts, settings.standardise, by_token=True)
+        yield grpo_update(
+            settings, self._context, groups, counts, settings.standardise, by_token=True
+        )
 
     def _case(self, question: Question) -> Case:
-        checker = self._bench.questions.checker
-        opening = "<think>" if self._bench.prompter.chat.opens_thought else ""
+        checker = self._context.questions.checker
+        opening = "<think>" if self._context.renderer.chat.opens_thought else ""
 
         def rewards(group: Sequence[Sample]) -> list[float | None]:
             return self._checker.scores([(question, opening + sample.text) for sample in group])

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from act.methods.method import Method, Stateless, Workbench, plan_pairs
-from act.settings import TrainSettings
+from act.config.settings import TrainSettings
 from act.training.example import Example
-from act.training.losses import Preference
+from act.training.losses import DpoLoss
+from act.training.method import Method, Stateless, TrainContext, plan_pairs
 from act.training.stage import Update
 
 
@@ -20,24 +20,22 @@ class DpoSettings(TrainSettings):
 
 
 class Dpo(Stateless):
-    def __init__(self, settings: DpoSettings, bench: Workbench) -> None:
-        self._beta, self._bench = settings.dpo_beta, bench
-        bench.prompter.require_steps_fit(bench.data.episodes_in("train"))
-        self._batches, self.steps = plan_pairs(settings, bench)
-        bench.learner.fix_reference()
+    def __init__(self, settings: DpoSettings, context: TrainContext) -> None:
+        self._beta, self._context = settings.dpo_beta, context
+        context.renderer.require_steps_fit(context.data.episodes_in("train"))
+        self._batches, self.steps = plan_pairs(settings, context)
+        context.learner.fix_reference()
 
     def updates(self, step: int) -> Iterator[Update]:
         replies = [
-            self._bench.prompter.demonstration(self._bench.data.state(pair), action)
+            self._context.renderer.demonstration(self._context.data.state(pair), action)
             for pair in self._batches.at(step)
             for action in (pair.expert, pair.alternative)
         ]
-        before = [scores.sum() for scores in self._bench.learner.score_reference(replies)]
+        before = [scores.sum() for scores in self._context.learner.score_reference(replies)]
         yield Update(
             [
-                Example(
-                    tuple(replies[i : i + 2]), Preference(before[i] - before[i + 1], self._beta)
-                )
+                Example(tuple(replies[i : i + 2]), DpoLoss(before[i] - before[i + 1], self._beta))
                 for i in range(0, len(replies), 2)
             ]
         )

@@ -12,18 +12,18 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from act.console import notice, progress
+from act.config.settings import ModelName, TrainSettings
+from act.data.records import Pair, State
 from act.envs import Env
+from act.envs.replay import replay, tasks_of
 from act.errors import ActError, SimulatorError
-from act.methods.method import Method, Workbench, plan_states
+from act.inference.generators import TextGenerator, open_generator
+from act.inference.protocol import SamplingParams
 from act.models.tree import Continuation
-from act.prompts import OPEN, explanation_request
-from act.records import Pair, State
-from act.replay import replay, tasks_of
-from act.sampling.protocol import Sampling
-from act.settings import ModelName, TrainSettings
-from act.speakers import Speaker, open_speaker
-from act.training.losses import imitating
+from act.prompts.messages import OPEN, explanation_request
+from act.runtime.console import notice, progress
+from act.training.losses import sft_examples
+from act.training.method import Method, TrainContext, plan_states
 from act.training.stage import Update
 
 _PAIRS_PER_CALL = 32
@@ -39,12 +39,12 @@ class EarlyExperienceSettings(TrainSettings):
 class EarlyExperience:
     """Explanations are written once, before the first update, and travel in the checkpoints."""
 
-    def __init__(self, settings: EarlyExperienceSettings, bench: Workbench) -> None:
-        self._settings, self._bench = settings, bench
-        bench.prompter.reserve(settings.max_reply_tokens)
-        self._batches, self.steps = plan_states(settings, bench, think=True)
-        self._pool = bench.simulators(settings.simulators, "early-experience")
-        self._tasks = tasks_of(self._pool.envs[0], bench.data.episodes_in("train"))
+    def __init__(self, settings: EarlyExperienceSettings, context: TrainContext) -> None:
+        context = context.reserving(settings.max_reply_tokens)
+        self._settings, self._context = settings, context
+        self._batches, self.steps = plan_states(settings, context, think=True)
+        self._pool = context.simulators(settings.simulators, "early-experience")
+        self._tasks = tasks_of(self._pool.envs[0], context.data.episodes_in("train"))
         self._explained: dict[str, list[str]] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,40 +56,40 @@ class EarlyExperience:
     def updates(self, step: int) -> Iterator[Update]:
         if self._explained is None:
             self._explained = self._explanations()
-        prompter = self._bench.prompter
+        renderer = self._context.renderer
         replies, logged = [], []
         for episode, i in self._batches.at(step):
             state, action = episode.state(i), episode.steps[i].action
-            replies.append(prompter.demonstration(state, action))
+            replies.append(renderer.demonstration(state, action))
             for text in self._explained.get(f"{i}/{episode.id}", ()):
-                prompt = prompter.acting(state, think=True)
-                replies.append(Continuation(prompt, prompter.reasoned_answer(text, action)))
+                prompt = renderer.acting(state, think=True)
+                replies.append(Continuation(prompt, renderer.reasoned_answer(text, action)))
                 logged.append({"episode_id": episode.id, "step": i, "explanation": text})
-        examples = imitating(replies)
+        examples = sft_examples(replies)
         metrics = {"explanations": len(logged)}
         yield Update(examples, metrics=metrics, samples=logged[:_LOGGED_PER_STEP])
 
     def _explanations(self) -> dict[str, list[str]]:
         """Another model is held only during this call, so its memory is free for training."""
         if self._settings.teacher:
-            with open_speaker(self._settings.teacher, self._settings) as speaker:
-                return self._explain_all(speaker)
-        return self._explain_all(self._bench.policy)
+            with open_generator(self._settings.teacher, self._settings) as generator:
+                return self._explain_all(generator)
+        return self._explain_all(self._context.policy)
 
-    def _explain_all(self, speaker: Speaker) -> dict[str, list[str]]:
-        settings, data = self._settings, self._bench.data
+    def _explain_all(self, generator: TextGenerator) -> dict[str, list[str]]:
+        settings, data = self._settings, self._context.data
         steps = range(min(self.steps, self._batches.steps_per_epoch))
         visited = {(episode.id, i) for step in steps for episode, i in self._batches.at(step)}
         pairs = [p for p in data.pairs_in("train") if (p.episode_id, p.step) in visited]
-        speaker.reserve(settings.max_reply_tokens)
-        sampling = Sampling(settings.max_reply_tokens, temperature=0, stop=OPEN)
+        generator = generator.reserving(settings.max_reply_tokens)
+        sampling = SamplingParams(settings.max_reply_tokens, temperature=0, stop=OPEN)
         explained, lost = defaultdict(list), Counter[str]()
         with progress("Explaining pairs", len(pairs)) as advance:
             for start in range(0, len(pairs), _PAIRS_PER_CALL):
                 batch = pairs[start : start + _PAIRS_PER_CALL]
                 asked = self._questions(batch)
                 lost["the simulator failed"] += len(batch) - len(asked)
-                replies = speaker.ask(list(asked.values()), sampling, think=False)
+                replies = generator.ask(list(asked.values()), sampling, think=False)
                 for pair, reply in zip(asked, replies, strict=True):
                     text = reply.text.rpartition("</think>")[2].partition(OPEN)[0].strip()
                     if reply.truncated or not text:
@@ -110,14 +110,14 @@ class EarlyExperience:
     def _questions(self, pairs: Sequence[Pair]) -> dict[Pair, tuple[State, str]]:
         found = self._pool.each(self._consequences, pairs)
         return {
-            pair: (self._bench.data.state(pair), explanation_request(pair, seen))
+            pair: (self._context.data.state(pair), explanation_request(pair, seen))
             for pair, seen in zip(pairs, found, strict=True)
             if seen is not None
         }
 
     def _consequences(self, env: Env, pair: Pair) -> tuple[str, str] | None:
         """What follows the expert's action, and what follows the alternative."""
-        steps = self._bench.data.episodes[pair.episode_id].steps
+        steps = self._context.data.episodes[pair.episode_id].steps
         before = [step.action for step in steps[: pair.step]]
         after = partial(replay, env, self._tasks[pair.episode_id])
         try:

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from pydantic import PositiveInt, model_validator
 
-from act.console import notice
-from act.methods.method import Method, Workbench, plan_states
-from act.settings import TrainSettings, ValidationSettings
+from act.config.settings import TrainSettings, ValidationSettings
+from act.runtime.console import notice
 from act.training.example import Example
-from act.training.losses import imitating
+from act.training.losses import sft_examples
+from act.training.method import Method, TrainContext, plan_states
 from act.training.stage import Update
 
 _FEW_STEPS = 100
@@ -31,17 +31,17 @@ class ImitationSettings(TrainSettings, ValidationSettings):
 
 
 class Imitation:
-    def __init__(self, settings: ImitationSettings, bench: Workbench) -> None:
-        self._prompter = bench.prompter
-        self._batches, self.steps = plan_states(settings, bench)
+    def __init__(self, settings: ImitationSettings, context: TrainContext) -> None:
+        self._renderer = context.renderer
+        self._batches, self.steps = plan_states(settings, context)
         if settings.tokens:
             self.steps = spent = 0
             while spent < settings.tokens:
-                spent += bench.learner.cost(self._examples(self.steps))
+                spent += context.learner.cost(self._examples(self.steps))
                 self.steps += 1
-            self._prompter.counts.clear()
+            self._renderer.counts.clear()
         if self.steps > self._batches.steps_per_epoch:
-            bench.learner.model.expect_repeats()
+            context.learner.model.expect_repeats()
         if self.steps < _FEW_STEPS and not (settings.steps or settings.tokens):
             notice(
                 f"This run has only {self.steps} updates, and an agent usually needs several "
@@ -60,10 +60,10 @@ class Imitation:
 
     def _examples(self, step: int) -> list[Example]:
         replies = [
-            self._prompter.demonstration(episode.state(i), episode.steps[i].action)
+            self._renderer.demonstration(episode.state(i), episode.steps[i].action)
             for episode, i in self._batches.at(step)
         ]
-        return imitating(replies)
+        return sft_examples(replies)
 
 
 METHOD = Method(ImitationSettings, Imitation, measures=("action", "live"))

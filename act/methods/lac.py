@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from act.choosing.transcript import (
+from act.agents.reranking.transcript import (
     ACTION,
     BAD,
     GOOD,
@@ -25,17 +25,17 @@ from act.choosing.transcript import (
     Transcript,
     readable,
 )
-from act.console import notice
+from act.config.settings import TrainSettings
+from act.data.records import Episode
 from act.envs import Env, Observation, Task
+from act.envs.replay import carry_on, replay, tasks_of
 from act.errors import SimulatorError
-from act.methods.method import Method, Stateless, Workbench, plan_states
-from act.methods.sampled import GROUPS_LOGGED_PER_STEP
 from act.models.tree import Continuation
-from act.records import Episode
-from act.replay import carry_on, replay, tasks_of
-from act.settings import TrainSettings
+from act.runtime.console import notice
 from act.training.example import Example
-from act.training.losses import Nll
+from act.training.losses import NllLoss
+from act.training.method import Method, Stateless, TrainContext, plan_states
+from act.training.on_policy import GROUPS_LOGGED_PER_STEP
 from act.training.stage import Update
 
 _FEW_BAD = 0.05
@@ -56,14 +56,14 @@ class Labelled(NamedTuple):
 
 
 class Lac(Stateless):
-    def __init__(self, settings: LacSettings, bench: Workbench) -> None:
-        self._settings, self._transcript = settings, Transcript(bench.prompter)
-        self._batches, self.steps = plan_states(settings, bench)
-        self._pool = bench.simulators(settings.simulators, "lac")
-        self._tasks = tasks_of(self._pool.envs[0], bench.data.episodes_in("train"))
+    def __init__(self, settings: LacSettings, context: TrainContext) -> None:
+        self._settings, self._transcript = settings, Transcript(context.renderer)
+        self._batches, self.steps = plan_states(settings, context)
+        self._pool = context.simulators(settings.simulators, "lac")
+        self._tasks = tasks_of(self._pool.envs[0], context.data.episodes_in("train"))
         self._alternatives = defaultdict(list)
         self._verdicts: Counter[str] = Counter()
-        for pair in bench.data.pairs_in("train"):
+        for pair in context.data.pairs_in("train"):
             self._alternatives[pair.episode_id, pair.step].append(pair.alternative)
 
     def updates(self, step: int) -> Iterator[Update]:
@@ -97,7 +97,7 @@ class Lac(Stateless):
         for field, text in lines:
             if field != ACTION or acts:
                 reply = Continuation(prompt + transcript.label(field), transcript.text(text))
-                yield Example((reply,), Nll())
+                yield Example((reply,), NllLoss())
             prompt += transcript.lines([(field, text)])
 
     def _label(self, env: Env, episode: Episode, indices: Sequence[int]) -> list[Labelled]:

@@ -11,16 +11,16 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from act.data import QUESTIONS
-from act.methods.method import Method, Workbench, plan_questions
-from act.methods.sampled import GROUPS_LOGGED_PER_STEP, mean, sample_metrics
+from act.agents.repair import Attempt, TaskModel, critiqued, writer_chat
+from act.config.settings import CheckSettings, ModelName, RepairSettings, TrainSettings
+from act.data.chats import after_thought
+from act.data.folders import QUESTIONS
+from act.inference.generators import require_fit
+from act.inference.protocol import Sample, SamplingParams
 from act.models.tree import Continuation, Tokens
-from act.prompts import after_thought
-from act.questions.repair import Attempt, TaskModel, critiqued, writer_chat
-from act.sampling.protocol import Sample, Sampling
-from act.settings import CheckSettings, ModelName, RepairSettings, TrainSettings
-from act.speakers import require_fit
-from act.training.losses import imitating
+from act.training.losses import sft_examples
+from act.training.method import Method, TrainContext, plan_questions
+from act.training.on_policy import GROUPS_LOGGED_PER_STEP, mean, sample_metrics
 from act.training.ppo import Rollout, adapted_beta, ppo_examples
 from act.training.schedule import Batches, learning_rate
 from act.training.stage import VALUE, Update
@@ -67,24 +67,27 @@ class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
 class Rl4f:
     """The warm start's steps come first, and add to the steps asked for."""
 
-    def __init__(self, settings: Rl4fSettings, bench: Workbench) -> None:
-        self._settings, self._bench, data = settings, bench, bench.questions
+    def __init__(self, settings: Rl4fSettings, context: TrainContext) -> None:
+        context = context.reserving(settings.max_critique_tokens)
+        self._settings, self._context, data = settings, context, context.questions
         self._beta = settings.kl_beta
-        bench.prompter.reserve(settings.max_critique_tokens)
         questions = data.questions_in("train")
         chats = (writer_chat(q.asked(data.checker), q.attempt) for q in questions)
-        require_fit(bench.policy, chats, think=False, spare=settings.max_answer_tokens)
+        require_fit(context.policy, chats, think=False, spare=settings.max_answer_tokens)
         examples = ([q] for q in critiqued(data)) if settings.warm_start_steps != 0 else ()
         self._examples = Batches(examples, 1, settings.episodes_per_step, settings.seed)
         self.steps = self._warm_steps = settings.warm_start_steps or self._examples.steps_per_epoch
         if settings.ppo:
-            self._batches, ppo_steps = plan_questions(settings, bench)
+            self._batches, ppo_steps = plan_questions(settings, context)
             self.steps += ppo_steps
-            speaker, cache = bench.speaker(settings.task_model, settings), bench.folder / "cache"
-            self._task_model = TaskModel(speaker, data, settings, cache, settings.max_requests)
+            generator, cache = (
+                context.generator(settings.task_model, settings),
+                context.folder / "cache",
+            )
+            self._task_model = TaskModel(generator, data, settings, cache, settings.max_requests)
             self._task_model.require_usable(questions)
-            self._checker = bench.checker(settings)
-            bench.learner.keep(_WARM)
+            self._checker = context.checker(settings)
+            context.learner.keep(_WARM)
 
     def state_dict(self) -> dict[str, Any]:
         return {"kl_beta": self._beta}
@@ -97,18 +100,18 @@ class Rl4f:
             yield self._warm_start(step)
             return
         if step == self._warm_steps:
-            self._bench.learner.keep(_WARM)
+            self._context.learner.keep(_WARM)
         yield from self._ppo(step - self._warm_steps)
 
     def _warm_start(self, step: int) -> Update:
-        settings, chat = self._settings, self._bench.prompter.chat
+        settings, chat = self._settings, self._context.renderer.chat
         replies = [
             Continuation(self._prompt(Attempt(q, q.attempt)), chat.reply(q.critique))
             for q in self._examples.at(step)
         ]
         peak, rise = settings.warm_start_learning_rate, settings.warmup_steps
         return Update(
-            imitating(replies),
+            sft_examples(replies),
             metrics={"warm_start": 1},
             learning_rate=learning_rate(step, self._warm_steps, peak, rise),
         )
@@ -146,8 +149,8 @@ class Rl4f:
         attempts = model.first(self._batches.at(step))
         prompts = [self._prompt(attempt) for attempt in attempts]
         seed = draws.getrandbits(63)
-        sampling = Sampling(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
-        samples = [sample for (sample,) in self._bench.sampler.sample(prompts, sampling)]
+        sampling = SamplingParams(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
+        samples = [sample for (sample,) in self._context.sampler.sample(prompts, sampling)]
         revised = model.revise(attempts, [after_thought(sample.text) for sample in samples])
         rewards = self._rewards(attempts, revised)
         scored = [one for one in zip(prompts, samples, rewards, strict=True) if one[2] is not None]
@@ -166,11 +169,11 @@ class Rl4f:
         return rollouts, metrics, logged[:GROUPS_LOGGED_PER_STEP]
 
     def _rollouts(self, scored: Sequence[tuple[Tokens, Sample, Any]]) -> list[Rollout]:
-        learner = self._bench.learner
+        learner = self._context.learner
         replies = [Continuation(prompt, sample.tokens) for prompt, sample, _ in scored]
         with learner.using(_WARM):
             references = learner.score(replies)
-        values = self._bench.learners[VALUE].score(replies)
+        values = self._context.learners[VALUE].score(replies)
         return [
             Rollout(reply, reward, value.new_tensor(sample.logprobs), reference, value)
             for reply, (_, sample, reward), reference, value in zip(
@@ -180,15 +183,15 @@ class Rl4f:
 
     def _rewards(self, first: Sequence[Attempt], revised: Sequence[Attempt]) -> list[float | None]:
         after = self._checker.scores([(one.question, one.text) for one in revised])
-        usual = "gain" if self._bench.questions.checker == "edit" else "score"
+        usual = "gain" if self._context.questions.checker == "edit" else "score"
         if (self._settings.reward or usual) == "score":
             return after
         before = self._checker.scores([(one.question, one.text) for one in first])
         return list(map(gain, before, after))
 
     def _prompt(self, attempt: Attempt) -> Tokens:
-        asked = attempt.question.asked(self._bench.questions.checker)
-        return self._bench.prompter.alone(writer_chat(asked, attempt.text), think=False)
+        asked = attempt.question.asked(self._context.questions.checker)
+        return self._context.renderer.alone(writer_chat(asked, attempt.text), think=False)
 
 
 def gain(before: float | None, after: float | None) -> float | None:

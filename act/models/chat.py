@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from act.data.chats import Message
 from act.errors import InputError
 from act.models.tree import Tokens, common_prefix
-from act.prompts import Message
 
 # A noncharacter, which Unicode reserves for a program's internal use.
 _MARK = "\ufdd0"

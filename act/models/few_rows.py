@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from act import ranks
+from act.runtime import ranks
 
 # With the weight as the left operand, MKL takes about 20% to 60% less time over these on both AMD
 # Zen 3 and Intel Skylake. At 3 rows and at 64 it takes longer on Skylake.

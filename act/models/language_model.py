@@ -12,7 +12,6 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from act import ranks
 from act.models.attention import Attention, TreeAttention, to_device
 from act.models.chat import ChatEncoder
 from act.models.few_rows import suit_few_rows
@@ -21,6 +20,7 @@ from act.models.head import TokenHead
 from act.models.lora import streamline
 from act.models.memory import memory_advice
 from act.models.tree import Continuation, Indices, PrefixTree, Tokens, pack
+from act.runtime import ranks
 
 # Tokens at which a CPU's matmuls reach their speed. A larger micro-batch only takes more memory.
 _ENOUGH_FOR_A_CPU = 512

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
-from act.console import notice
 from act.errors import InputError, not_installed
 from act.models.chat import ChatEncoder
 from act.models.language_model import LanguageModel
 from act.models.memory import is_out_of_memory, memory_advice
 from act.models.probe import enable_tree
+from act.runtime.console import notice
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from act import ranks
 from act.models.language_model import LanguageModel, Scored
 from act.models.memory import memory_advice
 from act.models.tree import Continuation
+from act.runtime import ranks
 
 IDLE = Continuation((0,), (0,))
 """What a rank with no work scores, since every pass gathers weights from all of them."""

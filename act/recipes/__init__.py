@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from act.agents.decoding import Decoding
 from act.config import Settings, merge, read_toml, validate
-from act.decoding import Decoding
+from act.config.settings import Seed
 from act.errors import InputError
-from act.settings import Seed
 
 if TYPE_CHECKING:
-    from act.data import Data
+    from act.data.folders import Data
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHIPPED = Path(__file__).parent

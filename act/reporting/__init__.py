@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from act.console import printable
 from act.errors import InputError
 from act.reporting.exports import as_csv, as_markdown
 from act.reporting.findings import gather
 from act.reporting.page import as_html
+from act.runtime.console import printable
 
 _FORMATS = {".html": as_html, ".md": as_markdown, ".csv": as_csv}
 

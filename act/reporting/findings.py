@@ -7,14 +7,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from act.config.evaluation import QUESTIONS, EvalSettings
+from act.config.settings import FREE_TO_CHANGE
+from act.data.runs import Run, kind_of
 from act.errors import InputError
 from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
-from act.evaluation.settings import QUESTIONS, EvalSettings
 from act.evaluation.stored import Stored, stored_in
-from act.files import read_jsonl
-from act.runs import Run, kind_of
-from act.settings import FREE_TO_CHANGE
-from act.studies import Study
+from act.evaluation.studies import Study
+from act.runtime.files import read_jsonl
 
 METRIC_NAMES = {
     "action_accuracy": "Next-action accuracy",

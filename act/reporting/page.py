@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from act.decoding import DECODED_METRICS, Decoding
+from act.agents.decoding import DECODED_METRICS, Decoding
+from act.data.runs import DEV, Run
 from act.evaluation.comparison import ArmResults, Row
 from act.evaluation.stored import Stored
-from act.files import read_jsonl
 from act.reporting import tables
 from act.reporting.findings import METRIC_NAMES, Findings, metrics_of
-from act.runs import DEV, Run
+from act.runtime.files import read_jsonl
 
 _POINTS = 60
 _EXAMPLES = 2

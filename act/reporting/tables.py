@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from statistics import fmean
 
+from act.config.evaluation import QUESTIONS
 from act.evaluation.comparison import Row
-from act.evaluation.settings import QUESTIONS
 from act.reporting.findings import METRIC_NAMES, Findings
 
 

@@ -17,10 +17,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from act import ranks
-from act.console import notice
 from act.errors import ActError, InputError
-from act.files import new_folder, read_versioned, unused_name, write_json
+from act.runtime import ranks
+from act.runtime.console import notice
+from act.runtime.files import new_folder, read_versioned, unused_name, write_json
 from act.training.learner import Learner
 
 FORMAT_VERSION = 1
@@ -126,7 +126,7 @@ def _read(folder: Path, learner: Learner) -> None:
         if f"{name}/step" in stored:
             moments = {part: torch.zeros_like(weight) for part in ("exp_avg", "exp_avg_sq")}
             step = torch.zeros((), device=learner.model.device)
-            learner.optimiser.state[weight] = {"step": step, **moments}
+            learner.optimizer.state[weight] = {"step": step, **moments}
     with _plainly():
         dcp.load(_tensors(learner), storage_reader=reader, no_dist=ranks.size() == 1)
     learner.model.version += 1
@@ -137,7 +137,7 @@ def _tensors(learner: Learner) -> dict[str, Tensor]:
     trained = {
         f"{name}/{part}": value.detach() if value.dim() else value.detach().view(1)
         for name, weight in learner.named.items()
-        for part, value in {"weight": weight, **learner.optimiser.state[weight]}.items()
+        for part, value in {"weight": weight, **learner.optimizer.state[weight]}.items()
     }
     return trained | {
         f"{name}/copy_{label}": value

@@ -22,11 +22,11 @@ class Example:
     Losses average over their tokens, so a weight of 1 averages over sequences and a weight equal
     to the length averages over tokens. An example is the unit of a micro-batch: give it only the
     continuations that its loss needs together. Without continuations its loss is zero, and it
-    costs nothing but still counts in the mean. `drawn` has the log-probabilities that a sampler
+    costs nothing but still counts in the mean. `sampler_logprobs` are those that a sampler
     reported for the first continuation, to be compared with the learner's.
     """
 
     continuations: tuple[Continuation, ...]
     loss: Loss
     weight: float = 1.0
-    drawn: Tensor | None = None
+    sampler_logprobs: Tensor | None = None

@@ -36,7 +36,7 @@ class Learner:
         self.max_gradient_norm = max_gradient_norm
         self.named = {name: w for name, w in model.module.named_parameters() if w.requires_grad}
         self.weights = list(self.named.values())
-        self.optimiser = torch.optim.AdamW(self.weights, weight_decay=weight_decay, fused=True)
+        self.optimizer = torch.optim.AdamW(self.weights, weight_decay=weight_decay, fused=True)
         self.copies: dict[str, list[Tensor]] = {}
         self._reference: list[Tensor] = []
 
@@ -44,16 +44,16 @@ class Learner:
     def update(self, examples: Sequence[Example], learning_rate: float) -> dict[str, float]:
         """One step. It is skipped, and says so, if its loss or gradient is not finite."""
         measured = self.accumulate(examples)
-        measured["gradient_norm"] = norm = self._gradient_norm()
+        measured["gradient_norm"] = norm = self._grad_norm()
         torch.nn.utils.clip_grads_with_norm_(self.weights, self.max_gradient_norm, norm)
         metrics = {name: float(value) for name, value in measured.items()}
         finite = math.isfinite(metrics["loss"] + metrics["gradient_norm"])
         if finite:
-            self.optimiser.param_groups[0]["lr"] = learning_rate
-            self.optimiser.step()
+            self.optimizer.param_groups[0]["lr"] = learning_rate
+            self.optimizer.step()
         # Even after a skip, so that no cache outlives a step: a resumed run would lack it.
         self.model.version += 1
-        self.optimiser.zero_grad()
+        self.optimizer.zero_grad()
         return metrics | {"skipped": int(not finite)}
 
     def accumulate(self, examples: Sequence[Example]) -> Sums:
@@ -87,7 +87,11 @@ class Learner:
         found = [(one, [next(remaining) for _ in one.continuations]) for one in examples]
         loss = torch.stack([e.loss(scores) * e.weight for e, scores in found]).sum() / total_weight
         loss.backward()
-        gaps = [scores[0].detach() - e.drawn for e, scores in found if e.drawn is not None]
+        gaps = [
+            scores[0].detach() - example.sampler_logprobs
+            for example, scores in found
+            if example.sampler_logprobs is not None
+        ]
         return {
             "loss": loss.detach(),
             "entropy": scored.entropy.sum(),
@@ -97,7 +101,7 @@ class Learner:
             "drawn_tokens": sum(map(len, gaps)),
         }
 
-    def _gradient_norm(self) -> Tensor:
+    def _grad_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
 
     def cost(self, examples: Sequence[Example]) -> int:

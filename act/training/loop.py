@@ -5,17 +5,17 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from act import ranks, signals
-from act.console import notice, progress
+from act.config.settings import TrainSettings
+from act.data.runs import DEV, Run
 from act.errors import ActError
-from act.files import new_folder
-from act.runs import DEV, Run
-from act.settings import TrainSettings
-from act.tracking import tracking
+from act.runtime import ranks, signals
+from act.runtime.console import notice, progress
+from act.runtime.files import new_folder
 from act.training import checkpoints
 from act.training.learner import Learner
 from act.training.schedule import learning_rate
 from act.training.stage import POLICY, Stage
+from act.training.tracking import tracking
 from act.training.validation import Validation
 
 _MOST_SKIPPED_IN_A_ROW = 3
@@ -48,7 +48,7 @@ def run_stage(
             started, done = time.perf_counter(), step + 1
             note, finite = "", True
             for update in stage.updates(step):
-                rate = update.learning_rate or usual
+                rate = usual if update.learning_rate is None else update.learning_rate
                 metrics = {**update.metrics, **learners[update.role].update(update.examples, rate)}
                 seconds, started = time.perf_counter() - started, time.perf_counter()
                 # JSON has no NaN.

@@ -16,20 +16,20 @@ _SMALLEST_SPREAD = 1e-3
 
 
 @dataclass(frozen=True)
-class Nll:
+class NllLoss:
     """Mean negative log-likelihood of the tokens."""
 
     def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
         return -torch.cat(list(logprobs)).mean()
 
 
-def imitating(replies: Iterable[Continuation]) -> list[Example]:
+def sft_examples(replies: Iterable[Continuation]) -> list[Example]:
     """Supervised examples in which every token weighs the same."""
-    return [Example((reply,), Nll(), len(reply.tokens)) for reply in replies]
+    return [Example((reply,), NllLoss(), len(reply.tokens)) for reply in replies]
 
 
 @dataclass(frozen=True)
-class Clipped:
+class ClippedPolicyLoss:
     """For one sample: -mean min(ρA, clip(ρ, 1 - ε, 1 + ε)A), with ρ = π / π_old a token.
 
     GRPO has one advantage for the sample, and PPO one for each token.
@@ -97,7 +97,7 @@ class ExpectedReward:
 
 
 @dataclass(frozen=True)
-class Preference:
+class DpoLoss:
     """DPO: -log σ(β(Δ - Δ_ref)), with Δ the first reply's log-probability less the second's."""
 
     reference_margin: Tensor

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from act import ranks
 from act.models.sharded import IDLE, ShardedModel
 from act.models.tree import Continuation
+from act.runtime import ranks
 from act.training.example import Example
 from act.training.learner import Learner, Sums
-from act.training.losses import Nll
+from act.training.losses import NllLoss
 
 
 class ShardedLearner(Learner):
@@ -48,9 +48,9 @@ class ShardedLearner(Learner):
             if members:
                 own.append(self._backward([examples[i] for i in members], total_weight))
             else:
-                self._backward([Example((IDLE,), Nll(), weight=0)], total_weight)
+                self._backward([Example((IDLE,), NllLoss(), weight=0)], total_weight)
         return [sums for part in ranks.gather(own) for sums in part]
 
-    def _gradient_norm(self) -> Tensor:
-        norm = super()._gradient_norm()
+    def _grad_norm(self) -> Tensor:
+        norm = super()._grad_norm()
         return norm.full_tensor() if isinstance(norm, DTensor) else norm

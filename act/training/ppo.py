@@ -9,7 +9,7 @@ from torch import Tensor
 from act.models.tree import Continuation
 from act.training.advantages import generalised_advantages
 from act.training.example import Example
-from act.training.losses import Clipped, Regression
+from act.training.losses import ClippedPolicyLoss, Regression
 
 _KL_GAIN, _LARGEST_KL_ERROR = 0.1, 0.2
 _EPSILON = 1e-8
@@ -21,13 +21,13 @@ class Rollout:
 
     reply: Continuation
     reward: float
-    drawn: Tensor
+    sampler_logprobs: Tensor
     reference: Tensor
     values: Tensor
 
     @property
     def kl(self) -> Tensor:
-        return self.drawn - self.reference
+        return self.sampler_logprobs - self.reference
 
 
 def ppo_examples(
@@ -47,7 +47,9 @@ def ppo_examples(
     spread, centre = torch.std_mean(torch.cat(advantages), correction=0)
     examples = []
     for one, advantage in zip(rollouts, advantages, strict=True):
-        clipped = Clipped(one.drawn, (advantage - centre) / (spread + _EPSILON), epsilon)
+        clipped = ClippedPolicyLoss(
+            one.sampler_logprobs, (advantage - centre) / (spread + _EPSILON), epsilon
+        )
         losses = clipped, Regression(advantage + one.values)
         policy, value = (Example((one.reply,), loss, len(advantage)) for loss in losses)
         examples.append((policy, value))

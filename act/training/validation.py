@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from act.console import notice
-from act.settings import ValidationSettings
+from act.config.settings import ValidationSettings
+from act.runtime.console import notice
 from act.training.learner import Learner
 
 _BEST = "best"

@@ -9,20 +9,20 @@ from typing import Any
 import click
 
 import act
-from act import signals
 from act.errors import DISTRIBUTION, ActError, InputError
-from act_cli.build_pairs import build_pairs
-from act_cli.build_questions import build_questions
-from act_cli.doctor import doctor
-from act_cli.download import download
-from act_cli.eval import evaluate
-from act_cli.export import export
-from act_cli.inspect import inspect
-from act_cli.play import play
-from act_cli.report import report
-from act_cli.run import run
+from act.runtime import signals
+from act_cli.commands.build_pairs import build_pairs
+from act_cli.commands.build_questions import build_questions
+from act_cli.commands.doctor import doctor
+from act_cli.commands.download import download
+from act_cli.commands.eval import evaluate
+from act_cli.commands.export import export
+from act_cli.commands.inspect import inspect
+from act_cli.commands.play import play
+from act_cli.commands.report import report
+from act_cli.commands.run import run
+from act_cli.commands.train import train
 from act_cli.settings import settings
-from act_cli.train import train
 
 
 class _Commands(click.Group):
@@ -34,7 +34,7 @@ class _Commands(click.Group):
         except (ActError, OSError) as error:
             if isinstance(error, BrokenPipeError):
                 raise
-            from act.console import printable
+            from act.runtime.console import printable
 
             click.echo(f"Error: {printable(str(error))}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)

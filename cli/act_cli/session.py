@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import Field, NonNegativeInt
 
 from act.config import Settings, validate
-from act.console import notice, printable
+from act.data.records import Split
 from act.envs import Observation, open_env
 from act.errors import InputError
-from act.records import Split
+from act.runtime.console import notice, printable
 
 
 class PlaySettings(Settings):

@@ -16,7 +16,7 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
 
     A setting that must be given has `...` for both.
     """
-    from act.evaluation.settings import EvalSettings
+    from act.config.evaluation import EvalSettings
     from act.methods import method_for
     from act_data_builders import PairSettings, QuestionSettings
 

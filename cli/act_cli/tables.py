@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from act.console import printable
-from act.evaluation.settings import place_of
+from act.config.evaluation import place_of
+from act.runtime.console import printable
 
 if TYPE_CHECKING:
     from act_data_builders.audit import Audit

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from act.data.runs import Run, kind_of
 from act.errors import InputError
-from act.files import unused_name
-from act.runs import Run, kind_of
+from act.runtime.files import unused_name
 
 ROOT = Path("runs")
 

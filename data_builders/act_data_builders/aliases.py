@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from act.records import normalise
-from act.tool_calls import parse_calls
+from act.data.records import normalise
+from act.data.tool_calls import parse_calls
 
 Canonical = Callable[[str], str]
 _WORD = re.compile(r"\w+")

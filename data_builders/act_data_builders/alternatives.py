@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Protocol
 
-from act.console import progress
-from act.journal import UNKEPT, Journal, digest
-from act.records import Episode, Pair, State, Step, normalise
+from act.data.records import Episode, Pair, State, Step, normalise
+from act.runtime.console import progress
+from act.runtime.journal import UNKEPT, Journal, digest
 from act_data_builders.aliases import Canonical, is_alias
 from act_data_builders.hints import Phrasebook
 from act_data_builders.matched import match

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from act.blind import SHORTCUTS, blind_outcomes
 from act.config import validate
+from act.config.settings import ModelSettings
+from act.data.pairs import PairSet, read_pairs
+from act.data.records import SPLITS, Episode, Pair, normalise
+from act.data.runs import PASSED_TO_SUCCESSORS, trained_with
+from act.evaluation.blind import SHORTCUTS, blind_outcomes
 from act.evaluation.summary import Outcome, summarise
-from act.pairs import PairSet, read_pairs
-from act.records import SPLITS, Episode, Pair, normalise
-from act.runs import PASSED_TO_SUCCESSORS, trained_with
-from act.sampling.protocol import Sampling
-from act.settings import ModelSettings
+from act.inference.protocol import SamplingParams
 from act_data_builders.logs.splits import identify
 
 Row = dict[str, Any]
@@ -72,9 +72,11 @@ def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None)
         _lengths(audit, sizes, chosen.max_prompt_tokens, estimated=True)
     else:
         # Only this needs torch, which takes seconds to import.
-        from act.trial import try_model
+        from act.evaluation.trial import try_model
 
-        sampling = Sampling(chosen.max_reply_tokens, chosen.samples_per_prompt, seed=chosen.seed)
+        sampling = SamplingParams(
+            chosen.max_reply_tokens, chosen.samples_per_prompt, seed=chosen.seed
+        )
         trial = try_model(chosen.model, chosen, sampling, data, drawn[: chosen.groups])
         _lengths(audit, trial.episode_tokens, trial.token_limit, estimated=False)
         _dead_groups(audit, trial.rewards)

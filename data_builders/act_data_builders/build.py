@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from act.config import validate
-from act.console import notice
+from act.config.settings import FREE_TO_CHANGE, RequestSettings
+from act.data.pairs import PairSet, read_pairs, write_pairs
+from act.data.records import SPLITS, Episode, Pair
+from act.data.runs import model_stamp
 from act.envs import Demonstrator, Env, open_env
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
-from act.files import require_unused
-from act.journal import Journal, journal_in
-from act.pairs import PairSet, read_pairs, write_pairs
-from act.records import SPLITS, Episode, Pair
-from act.runs import model_stamp
-from act.settings import FREE_TO_CHANGE, RequestSettings
+from act.runtime.console import notice
+from act.runtime.files import require_unused
+from act.runtime.journal import Journal, journal_in
 from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
 from act_data_builders.experts import collect_experts
 from act_data_builders.hints import Phrasebook, Translator
@@ -221,7 +221,7 @@ def _open_agent(settings: PairSettings) -> AbstractContextManager[Proposer | Non
             notice(f"{settings.model} is not loaded: only 'policy' alternatives use a model.")
         return nullcontext()
     # Only this kind needs torch, which takes seconds to import.
-    from act.agents import PolicyAgent
+    from act.agents.policy import PolicyAgent
 
     assert settings.model is not None
     shared = {"max_prompt_tokens", "seed", *RequestSettings.model_fields}

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from act.console import progress
+from act.data.records import SPLITS, Episode, Split, Step
 from act.envs import Demonstrator, Env, Task
 from act.envs.pool import EnvPool
 from act.errors import InputError, SimulatorError
-from act.journal import Journal
-from act.records import SPLITS, Episode, Split, Step
+from act.runtime.console import progress
+from act.runtime.journal import Journal
 from act_data_builders.hints import Lister, Pruner
 from act_data_builders.settings import PairSettings
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
+from act.data.records import Episode
 from act.envs import Observation
-from act.records import Episode
 
 
 @runtime_checkable

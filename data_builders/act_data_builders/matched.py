@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from act.records import Episode, normalise
-from act.tool_calls import parse_calls
+from act.data.records import Episode, normalise
+from act.data.tool_calls import parse_calls
 from act_data_builders.aliases import Canonical, is_alias, words
 
 Place = tuple[str, int]

@@ -10,16 +10,16 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from act.config import Settings, validate
-from act.console import notice
+from act.config.settings import Seed
+from act.data.questions.folder import QuestionSet, write_questions
+from act.data.questions.question import BOXED, Question
+from act.data.questions.reading import Columns, label_of, read_questions
+from act.data.records import Split
 from act.errors import InputError
-from act.files import require_unused
-from act.questions import sorting
-from act.questions.checkers import load_check
-from act.questions.folder import QuestionSet, write_questions
-from act.questions.question import BOXED, Question
-from act.questions.reading import Columns, label_of, read_questions
-from act.records import Split
-from act.settings import Seed
+from act.rewards import sorting
+from act.rewards.checkers import load_check
+from act.runtime.console import notice
+from act.runtime.files import require_unused
 
 _GENERATED_HELD_OUT, _GENERATED_TRAIN = 1000, 40_000
 _DRAWS_PER_QUESTION = 20

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from act.config import split_commas
-from act.records import Split
-from act.settings import RequestSettings, Seed
+from act.config.settings import RequestSettings, Seed
+from act.data.records import Split
 
 Kind = Literal["policy", "matched", "admissible"]
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
-from act.console import notice, progress
+from act.data.records import Episode, Pair, normalise
 from act.envs import Env, Task
 from act.envs.pool import EnvPool
+from act.envs.replay import Replayed, carry_on, replay, tasks_of
 from act.errors import SimulatorError
-from act.journal import UNKEPT, Journal
-from act.records import Episode, Pair, normalise
-from act.replay import Replayed, carry_on, replay, tasks_of
+from act.runtime.console import notice, progress
+from act.runtime.journal import UNKEPT, Journal
 from act_data_builders.hints import Replanner
 
 WORSE, AS_GOOD, REPLAY_FAILED, SIMULATOR_ERROR = OUTCOMES = (

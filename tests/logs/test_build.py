@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from peft import AutoPeftModelForCausalLM
 
+from act.data.pairs import read_pairs
+from act.data.tool_calls import parse_calls
 from act.errors import InputError
-from act.pairs import read_pairs
-from act.tool_calls import parse_calls
 from tests.logs.samples import act, actions, build, call, chat, openai, read, write
 
 

@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from act.data.pairs import read_pairs
 from act.errors import InputError
-from act.pairs import read_pairs
 from tests.logs.samples import act, anthropic, build, chat, openai, read, write
 
 RECORDS = [openai(n) for n in range(6)]

@@ -3,10 +3,10 @@ import random
 
 import pytest
 
+from act.data.pairs import read_pairs
+from act.data.records import Step
+from act.data.tool_calls import parse_calls
 from act.errors import InputError
-from act.pairs import read_pairs
-from act.records import Step
-from act.tool_calls import parse_calls
 from tests.logs.samples import SYSTEM, actions, anthropic, build, call, chat, openai, read, write
 
 

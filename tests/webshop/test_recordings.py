@@ -9,6 +9,7 @@ from statistics import fmean
 
 import pytest
 
+from act.data.records import SPLITS
 from act.envs.webshop import nouns, pages
 from act.envs.webshop.actions import parse
 from act.envs.webshop.goals import Goal
@@ -16,7 +17,6 @@ from act.envs.webshop.products import Product
 from act.envs.webshop.reward import reward
 from act.envs.webshop.visit import Visit
 from act.errors import InputError
-from act.records import SPLITS
 
 pytestmark = pytest.mark.env
 
@@ -122,7 +122,7 @@ def test_agenttraj_replays_to_full_reward(real, test_data):
     assert fmean(won) >= 0.95
 
 
-def test_pitfall_27_no_product_is_in_two_splits_of_the_small_set(real):
+def test_no_product_is_in_two_splits_of_the_small_set(real):
     shop = real()
     indices = {s: [int(task.id.split("/")[1]) for task in shop.tasks(s)] for s in SPLITS}
     assert sorted(index for split in SPLITS for index in indices[split]) == list(range(6910))

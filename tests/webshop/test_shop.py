@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from act.data.records import SPLITS
 from act.envs import Demonstrator, Env, Task, open_env
 from act.envs.webshop import WebShop
 from act.errors import InputError, SimulatorError
-from act.records import SPLITS
 from act_data_builders import PairSettings, build_pairs
 from tests.webshop import invented
 
@@ -110,7 +110,7 @@ def test_threads_share_one_catalogue(data, capsys):
     assert played == [[demonstrate(shops[0], task) for task in tasks]] * 8
 
 
-def test_pitfall_27_the_full_set_has_the_standard_splits(data):
+def test_the_full_set_has_the_standard_splits(data):
     invented.write(data, 1600, full=True)
 
     def indices(shop):
@@ -129,14 +129,14 @@ def test_pitfall_27_the_full_set_has_the_standard_splits(data):
     assert WebShop(products="small").label == "webshop-1000"
 
 
-def test_pitfall_27_episodes_record_their_split_and_goal(data, tmp_path):
+def test_episodes_record_their_split_and_goal(data, tmp_path):
     built, shop = build_pairs(tmp_path / "pairs", PairSettings(env="webshop")), WebShop()
     for split in SPLITS:
         expected = [(task.id, shop.reset(task).goal) for task in shop.tasks(split)]
         assert expected and [(e.id, e.goal) for e in built.episodes_in(split)] == expected
 
 
-def test_pitfall_28_processes_agree_on_every_instruction(data):
+def test_processes_agree_on_every_instruction(data):
     code = (
         "import json; from act.envs.webshop import WebShop; shop = WebShop(); "
         "print(json.dumps([shop.reset(task).goal for task in shop.tasks('train')]))"
@@ -150,7 +150,7 @@ def test_pitfall_28_processes_agree_on_every_instruction(data):
     assert json.loads(printed) == instructions(WebShop()) != instructions(WebShop(price_seed=1))
 
 
-def test_pitfall_28_global_generators_are_left_alone(data):
+def test_global_generators_are_left_alone(data):
     before = random.getstate(), repr(np.random.get_state())
     shop = WebShop()
     begin(shop)

@@ -9,10 +9,10 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal, get_args
 
-from act.console import notice
+from act.data.records import Split
 from act.envs.protocol import Task
 from act.errors import InputError, not_installed
-from act.records import Split
+from act.runtime.console import notice
 
 TaskType = Literal[
     "pick_and_place_simple",

@@ -7,10 +7,10 @@ from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from urllib.request import urlopen
 
-from act.console import notice, progress
 from act.envs.alfworld.catalogue import GAME_FILE, GAMES, data_root
 from act.errors import ActError, InputError
-from act.files import unused_name
+from act.runtime.console import notice, progress
+from act.runtime.files import unused_name
 
 RELEASES = "https://github.com/alfworld/alfworld/releases/download"
 # Each archive has one of the two files that make a game's folder count.

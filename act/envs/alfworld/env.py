@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from act.config import Settings, split_commas, validate
+from act.data.records import Episode, Split
 from act.envs.alfworld import catalogue
 from act.envs.alfworld.grammar import (
     NOTHING_HAPPENS,
@@ -23,7 +24,6 @@ from act.envs.alfworld.searcher import Searcher
 from act.envs.alfworld.world import World
 from act.envs.protocol import Observation, Task
 from act.errors import InputError, SimulatorError
-from act.records import Episode, Split
 
 _OFFICIAL_EXPERTS = ("explorer", "planner")
 # The searcher visits and opens each place once, so only a fault could make it take more.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from act.records import Episode
+from act.data.records import Episode
 
 Grammar = Literal["move", "put"]
 

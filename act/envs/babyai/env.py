@@ -6,10 +6,10 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from act.config import validate
+from act.data.records import SPLITS, Split, normalise
 from act.envs.protocol import Observation, Task
 from act.envs.task_types import TaskTypeOptions
 from act.errors import not_installed
-from act.records import SPLITS, Split, normalise
 
 TYPES = ("goto", "pickup", "putnext", "pickup-then-goto", "goto-after-pickup", "unlock")
 # In the order of minigrid's own.

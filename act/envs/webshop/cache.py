@@ -15,12 +15,12 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from act.console import notice
 from act.envs.webshop.products import Product, read_product, text, texts
 from act.envs.webshop.search import write_index
 from act.envs.webshop.sources import Sources, blaming, entries
 from act.errors import InputError
-from act.files import new_folder
+from act.runtime.console import notice
+from act.runtime.files import new_folder
 
 # Raise it whenever what is stored, or the analysis of text, changes.
 FORMAT_VERSION = 1

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from act.config import Settings, split_commas, validate
+from act.data.records import Split, normalise
 from act.envs.protocol import Observation, Task
 from act.envs.webshop import pages
 from act.envs.webshop.actions import click, parse
@@ -18,7 +19,6 @@ from act.envs.webshop.search import MAX_HITS
 from act.envs.webshop.sources import ProductSet, find_sources
 from act.envs.webshop.visit import Visit
 from act.errors import InputError, SimulatorError
-from act.records import Split, normalise
 
 
 class WebShopOptions(Settings):

@@ -9,9 +9,9 @@ from itertools import chain, zip_longest
 from itertools import product as combinations
 from typing import Literal
 
+from act.data.records import SPLITS, Split
 from act.envs.webshop.catalogue import Catalogue
 from act.envs.webshop.products import Product
-from act.records import SPLITS, Split
 
 GoalSet = Literal["human", "synthetic"]
 

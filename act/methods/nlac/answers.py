@@ -3,18 +3,18 @@
 import re
 from collections.abc import Sequence
 
+from act.data.chats import after_thought, paragraphs, turns
+from act.data.questions.question import Question
+from act.data.records import Episode, State, Step
 from act.errors import ActError
-from act.methods.method import Workbench, plan
-from act.methods.nlac.memory import Transition
+from act.inference.generators import TextGenerator, require_fit
+from act.inference.protocol import Reply, SamplingParams
+from act.methods.nlac.replay_buffer import Transition
 from act.methods.nlac.settings import NlacSettings
 from act.methods.nlac.world import Worth
-from act.methods.sampled import mean
 from act.models.tree import Continuation, Tokens
-from act.prompts import after_thought, paragraphs, turns
-from act.questions.question import Question
-from act.records import Episode, State, Step
-from act.sampling.protocol import Reply, Sampling
-from act.speakers import Speaker, require_fit
+from act.training.method import TrainContext, plan
+from act.training.on_policy import mean
 
 _JUDGE = "An answer was:\n{}\n\nName any errors in it. End with: Correct: yes, or Correct: no."
 _ERRORS = (
@@ -34,19 +34,21 @@ _HINDSIGHT = re.compile(
 class Answers:
     """A question is a state, and an answer is an episode of one step, whose id is its index."""
 
-    def __init__(self, settings: NlacSettings, bench: Workbench, teacher: Speaker) -> None:
-        self._settings, self._bench, self._teacher = settings, bench, teacher
-        self._kind, self._checker = bench.questions.checker, bench.checker(settings)
-        self._train = bench.questions.questions_in("train")
-        self._dev = bench.questions.questions_in("dev")[: settings.dev_episodes]
+    def __init__(
+        self, settings: NlacSettings, context: TrainContext, teacher: TextGenerator
+    ) -> None:
+        self._settings, self._context, self._teacher = settings, context, teacher
+        self._kind, self._checker = context.questions.checker, context.checker(settings)
+        self._train = context.questions.questions_in("train")
+        self._dev = context.questions.questions_in("dev")[: settings.dev_episodes]
         indices = ([index] for index in range(len(self._train)))
-        self._batches, self.steps = plan(indices, settings, bench, "questions")
-        for speaker in (bench.policy, teacher):
+        self._batches, self.steps = plan(indices, settings, context, "questions")
+        for generator in (context.policy, teacher):
             longest = (
                 turns(paragraphs(q.asked(self._kind), _REFINE, q.solution))
                 for q in (*self._train, *self._dev)
             )
-            require_fit(speaker, longest, think=False, spare=2 * settings.max_reply_tokens)
+            require_fit(generator, longest, think=False, spare=2 * settings.max_reply_tokens)
 
     def collect(self, step: int, seed: int) -> list[Episode]:
         indices = self._batches.at(step)
@@ -63,19 +65,19 @@ class Answers:
             return mean(scores)
         raise ActError("The checker failed on every dev answer. Correct it, and run this again.")
 
-    def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
+    def draw(self, states: Sequence[State], sampling: SamplingParams) -> list[str | None]:
         chats = [turns(state.goal) for state in states]
-        replies = self._bench.policy.answer(chats, sampling, think=False)
+        replies = self._context.policy.answer(chats, sampling, think=False)
         return [None if reply.truncated else after_thought(reply.text) or None for reply in replies]
 
     def ask(
-        self, speaker: Speaker, cases: Sequence[tuple[State, str]], sampling: Sampling
+        self, generator: TextGenerator, cases: Sequence[tuple[State, str]], sampling: SamplingParams
     ) -> list[Reply]:
         chats = [turns(paragraphs(state.goal, request)) for state, request in cases]
-        return speaker.answer(chats, sampling, think=False)
+        return generator.answer(chats, sampling, think=False)
 
     def prompt(self, state: State, request: str) -> Tokens:
-        return self._bench.prompter.alone(turns(paragraphs(state.goal, request)), think=False)
+        return self._context.renderer.alone(turns(paragraphs(state.goal, request)), think=False)
 
     def prediction_request(self, action: str) -> str:
         return _JUDGE.format(action)
@@ -113,15 +115,15 @@ class Answers:
         return None if reply.truncated or _HINDSIGHT.search(said) else said or None
 
     def demonstration(self, state: State, action: str) -> Continuation:
-        prompter = self._bench.prompter
-        prompt = prompter.alone(turns(state.goal), think=False)
-        return Continuation(prompt, prompter.chat.reply(action))
+        renderer = self._context.renderer
+        prompt = renderer.alone(turns(state.goal), think=False)
+        return Continuation(prompt, renderer.chat.reply(action))
 
     def _reference(self, transition: Transition) -> str:
         return self._train[int(transition.episode.id)].reply(self._kind)
 
     def _try(
-        self, questions: Sequence[Question], sampling: Sampling
+        self, questions: Sequence[Question], sampling: SamplingParams
     ) -> list[tuple[State, str, float | None]]:
         states = [State(question.asked(self._kind), "") for question in questions]
         answers = [answer or "(no answer)" for answer in self.draw(states, sampling)]

@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
+from act.data.chats import after_thought
+from act.data.records import Episode, Split, State
 from act.envs import Task
 from act.errors import InputError, SimulatorError
-from act.methods.method import Workbench, plan_tasks
-from act.methods.nlac.memory import Transition
+from act.inference.generators import TextGenerator
+from act.inference.protocol import Reply, SamplingParams
+from act.methods.nlac.replay_buffer import Transition
 from act.methods.nlac.settings import NlacSettings
 from act.methods.nlac.world import TARGET, Worth
 from act.models.tree import Continuation, Tokens
-from act.prompts import CLOSE, OPEN, after_thought, parse_action
-from act.records import Episode, Split, State
-from act.rollout import ENVIRONMENT_FAILURE, play_noted
-from act.sampling.protocol import Reply, Sampling
-from act.speakers import Speaker
+from act.prompts.messages import CLOSE, OPEN, parse_action
+from act.training.method import TrainContext, plan_tasks
 
 _FORM = "Outcome: score S in N steps"
 _PREDICT = f"Predict the future after: {{}}\nEnd with: {_FORM}"
@@ -37,13 +38,15 @@ _OUTCOME = re.compile(r"outcome\W{0,4}score (\d{1,3})\b(?![.,]\d)(?: in (\d{1,4}
 
 
 class Episodes:
-    def __init__(self, settings: NlacSettings, bench: Workbench, teacher: Speaker) -> None:
-        self._settings, self._bench, self._teacher = settings, bench, teacher
-        self._pool = bench.simulators(settings.simulators, "nlac")
-        self._batches, self.steps = plan_tasks(settings, bench, self._pool)
+    def __init__(
+        self, settings: NlacSettings, context: TrainContext, teacher: TextGenerator
+    ) -> None:
+        self._settings, self._context, self._teacher = settings, context, teacher
+        self._pool = context.simulators(settings.simulators, "nlac")
+        self._batches, self.steps = plan_tasks(settings, context, self._pool)
         self._dev = self._pool.envs[0].tasks("dev")[: settings.dev_episodes]
         if not self._dev:
-            raise InputError(f"nlac picks its weights on dev. Give {bench.data.env} dev tasks.")
+            raise InputError(f"nlac picks its weights on dev. Give {context.data.env} dev tasks.")
 
     def collect(self, step: int, seed: int) -> list[Episode]:
         return self._play(self._batches.at(step), "train", self._settings.drawing(seed))
@@ -51,17 +54,17 @@ class Episodes:
     def dev_score(self) -> float:
         return fmean(one.score for one in self._play(self._dev, "dev", self._settings.greedy))
 
-    def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
-        drawn = self._bench.policy.act(states, replace(sampling, stop=CLOSE), think=False)
+    def draw(self, states: Sequence[State], sampling: SamplingParams) -> list[str | None]:
+        drawn = self._context.policy.act(states, replace(sampling, stop=CLOSE), think=False)
         return [action for (action,) in drawn]
 
     def ask(
-        self, speaker: Speaker, cases: Sequence[tuple[State, str]], sampling: Sampling
+        self, generator: TextGenerator, cases: Sequence[tuple[State, str]], sampling: SamplingParams
     ) -> list[Reply]:
-        return speaker.ask(cases, sampling, think=False)
+        return generator.ask(cases, sampling, think=False)
 
     def prompt(self, state: State, request: str) -> Tokens:
-        return self._bench.prompter.asking(state, request, think=False)
+        return self._context.renderer.asking(state, request, think=False)
 
     def prediction_request(self, action: str) -> str:
         return _PREDICT.format(action)
@@ -73,11 +76,11 @@ class Episodes:
             for one in transitions
         ]
         later = {i: one.following for i, one in enumerate(transitions) if one.following}
-        with self._bench.learner.using(TARGET):
+        with self._context.learner.using(TARGET):
             drawn = zip(later, self.draw([*later.values()], greedy), strict=True)
             actions = {i: action for i, action in drawn if action}
             asked = [(later[i], self.prediction_request(action)) for i, action in actions.items()]
-            replies = zip(actions, self.ask(self._bench.policy, asked, greedy), strict=True)
+            replies = zip(actions, self.ask(self._context.policy, asked, greedy), strict=True)
             futures = {i: after_thought(r.text) for i, r in replies if self.worth(r.text)}
             steps = [
                 (transitions[i], later[i].observation, actions[i], futures[i]) for i in futures
@@ -119,7 +122,7 @@ class Episodes:
         return parse_action(reply.text)
 
     def demonstration(self, state: State, action: str) -> Continuation:
-        return self._bench.prompter.demonstration(state, action)
+        return self._context.renderer.demonstration(state, action)
 
     def _backups(self, steps: Sequence[tuple[Transition, str, str, str]]) -> list[str | None]:
         """From a transition, what was seen next, the action there, and that action's future."""
@@ -139,14 +142,14 @@ class Episodes:
         steps = min(1 - steps, self._pool.envs[0].max_steps)
         return f"{gist}Then {action or 'no action'}. {_outcome(score, steps)}"
 
-    def _play(self, tasks: Sequence[Task], split: Split, sampling: Sampling) -> list[Episode]:
+    def _play(self, tasks: Sequence[Task], split: Split, sampling: SamplingParams) -> list[Episode]:
         seeds = random.Random(sampling.seed)
 
         def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
             actions = self.draw(states, replace(sampling, seed=seeds.getrandbits(63)))
             return [(action, None) for action in actions]
 
-        played = (episode for episode, _ in play_noted(decide, self._pool, tasks, split))
+        played = (episode for episode, _ in collect_rollouts(decide, self._pool, tasks, split))
         if episodes := [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]:
             return episodes
         raise SimulatorError(f"The simulator failed in all of {len(tasks)} {split} episodes.")

@@ -11,8 +11,8 @@ from pydantic import (
     model_validator,
 )
 
-from act.sampling.protocol import Sampling
-from act.settings import CheckSettings, ModelName, TrainSettings
+from act.config.settings import CheckSettings, ModelName, TrainSettings
+from act.inference.protocol import SamplingParams
 
 
 class NlacSettings(TrainSettings, CheckSettings):
@@ -42,11 +42,11 @@ class NlacSettings(TrainSettings, CheckSettings):
         return self
 
     @property
-    def greedy(self) -> Sampling:
-        return Sampling(self.max_reply_tokens, temperature=0)
+    def greedy(self) -> SamplingParams:
+        return SamplingParams(self.max_reply_tokens, temperature=0)
 
-    def drawing(self, seed: int) -> Sampling:
-        return Sampling(self.max_reply_tokens, temperature=self.temperature, seed=seed)
+    def drawing(self, seed: int) -> SamplingParams:
+        return SamplingParams(self.max_reply_tokens, temperature=self.temperature, seed=seed)
 
     def _defaults(self, small: bool) -> dict[str, Any]:
         values: dict[str, Any] = {"states_per_episode": 4, "learning_rate": 1e-5}

@@ -7,19 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from act.console import notice
-from act.methods.method import Workbench
-from act.methods.nlac.memory import Memory, Transition
+from act.data.chats import after_thought
+from act.data.records import State
+from act.inference.generators import TextGenerator
+from act.inference.protocol import Meter
+from act.methods.nlac.replay_buffer import ReplayBuffer, Transition
 from act.methods.nlac.settings import NlacSettings
 from act.methods.nlac.world import TARGET, World
-from act.methods.sampled import GROUPS_LOGGED_PER_STEP, mean
 from act.models.tree import Continuation
-from act.prompts import after_thought
-from act.records import State
-from act.sampling.protocol import Meter
-from act.speakers import Speaker
+from act.runtime.console import notice
 from act.training.example import Example
-from act.training.losses import imitating
+from act.training.losses import sft_examples
+from act.training.method import TrainContext
+from act.training.on_policy import GROUPS_LOGGED_PER_STEP, mean
 from act.training.stage import Update
 
 _BEST, _FIRST = "best", "first"
@@ -41,17 +41,27 @@ class Nlac:
     """A last step trains nothing: it puts back the weights that did best on `dev`."""
 
     def __init__(
-        self, settings: NlacSettings, bench: Workbench, world: World, teacher: Speaker, meter: Meter
+        self,
+        settings: NlacSettings,
+        context: TrainContext,
+        world: World,
+        teacher: TextGenerator,
+        meter: Meter,
     ) -> None:
         self._meter = meter
-        self._settings, self._bench, self._world, self._teacher = settings, bench, world, teacher
+        self._settings, self._context, self._world, self._teacher = (
+            settings,
+            context,
+            world,
+            teacher,
+        )
         self.steps = world.steps + 1
-        self._memory = Memory(settings.replay_capacity, settings.priority_exponent)
+        self._memory = ReplayBuffer(settings.replay_capacity, settings.priority_exponent)
         self._best, self._worst, self._changed = (-1.0, 0), 1.0, 0
-        bench.learner.keep(TARGET)
-        bench.learner.keep(_BEST)
+        context.learner.keep(TARGET)
+        context.learner.keep(_BEST)
         if settings.critic_only_steps:
-            bench.learner.keep(_FIRST)
+            context.learner.keep(_FIRST)
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"best": self._best, "worst": self._worst, "changed": self._changed}
@@ -67,7 +77,7 @@ class Nlac:
             yield replace(update, metrics={**update.metrics, "sampled_tokens": self._meter.read()})
 
     def _step(self, step: int) -> Iterator[Update]:
-        settings, learner, last = self._settings, self._bench.learner, step == self.steps - 1
+        settings, learner, last = self._settings, self._context.learner, step == self.steps - 1
         checked = self._check(step) if last or step % settings.dev_every == 0 else {}
         if last:
             learner.swap(_BEST)
@@ -103,11 +113,11 @@ class Nlac:
         self._worst = min(self._worst, score)
         if score >= self._best[0]:
             self._best = score, step
-            self._bench.learner.keep(_BEST)
+            self._context.learner.keep(_BEST)
         return {"dev_score": score}
 
     def _critic_update(self, batch: Sequence[Transition], metrics: Mapping[str, float]) -> Update:
-        world, chat = self._world, self._bench.prompter.chat
+        world, chat = self._world, self._context.renderer.chat
         taught, backed_up = [], world.targets(batch)
         for one, backup in zip(batch, backed_up, strict=True):
             if text := backup or world.as_played(one):
@@ -121,14 +131,14 @@ class Nlac:
             for t, text in taught
         ]
         if self._settings.priority_exponent:
-            for (one, _), scores in zip(taught, self._bench.learner.score(replies), strict=True):
+            for (one, _), scores in zip(taught, self._context.learner.score(replies), strict=True):
                 loss = -float(scores.mean())
                 one.prioritise(loss if math.isfinite(loss) else 0)
         logged = [{"action": one.action, "target": text} for one, text in taught]
         counts = {"targets": len(taught), "unusable_targets": len(batch) - len(taught)}
         counts["played_targets"] = len(taught) - sum(map(bool, backed_up))
         return Update(
-            imitating(replies),
+            sft_examples(replies),
             metrics={**metrics, **counts},
             samples=logged[:GROUPS_LOGGED_PER_STEP],
         )
@@ -136,9 +146,9 @@ class Nlac:
     def _habits(self, batch: Sequence[Transition], draws: random.Random) -> list[Example]:
         """The first policy's actions. Without them, predicting wears away the ability to act."""
         states, sampling = [t.state for t in batch], self._settings.drawing(draws.getrandbits(63))
-        with self._bench.learner.using(_FIRST):
+        with self._context.learner.using(_FIRST):
             drawn = zip(states, self._world.draw(states, sampling), strict=True)
-        return imitating([self._world.demonstration(s, action) for s, action in drawn if action])
+        return sft_examples([self._world.demonstration(s, action) for s, action in drawn if action])
 
     def _policy_update(self, states: Sequence[State], draws: random.Random) -> Update:
         drawn = self._world.draw(states, self._settings.drawing(draws.getrandbits(63)))
@@ -153,7 +163,7 @@ class Nlac:
         )
         self._changed += counts["changed"]
         return Update(
-            imitating([self._world.demonstration(one.state, one.action) for one in kept]),
+            sft_examples([self._world.demonstration(one.state, one.action) for one in kept]),
             metrics=counts,
             samples=[self._decision(draft) for draft in kept[:GROUPS_LOGGED_PER_STEP]],
         )
@@ -186,7 +196,7 @@ class Nlac:
         world = self._world
         new = list({(id(d), a): (d, a) for d, a in cases if a not in d.futures}.values())
         asked = [(draft.state, world.prediction_request(action)) for draft, action in new]
-        replies = world.ask(self._bench.policy, asked, self._settings.greedy)
+        replies = world.ask(self._context.policy, asked, self._settings.greedy)
         for (draft, action), reply in zip(new, replies, strict=True):
             draft.futures[action] = after_thought(reply.text)
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from act.methods.nlac.memory import Transition
+from act.data.records import Episode, State
+from act.inference.generators import TextGenerator
+from act.inference.protocol import Reply, SamplingParams
+from act.methods.nlac.replay_buffer import Transition
 from act.models.tree import Continuation, Tokens
-from act.records import Episode, State
-from act.sampling.protocol import Reply, Sampling
-from act.speakers import Speaker
 
 TARGET = "target"
 """The name of the slowly updated copy of the weights."""
@@ -24,11 +24,11 @@ class World(Protocol):
 
     def dev_score(self) -> float: ...
 
-    def draw(self, states: Sequence[State], sampling: Sampling) -> list[str | None]:
+    def draw(self, states: Sequence[State], sampling: SamplingParams) -> list[str | None]:
         """The policy's action in each state."""
 
     def ask(
-        self, speaker: Speaker, cases: Sequence[tuple[State, str]], sampling: Sampling
+        self, generator: TextGenerator, cases: Sequence[tuple[State, str]], sampling: SamplingParams
     ) -> list[Reply]: ...
 
     def prompt(self, state: State, request: str) -> Tokens:

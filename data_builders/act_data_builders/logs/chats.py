@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from act.records import Step
-from act.tool_calls import format_calls
+from act.data.records import Step
+from act.data.tool_calls import format_calls
 from act_data_builders.logs import wording
 from act_data_builders.logs.draft import BrokenRecord, Draft, first_of
 from act_data_builders.logs.messages import Turn, dialect, plain_text, read_tools, read_turns

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from act.console import notice
+from act.data.records import Episode
 from act.errors import InputError
-from act.records import Episode
+from act.runtime.console import notice
 from act_data_builders.logs.containers import read_source
 from act_data_builders.logs.draft import BrokenRecord, Draft, first_of
 from act_data_builders.logs.formats import ALFRED, Record, find_records, read_record

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
-from act.console import notice
 from act.errors import InputError
+from act.runtime.console import notice
 from act_data_builders.logs.draft import BrokenRecord, parse_json
 from act_data_builders.settings import PairSettings
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from act.records import Step
+from act.data.records import Step
 
 MAX_DEPTH = 100
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from act.tool_calls import Call
+from act.data.tool_calls import Call
 from act_data_builders.logs.draft import BrokenRecord, decoded, expect, first_of
 
 _ROLES = {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from act.records import normalise
+from act.data.records import normalise
 from act_data_builders.logs.chats import read_chat
 from act_data_builders.logs.draft import BrokenRecord, Draft, expect, first_of
 from act_data_builders.logs.messages import is_chat

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from act.data.records import SPLITS, Episode, Split, normalise
 from act.errors import InputError
-from act.records import SPLITS, Episode, Split, normalise
 from act_data_builders.settings import PairSettings
 
 _OOD_SHARE = 0.2
@@ -96,7 +96,7 @@ def assign(identities: Sequence[Identity], settings: PairSettings) -> list[Split
 
 
 def _groups(identities: Sequence[Identity], share: float) -> dict[bytes, bytes]:
-    """Attempts at one task stay together, unless their opening is as common as a greeting."""
+    """GroupSampler at one task stay together, unless their opening is as common as a greeting."""
     openings = {one.whole: one.opening for one in identities}
     attempts = Counter(openings.values())
     most = max(1, share * len(openings))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from act.pairs import tool_fault
-from act.records import SPLITS, Split, Step, normalise
+from act.data.pairs import tool_fault
+from act.data.records import SPLITS, Split, Step, normalise
 from act_data_builders.logs import wording
 from act_data_builders.logs.draft import BrokenRecord, Draft, decoded, expect, first_of
 

@@ -1,0 +1,1 @@
+"""Agents, how they decode and rerank actions, and their rollouts."""

@@ -1,0 +1,50 @@
+"""A trained critique writer, for a program that has its own task model."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+
+from act.agents.repair import writer_chat
+from act.config import merge, validate
+from act.config.settings import ModelSettings
+from act.data.chats import after_thought
+from act.data.questions.question import Question
+from act.data.runs import PASSED_TO_SUCCESSORS, Run, trained_with
+from act.inference.generators import open_generator
+from act.inference.protocol import SamplingParams
+from act.runtime.console import notice
+
+
+class _WriterSettings(ModelSettings):
+    max_critique_tokens: PositiveInt = 64
+
+
+class CritiqueWriter(ExitStack):
+    """Loads an `rl4f` run. Use it in a `with` block, or `close` it."""
+
+    def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        trained = trained_with(run, (*PASSED_TO_SUCCESSORS, "max_critique_tokens"))
+        chosen = validate(_WriterSettings, merge(trained, settings or {}), "the critique writer")
+        self._checker = Run.open(Path(run)).config.checker or ""
+        generator = self.enter_context(open_generator(run, chosen))
+        self._generator = generator.reserving(chosen.max_critique_tokens)
+        self._sampling = SamplingParams(chosen.max_critique_tokens, temperature=0)
+
+    def critique(self, question: str, answer: str) -> str:
+        chat = writer_chat(Question(question, "").asked(self._checker), answer)
+        (reply,) = self._generator.answer([chat], self._sampling, False)
+        if reply.truncated:
+            notice("The critique was cut at max_critique_tokens.")
+        return after_thought(reply.text)
+
+    def repair(
+        self, question: str, answer: str, revise: Callable[[str, str, str], str], rounds: int = 1
+    ) -> str:
+        """`revise(question, answer, critique)` asks your own model, and returns its new answer."""
+        for _ in range(rounds):
+            answer = revise(question, answer, self.critique(question, answer))
+        return answer

@@ -1,0 +1,87 @@
+"""An ACT critic's judgment of pairs, each shown in both orders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Protocol
+
+from scipy.special import expit
+
+from act.config.settings import ModelSettings
+from act.data.records import Pair, State, normalise
+from act.errors import InputError
+from act.inference.generators import LocalGenerator, TextGenerator
+from act.inference.protocol import SamplingParams
+from act.inference.split import total_logprobs
+from act.prompts.messages import Judge, both_orders, parse_action, question_about
+
+Verdicts = tuple[float | None, float | None]
+"""With the expert's action first, then second: 1 if it was picked, 0 if the alternative was,
+0.5 for a tie, and None if the reply named neither."""
+
+
+@dataclass(frozen=True)
+class Judgment:
+    """`replies` is what a reasoned judge wrote, in each order.
+
+    `chance` is that of picking the expert's action, over both orders.
+    """
+
+    verdicts: Verdicts
+    replies: tuple[str, ...] = ()
+    chance: float = 0.5
+
+
+class PairJudge(Protocol):
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]: ...
+
+
+@dataclass(frozen=True)
+class DirectJudge:
+    generator: LocalGenerator
+    tokens_per_microbatch: int
+
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
+        answers = [answer for case in cases for answer in self.generator.renderer.verdicts(*case)]
+        totals = total_logprobs(self.generator.model, answers, self.tokens_per_microbatch)
+        margins = [expert - other for expert, other in zip(totals[0::2], totals[1::2], strict=True)]
+        return [
+            Judgment((_pick(first), _pick(second)), chance=float(expit((first + second) / 2)))
+            for first, second in zip(margins[0::2], margins[1::2], strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class ReasonedJudge:
+    generator: TextGenerator
+    max_reply_tokens: int
+
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
+        asked = [
+            (state, question_about(order, "reasoned"))
+            for state, pair in cases
+            for order in both_orders(pair)
+        ]
+        sampling = SamplingParams(self.max_reply_tokens, temperature=0)
+        texts = [reply.text for reply in self.generator.ask(asked, sampling, think=True)]
+        judgments = []
+        for (_, pair), *replies in zip(cases, texts[0::2], texts[1::2], strict=True):
+            meaning = {normalise(pair.expert): 1.0, normalise(pair.alternative): 0.0}
+            first, second = (meaning.get(normalise(parse_action(text) or "")) for text in replies)
+            chance = fmean(0.5 if pick is None else pick for pick in (first, second))
+            judgments.append(Judgment((first, second), tuple(replies), chance))
+        return judgments
+
+
+def make_judge(
+    generator: TextGenerator, kind: Judge, max_reply_tokens: int, settings: ModelSettings
+) -> PairJudge:
+    if kind == "reasoned":
+        return ReasonedJudge(generator.reserving(max_reply_tokens), max_reply_tokens)
+    if isinstance(generator, LocalGenerator):
+        return DirectJudge(generator, settings.microbatch(generator.model.device.type))
+    raise InputError("The direct judge needs a model's weights. Use --set judge=reasoned.")
+
+
+def _pick(margin: float) -> float:
+    return 0.5 if margin == 0 else float(margin > 0)

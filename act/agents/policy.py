@@ -1,0 +1,99 @@
+"""Agents: all that evaluation knows about a method."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from act.agents.decoding import Decoding
+from act.config.settings import ModelSettings
+from act.data.records import State
+from act.data.runs import PASSED_TO_SUCCESSORS, trained_with
+from act.errors import InputError
+from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.inference.protocol import Constraint, SamplingParams
+from act.prompts.messages import CLOSE
+from act.prompts.renderer import MAX_ACTION_TOKENS
+
+# An endpoint may think before it acts, whatever the prompt says.
+_ENDPOINT_REPLY_TOKENS = 2048
+
+
+class Agent(Protocol):
+    def act(self, states: Sequence[State]) -> list[str | None]:
+        """One action a state; None where the agent named none."""
+
+
+class PolicyAgent:
+    """Acts greedily on the action prompt, which shows no candidates."""
+
+    def __init__(
+        self,
+        generator: TextGenerator,
+        max_action_tokens: int,
+        seed: int = 0,
+        think: bool = False,
+        decoding: Decoding | None = None,
+    ) -> None:
+        self.decoding, self._live = decoding or Decoding(), False
+        if not (self.decoding.is_free or isinstance(generator, LocalGenerator)):
+            raise InputError(
+                "An endpoint gives only text, so it cannot decode among valid actions or avoid "
+                "repeats. Use --decoding free and avoid_repeats=false, or a model's weights."
+            )
+        self._generator, self.max_tokens = generator, max_action_tokens
+        self._seed, self._think = seed, think
+
+    @classmethod
+    @contextmanager
+    def open(cls, name: str, settings: Mapping[str, Any]) -> Iterator["PolicyAgent"]:
+        """`name` is as in `open_generator`. A run is prompted as it was trained."""
+        chosen = ModelSettings(**{**trained_with(name, PASSED_TO_SUCCESSORS), **settings})
+        with open_generator(name, chosen) as generator:
+            local = isinstance(generator, LocalGenerator)
+            trained = trained_with(name, ("think", "max_reply_tokens"))
+            think = bool(trained.get("think"))
+            tokens = MAX_ACTION_TOKENS if local else _ENDPOINT_REPLY_TOKENS
+            tokens += trained["max_reply_tokens"] if think else 0
+            yield cls(generator.reserving(tokens), tokens, chosen.seed, think)
+
+    def live(self) -> "PolicyAgent":
+        """The same agent, for a caller that asks about all of its running episodes at each step."""
+        other = copy.copy(self)
+        other._live = True
+        return other
+
+    def act(self, states: Sequence[State]) -> list[str | None]:
+        return [actions[0] for actions in self.propose(states, count=1, temperature=0)]
+
+    def propose(
+        self, states: Sequence[State], count: int, temperature: float
+    ) -> list[list[str | None]]:
+        """`count` sampled actions a state; None for a reply that names none.
+
+        They depend on the seed and the states alone, and not on earlier calls.
+        """
+        seen = ascii([(state.goal, state.observation, len(state.history)) for state in states])
+        seed = random.Random(f"{self._seed}/{seen}").getrandbits(63)
+        # A thought may mention the closing tag.
+        stop = None if self._think else CLOSE
+        sampling = SamplingParams(self.max_tokens, count, temperature, stop, seed, self._live)
+        if self.decoding.is_free:
+            return self._generator.act(states, sampling, self._think)
+        sampling = replace(sampling, constraints=tuple(map(self._constraint, states)))
+        drawn = self._generator.act(states, sampling, self._think)
+        # A barred action can be spelt in other tokens.
+        return [
+            [action if action and self.decoding.permits(state, action) else None for action in some]
+            for state, some in zip(states, drawn, strict=True)
+        ]
+
+    def _constraint(self, state: State) -> Constraint:
+        assert isinstance(self._generator, LocalGenerator)
+        reply = partial(self._generator.renderer.answer, state)
+        if allowed := self.decoding.allowed(state):
+            return Constraint(allowed=tuple(map(reply, allowed)))
+        return Constraint(barred=tuple(map(reply, self.decoding.barred(state))))

@@ -1,0 +1,1 @@
+"""Agents that let a critic choose among the policy's likeliest actions."""

@@ -1,0 +1,64 @@
+"""A policy's likeliest distinct actions."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from act.agents.policy import PolicyAgent
+from act.agents.reranking.decision import Candidate, Options
+from act.data.records import State, normalise
+from act.inference.generators import LocalGenerator
+from act.inference.split import total_logprobs
+from act.models.tree import Continuation
+
+# A list of valid actions up to this long is scored whole.
+_SHORT_LIST = 64
+_DRAWS_PER_CANDIDATE = 3
+
+
+@dataclass(frozen=True)
+class Proposer:
+    """Without a `scorer` (an endpoint, or a model that thinks first), π is a share of the draws."""
+
+    agent: PolicyAgent
+    scorer: LocalGenerator | None
+    count: int
+    tokens_per_microbatch: int
+
+    def propose(self, states: Sequence[State]) -> list[Options]:
+        pools = self._pools(states)
+        if self.scorer is None:
+            shares = [[math.log(n / pool.total()) for n in pool.values()] for pool in pools]
+            return [self._best(pool, priors, 0) for pool, priors in zip(pools, shares, strict=True)]
+        model, renderer = self.scorer.model, self.scorer.renderer
+        replies = [
+            [Continuation(prompt, renderer.answer(state, action)) for action in pool]
+            for state, prompt, pool in zip(states, map(renderer.acting, states), pools, strict=True)
+        ]
+        flat = [reply for group in replies for reply in group]
+        priors = iter(total_logprobs(model, flat, self.tokens_per_microbatch))
+        return [
+            self._best(pool, [next(priors) for _ in pool], model.cost(group) if group else 0)
+            for pool, group in zip(pools, replies, strict=True)
+        ]
+
+    def _pools(self, states: Sequence[State]) -> list[Counter[str]]:
+        """Each state's short list of valid actions, or else the greedy action and sampled ones."""
+        permits = self.agent.decoding.permits
+        pools = [
+            Counter(a for a in state.admissible or () if self.scorer and permits(state, a))
+            for state in states
+        ]
+        open_ended = [i for i, pool in enumerate(pools) if not 0 < len(pool) <= _SHORT_LIST]
+        if asked := [states[i] for i in open_ended]:
+            drawn = self.agent.propose(asked, self.count * _DRAWS_PER_CANDIDATE, temperature=1)
+            for i, greedy, sampled in zip(open_ended, self.agent.act(asked), drawn, strict=True):
+                spellings: dict[str, str] = {}
+                actions = filter(None, (greedy, *sampled))
+                pools[i] = Counter(spellings.setdefault(normalise(a), a) for a in actions)
+        return pools
+
+    def _best(self, pool: Counter[str], priors: Sequence[float], tokens: int) -> Options:
+        ranked = sorted(map(Candidate, pool, priors), key=lambda candidate: -candidate.prior)
+        return Options(tuple(ranked[: self.count]), tokens)

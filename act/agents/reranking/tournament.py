@@ -1,0 +1,116 @@
+"""An ACT critic as a re-ranker: every two candidates are judged against each other."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import PositiveInt
+
+from act.agents.judges import Judgment, make_judge
+from act.agents.reranking.decision import Candidate, Options
+from act.config import merge, validate
+from act.config.settings import ModelSettings
+from act.data.records import Pair, State, normalise
+from act.data.runs import ENDPOINT, PASSED_TO_SUCCESSORS, trained_with
+from act.errors import InputError
+from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.models.tree import Continuation
+from act.prompts.messages import Judge, both_orders
+
+# The pairs grow with the square of this.
+MOST_CANDIDATES = 32
+
+
+@dataclass(frozen=True)
+class Tournament:
+    """A candidate's `q` is its mean chance of being picked over each of the others."""
+
+    generator: TextGenerator
+    kind: Judge
+    max_reply_tokens: int
+    settings: ModelSettings
+
+    def assess(self, cases: Sequence[tuple[State, Options]]) -> list[Options]:
+        judge = make_judge(self.generator, self.kind, self.max_reply_tokens, self.settings)
+        matches = [
+            [Pair("", 0, "id", a.action, b.action, "policy") for a, b in combinations(found, 2)]
+            for found in (options.candidates for _, options in cases)
+        ]
+        asked = [(s, pair) for (s, _), pairs in zip(cases, matches, strict=True) for pair in pairs]
+        judgments = iter(judge.judge(asked))
+        return [
+            self._tally(*case, {pair: next(judgments) for pair in pairs})
+            for case, pairs in zip(cases, matches, strict=True)
+        ]
+
+    def _tally(self, state: State, options: Options, judged: Mapping[Pair, Judgment]) -> Options:
+        chances, notes = defaultdict(list), defaultdict(list)
+        for pair, judgment in judged.items():
+            chances[pair.expert].append(judgment.chance)
+            chances[pair.alternative].append(1 - judgment.chance)
+            # A reply goes with the candidate that was shown first.
+            for (action, rival), reply in zip(both_orders(pair), judgment.replies, strict=False):
+                notes[action].append(f"Against {rival}: {reply}")
+        candidates = (
+            replace(one, q=fmean(chances[one.action] or [0.5]), note="\n".join(notes[one.action]))
+            for one in options.candidates
+        )
+        return Options(tuple(candidates), options.tokens + self._cost(state, judged))
+
+    def _cost(self, state: State, judged: Mapping[Pair, Judgment]) -> int:
+        if not (judged and isinstance(self.generator, LocalGenerator)):
+            return 0
+        # A copy, so that these prompts are not counted twice.
+        renderer = replace(self.generator.renderer, counts=self.generator.renderer.counts.copy())
+        read: list[Continuation] = []
+        for pair, judgment in judged.items():
+            read += renderer.verdicts(state, pair) if self.kind == "direct" else ()
+            for order, reply in zip(both_orders(pair), judgment.replies, strict=False):
+                prompt = renderer.judging(state, order, self.kind)
+                read.append(Continuation(prompt, renderer.chat.reply(reply)))
+        return self.generator.model.cost(read)
+
+
+class _CriticSettings(ModelSettings):
+    judge: Judge = "direct"
+    max_reply_tokens: PositiveInt = 2048
+
+
+class Critic(ExitStack):
+    """Loads a `critic` run, to guard your own agent. Use it in a `with` block, or `close` it."""
+
+    def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        chosen = validate(_CriticSettings, merge(judging(run), settings or {}), "the critic")
+        generator = self.enter_context(open_generator(run, chosen))
+        self._tournament = Tournament(generator, chosen.judge, chosen.max_reply_tokens, chosen)
+
+    def rank(self, state: State, candidates: Sequence[str]) -> list[tuple[str, float]]:
+        """Each distinct candidate with its mean chance against the others, best first.
+
+        A tie keeps your order.
+        """
+        if isinstance(candidates, str) or not candidates or not all(map(normalise, candidates)):
+            raise InputError("The critic needs a list of actions, none of them empty.")
+        distinct: dict[str, Candidate] = {}
+        for action in candidates:
+            distinct.setdefault(normalise(action), Candidate(action, 0))
+        if len(distinct) > MOST_CANDIDATES:
+            raise InputError(f"The critic ranks up to {MOST_CANDIDATES} actions. Give it fewer.")
+        (options,) = self._tournament.assess([(state, Options(tuple(distinct.values())))])
+        return sorted(((c.action, c.q or 0) for c in options.candidates), key=lambda c: -c[1])
+
+    def choose(self, state: State, candidates: Sequence[str]) -> str:
+        return self.rank(state, candidates)[0][0]
+
+
+def judging(name: str | Path) -> dict[str, Any]:
+    """The settings under which a run was trained to judge."""
+    if str(name).startswith(ENDPOINT):
+        return {"judge": "reasoned"}
+    return trained_with(name, (*PASSED_TO_SUCCESSORS, "judge", "max_reply_tokens"))

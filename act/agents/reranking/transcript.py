@@ -1,0 +1,72 @@
+"""LAC's transcript: one text in which a model reflects, imagines and gives verdicts.
+
+It is a single reply that only grows, a field a line, so that steps and candidates share tokens.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from act.data.chats import paragraphs, turns
+from act.data.records import State
+from act.errors import InputError
+from act.models.tree import Tokens
+from act.prompts.renderer import STEPS_PER_BLOCK, Renderer
+
+GOOD, BAD, UNKNOWN = VERDICTS = "GOOD", "BAD", "UNKNOWN"
+ACTION, RESULT, REFLECTION, VERDICT = "Action", "Result", "Reflection", "Verdict"
+Line = tuple[str, str]
+"""A field and its text."""
+
+_INSTRUCTION = (
+    f"Record the episode, a line each: {ACTION}, its {RESULT}, a short {REFLECTION}, and a "
+    f"{VERDICT}. That is {GOOD} if the task will succeed, {BAD} if it will fail, or {UNKNOWN}."
+)
+
+
+class Transcript:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer, self._chat = renderer, renderer.chat
+
+    def encode(self, state: State, steps: Sequence[Sequence[Line]], spare: int = 0) -> Tokens:
+        """The goal, then the steps, less the oldest if `spare` more tokens would not fit."""
+        first = state.history[0].observation if state.history else state.observation
+        system = {"role": "system", "content": paragraphs(state.system, _INSTRUCTION)}
+        goal = "" if state.goal == first else state.goal
+        opening = self._chat.prompt([system, *turns(paragraphs(goal, first))])
+        encoded = [self.lines(step) for step in steps]
+        room = self._renderer.max_tokens - spare - len(opening)
+        if (newest := sum(map(len, encoded[-1:]))) > room:
+            raise InputError(
+                f"A transcript needs {len(opening) + newest + spare} tokens even without its older "
+                f"steps, and the limit is {self._renderer.max_tokens}. Raise max_prompt_tokens."
+            )
+        while sum(map(len, encoded)) > room:
+            del encoded[: min(STEPS_PER_BLOCK, len(encoded) - 1)]
+        self._renderer.counts.update(prompts=1, shortened=int(len(encoded) < len(steps)))
+        return opening + tuple(chain.from_iterable(encoded))
+
+    def lines(self, lines: Sequence[Line]) -> Tokens:
+        return tuple(chain.from_iterable(self.label(f) + self.text(text) for f, text in lines))
+
+    def label(self, field: str) -> Tokens:
+        return self._chat.text(f"{field}:")
+
+    def word(self, text: str) -> Tokens:
+        """As it stands after a label: with its space, in however many tokens."""
+        return self._chat.text(f" {' '.join(text.split())}")
+
+    def text(self, text: str) -> Tokens:
+        return self.word(text) + self._chat.text("\n")
+
+
+def real_steps(state: State) -> list[list[Line]]:
+    """Each action so far, with what followed it."""
+    results = [*(step.observation for step in state.history[1:]), state.observation]
+    return [
+        [(ACTION, step.action), (RESULT, result)]
+        for step, result in zip(state.history, results, strict=False)
+    ]
+
+
+def readable(lines: Sequence[Line]) -> str:
+    return "\n".join(f"{field}: {text}" for field, text in lines)

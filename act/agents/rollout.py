@@ -1,0 +1,112 @@
+"""Plays an agent through environments, one batch of decisions at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from act.agents.policy import Agent
+from act.data.records import Episode, Split, State, Step
+from act.envs import Env, Observation, Task
+from act.envs.pool import EnvPool
+from act.errors import SimulatorError
+from act.runtime.console import notice
+
+ENVIRONMENT_FAILURE = "environment_failure"
+NO_ACTION = "Your reply named no action, so nothing was done."
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Game:
+    env: Env
+    task: Task
+    retry: bool
+    goal: str = ""
+    seen: Observation | None = None
+    steps: list[Step] = field(default_factory=list)
+    notes: list[Any] = field(default_factory=list)
+    end_reason: str | None = None
+
+    def state(self) -> State:
+        assert self.seen is not None
+        history = tuple(self.steps)
+        return State(self.goal, self.seen.text, history, self.seen.admissible, self.env.system)
+
+    def play(self, action: str | None) -> None:
+        """Resets on the first call, and takes `action` on the later ones.
+
+        A reply without an action costs a step, which the simulator does not hear of.
+        """
+        try:
+            if self.seen is None:
+                self.seen = self.env.reset(self.task)
+                self.goal = self.seen.goal
+            elif action is None:
+                self.steps.append(Step(self.seen.text, "", self.seen.admissible, masked=True))
+                self.seen = replace(self.seen, text=NO_ACTION)
+            else:
+                self.steps.append(Step(self.seen.text, action, self.seen.admissible))
+                self.seen = self.env.step(action)
+        except SimulatorError as error:
+            notice(f"The simulator failed on {self.task.id}: {error}")
+            self.end_reason = ENVIRONMENT_FAILURE
+            return
+        if self.seen.done:
+            self.end_reason = "done"
+        elif len(self.steps) >= self.env.max_steps:
+            self.end_reason = "step_limit"
+
+    def episode(self, split: Split) -> Episode:
+        seen = self.seen or Observation("")
+        return Episode(
+            id=self.task.id,
+            split=split,
+            goal=self.goal,
+            steps=tuple(self.steps),
+            task=self.task.type,
+            system=self.env.system,
+            score=seen.score,
+            success=seen.success,
+            end_reason=self.end_reason or "",
+        )
+
+
+def play(agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split) -> Iterator[Episode]:
+    """Yields one episode a task, as each ends. A simulator's failure gets one more try."""
+
+    def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
+        return [(action, None) for action in agent.act(states)]
+
+    return (episode for episode, _ in collect_rollouts(decide, pool, tasks, split))
+
+
+def collect_rollouts(
+    decide: Callable[[Sequence[State]], Sequence[tuple[str | None, T]]],
+    pool: EnvPool,
+    tasks: Sequence[Task],
+    split: Split,
+) -> Iterator[tuple[Episode, list[T]]]:
+    """As `play`. Each decision is an action and a note, and an episode comes with its notes."""
+    waiting = deque((task, True) for task in tasks)
+    idle = list(pool.envs)
+    games: list[_Game] = []
+    while games or waiting:
+        decisions = decide([game.state() for game in games]) if games else []
+        actions = [action for action, _ in decisions]
+        for game, (_, note) in zip(games, decisions, strict=True):
+            game.notes.append(note)
+        while idle and waiting:
+            games.append(_Game(idle.pop(), *waiting.popleft()))
+            actions.append(None)
+        list(pool.map(_Game.play, games, actions))
+        for game in games:
+            if game.end_reason is None:
+                continue
+            idle.append(game.env)
+            if game.end_reason == ENVIRONMENT_FAILURE and game.retry:
+                waiting.append((game.task, False))
+            else:
+                yield game.episode(split), game.notes
+        games = [game for game in games if game.end_reason is None]

@@ -1,1 +1,0 @@
-"""Agents that propose several actions, and let a critic weigh them."""

@@ -1,0 +1,1 @@
+"""States, episodes and pairs, and the folders that hold pairs, questions and runs."""

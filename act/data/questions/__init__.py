@@ -1,0 +1,1 @@
+"""Single-turn tasks with reference answers."""

@@ -1,0 +1,54 @@
+"""A question, and how it is put."""
+
+import re
+from dataclasses import dataclass, field
+from string import ascii_uppercase
+
+from act.data.chats import after_thought, paragraphs
+
+BOXED = ("math", "choice")
+"""The checkers that read a box, and so ask for one."""
+BOX_REQUEST = "Reason step by step, then put {} in \\boxed{{}}."
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """With `choices`, `answer` is a letter. `critique` is an example one, of `attempt`."""
+
+    text: str
+    answer: str
+    choices: tuple[str, ...] = ()
+    subject: str = ""
+    # Evaluations of a file are paired by a digest of the repr, which must stay as it is.
+    solution: str = field(default="", repr=False)
+    attempt: str = field(default="", repr=False)
+    critique: str = field(default="", repr=False)
+
+    def asked(self, checker: str) -> str:
+        listed = "\n".join(map("{}. {}".format, ascii_uppercase, self.choices))
+        request = BOX_REQUEST.format("the right letter" if listed else "the final answer")
+        return paragraphs(self.text, listed, request if checker in BOXED else "")
+
+    def reply(self, checker: str) -> str:
+        """A reply that `checker` takes for right."""
+        if checker not in BOXED:
+            return self.answer
+        boxed = "" if last_boxed(self.solution) == self.answer else f"\\boxed{{{self.answer}}}"
+        return paragraphs(self.solution, boxed)
+
+
+def final_answer(reply: str) -> str | None:
+    """A box inside a thought is no answer."""
+    return last_boxed(after_thought(reply))
+
+
+def last_boxed(text: str) -> str | None:
+    r"""What the last `\boxed{...}` holds, if it is closed."""
+    _, found, rest = text.rpartition("\\boxed")
+    depth = 0
+    if found and rest.lstrip().startswith("{"):
+        for brace in re.finditer(r"\\.|[{}]", rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                return rest[: brace.start()].lstrip()[1:].strip()
+    return None

@@ -1,0 +1,85 @@
+"""The records that every part of act passes around."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from act.data.tool_calls import canonical_calls
+
+Split = Literal["train", "dev", "id", "ood"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The text seen before acting, and the action taken.
+
+    `admissible` is the complete list of valid actions, or None where that is not known. After
+    tool calls, `results` has one text a call, and `observation` begins with them, one a line.
+    A `masked` action is only history: it is not paired, imitated or predicted.
+    """
+
+    observation: str
+    action: str
+    admissible: tuple[str, ...] | None = None
+    results: tuple[str, ...] = ()
+    masked: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """Everything that an agent may see. `system` describes the environment and its actions."""
+
+    goal: str
+    observation: str
+    history: tuple[Step, ...] = ()
+    admissible: tuple[str, ...] | None = None
+    system: str = ""
+    results: tuple[str, ...] = ()
+    tools: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """A demonstration or a rollout.
+
+    `task` is the task's type, which results are broken down by. `score` runs from 0 to 1.
+    `tools` is None where actions are plain text, and else the JSON of the tools' definitions.
+    """
+
+    id: str
+    split: Split
+    goal: str
+    steps: tuple[Step, ...]
+    task: str = ""
+    system: str = ""
+    score: float = 1.0
+    success: bool = True
+    end_reason: str = "done"
+    tools: str | None = None
+
+    def targets(self) -> list[int]:
+        """The steps to learn from."""
+        return [index for index, step in enumerate(self.steps) if not step.masked]
+
+    def state(self, step: int) -> State:
+        """The state in which `steps[step]` was taken."""
+        now = self.steps[step]
+        seen = (now.observation, self.steps[:step], now.admissible)
+        return State(self.goal, *seen, self.system, now.results, self.tools)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """The expert's action at one step of an episode, and a different action presumed worse."""
+
+    episode_id: str
+    step: int
+    split: Split
+    expert: str
+    alternative: str
+    origin: str
+
+
+def normalise(action: str) -> str:
+    """How actions are compared: tool calls by meaning, text by its lower-case words."""
+    return canonical_calls(action) or " ".join(action.lower().split())

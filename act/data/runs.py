@@ -1,0 +1,193 @@
+"""The run folder."""
+
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from act.config.settings import PromptSettings, RepairSettings
+from act.errors import DISTRIBUTION, InputError
+from act.runtime.files import append_jsonl, flush_to_disk, new_folder, read_versioned, write_json
+
+FORMAT_VERSION = 1
+ENDPOINT = "openai:"
+"""Begins the name of a model behind an OpenAI-compatible endpoint."""
+DEV = "dev"
+"""The `role` of the rows in a run's metrics that hold measurements on dev."""
+PASSED_TO_SUCCESSORS = (*PromptSettings.model_fields, "load_in_4bit")
+PASSED_TO_EVALUATION = (
+    *PASSED_TO_SUCCESSORS,
+    *RepairSettings.model_fields,
+    *("judge", "think", "max_reply_tokens"),
+)
+_PACKAGES = (DISTRIBUTION, "torch", "transformers", "peft")
+_REMEDY = "Give a folder that `act train` wrote."
+
+
+class RunConfig(BaseModel):
+    """`config.json`. `data` and `parent` are relative to the run, so a project can be moved.
+
+    `stages` is the chain that led here, this run's last. `model` is the base that it began from.
+    `checker` is that of a questions folder.
+    """
+
+    format_version: int = FORMAT_VERSION
+    stages: list[str]
+    model: str
+    default_model: bool = False
+    parent: str | None = None
+    data: str
+    data_digest: str
+    held_out_digest: str
+    checker: str | None = None
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: RunConfig
+
+    @classmethod
+    def create(cls, folder: Path, config: RunConfig) -> "Run":
+        packages = {name: version(name) for name in _PACKAGES}
+        with new_folder(folder) as partial:
+            write_json(partial / "config.json", config.model_dump())
+            manifest = {"format_version": FORMAT_VERSION, "kind": "run", "packages": packages}
+            write_json(partial / "manifest.json", manifest | {"id": uuid.uuid4().hex})
+        return cls(folder, config)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        path = folder / "config.json"
+        try:
+            config = RunConfig.model_validate(read_versioned(path, FORMAT_VERSION, _REMEDY))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"{path}: {fault['loc'][0]!r}: {fault['msg']}. {_REMEDY}") from None
+        return cls(folder, config)
+
+    @property
+    def stage(self) -> str:
+        return self.config.stages[-1]
+
+    @property
+    def id(self) -> str:
+        return str(read_versioned(self.folder / "manifest.json", FORMAT_VERSION, _REMEDY)["id"])
+
+    @property
+    def how_to_resume(self) -> str:
+        return f"`act train --stage {self.stage} --out {self.folder} --resume`"
+
+    @property
+    def data(self) -> Path:
+        return self._beside(self.config.data)
+
+    @property
+    def parent(self) -> Path | None:
+        return None if self.config.parent is None else self._beside(self.config.parent)
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        """Appears whole when training ends, so it also marks a finished run."""
+        return self.folder / "model"
+
+    def finished_model(self) -> Path:
+        if not self.model.is_dir():
+            raise InputError(
+                f"{self.folder} has not finished training. Finish it with {self.how_to_resume}."
+            )
+        return self.model
+
+    def record(self, settings: dict[str, Any]) -> None:
+        """Keeps what a resumed run changed, for the next time it is resumed."""
+        self.config.settings = settings
+        write_json(self.folder / "config.json", self.config.model_dump())
+
+    def log(
+        self, step: int, role: str, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]
+    ) -> None:
+        append_jsonl(self.folder / "metrics.jsonl", [{"step": step, "role": role, **metrics}])
+        if samples:
+            (self.folder / "samples").mkdir(exist_ok=True)
+            append_jsonl(self.folder / "samples" / f"step_{step:06d}.jsonl", samples)
+
+    def flush_logs(self) -> None:
+        flush_to_disk(self.folder / "metrics.jsonl")
+
+    def trim_logs(self, steps: int) -> None:
+        """Forgets what was logged after `steps` steps, and what a kill left half written."""
+        with (self.folder / "metrics.jsonl").open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= steps, file))))
+        for path in self.folder.glob("samples/step_*.jsonl"):
+            if int(path.stem.removeprefix("step_")) > steps:
+                path.unlink()
+        for partial in [*self.folder.glob(".model.*"), *self.checkpoints.glob(".step_*")]:
+            shutil.rmtree(partial)
+
+    def _beside(self, path: str) -> Path:
+        return _from(Path.cwd(), (self.folder / path).resolve())
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return int(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except ValueError:
+        return math.inf
+
+
+def relative(path: Path, run_folder: Path) -> str:
+    return _from(run_folder.resolve(), path.resolve()).as_posix()
+
+
+def _from(start: Path, path: Path) -> Path:
+    """On Windows, no relative path leads to another drive."""
+    return Path(os.path.relpath(path, start)) if path.drive == start.drive else path
+
+
+def kind_of(folder: str | Path) -> str | None:
+    """`pairs`, `questions`, `run` or `study`, for a folder that act wrote."""
+    try:
+        return str(json.loads(Path(folder, "manifest.json").read_bytes())["kind"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def model_source(name: str | Path) -> str | Path:
+    """What to load for `name`, which is a run or a model."""
+    if str(name).startswith(ENDPOINT):
+        raise InputError(
+            f"{name} only gives text, and this needs a model's weights. Name a Hugging Face model, "
+            "a folder or a run."
+        )
+    return Run.open(Path(name)).finished_model() if kind_of(name) == "run" else name
+
+
+def model_stamp(name: str | Path | None) -> list[Any]:
+    """Changes when the model called `name` does, as far as can be seen without loading it."""
+    if str(name).startswith(ENDPOINT):
+        return [name, os.environ.get("OPENAI_BASE_URL")]
+    if name is None or not Path(name).is_dir():
+        return [name]
+    folder = Path(model_source(name)).resolve()
+    return [folder, sorted((p.name, p.stat().st_mtime_ns) for p in folder.glob("*.*"))]
+
+
+def trained_with(name: str | Path, keys: Sequence[str]) -> dict[str, Any]:
+    """Those of `keys` that are settings of the run `name`. A plain model has none."""
+    settings = Run.open(Path(name)).config.settings if kind_of(name) == "run" else {}
+    return {key: settings[key] for key in keys if key in settings}

@@ -1,0 +1,92 @@
+"""The folder that `act run` writes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from act.errors import InputError
+from act.evaluation.comparison import ArmResults, arm_rows, differences
+from act.evaluation.stored import Stored
+from act.runtime.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+_REMEDY = "Give a folder that `act run` wrote."
+
+
+class Replicate(BaseModel):
+    """One seed of an arm. Its folders are named from the study's, and may not exist yet."""
+
+    seed: int
+    runs: list[str]
+    evaluations: list[str]
+
+
+class StudyArm(BaseModel):
+    name: str
+    versus: tuple[str, ...] = ()
+    replicates: list[Replicate] = Field(default_factory=list)
+
+
+class JobRecord(BaseModel):
+    """What a job was asked when it began, and its time over all attempts."""
+
+    definition: dict[str, Any]
+    seconds: float = 0
+
+
+class Study(BaseModel):
+    """`manifest.json`. `jobs` are keyed by the folder that each writes."""
+
+    format_version: int = FORMAT_VERSION
+    kind: str = "study"
+    seed: int
+    primary: str
+    arms: list[StudyArm]
+    jobs: dict[str, JobRecord] = Field(default_factory=dict)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Study":
+        path = folder / "manifest.json"
+        try:
+            return cls.model_validate(read_versioned(path, FORMAT_VERSION, _REMEDY))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"{path}: {fault['loc'][0]!r}: {fault['msg']}. {_REMEDY}") from None
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "manifest.json", self.model_dump(mode="json"))
+
+    def results(self, folder: Path) -> list[ArmResults]:
+        """Of the work that has been done so far."""
+        found = []
+        for arm in self.arms:
+            found.append(ArmResults(arm.name, arm.versus))
+            for one in arm.replicates:
+                found[-1].runs[one.seed] = _existing(folder, one.runs)
+                stored = map(Stored.open, _existing(folder, one.evaluations))
+                found[-1].evaluations[one.seed] = list(stored)
+        return found
+
+    def unfinished(self, folder: Path) -> int:
+        """The number of evaluations that are still to come."""
+        planned = [name for arm in self.arms for one in arm.replicates for name in one.evaluations]
+        return len(planned) - len(_existing(folder, planned))
+
+    def write_summary(self, folder: Path) -> list[dict[str, Any]]:
+        arms = self.results(folder)
+        rows = [row for arm in arms for row in arm_rows(arm, self.seed)]
+        compared = {"primary": self.primary, "differences": list(differences(arms, self.seed))}
+        write_json(
+            folder / "summary.json", {"format_version": FORMAT_VERSION, "rows": rows, **compared}
+        )
+        return rows
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / "summary.json", FORMAT_VERSION, _REMEDY)
+
+
+def _existing(folder: Path, names: Sequence[str]) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_dir()]

@@ -1,0 +1,49 @@
+"""Tries a model on a pairs folder, without training it."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from sys import maxsize
+
+from act.config.settings import ModelSettings
+from act.data.pairs import PairSet
+from act.data.records import Pair
+from act.data.runs import model_source
+from act.inference.loading import load, renderer_for
+from act.inference.local import LocalSampler
+from act.inference.protocol import SamplingParams
+from act.prompts.messages import both_orders
+from act.rewards.actions import judgment_reward
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each episode's last prompt in tokens, uncut; and the rewards of each pair's group."""
+
+    episode_tokens: list[int]
+    token_limit: int
+    rewards: list[list[float]]
+
+
+def try_model(
+    source: str,
+    settings: ModelSettings,
+    sampling: SamplingParams,
+    data: PairSet,
+    pairs: Sequence[Pair],
+) -> Trial:
+    """Samples each pair's group as the reasoned judge's first step would."""
+    model = load(model_source(source), settings)
+    renderer = renderer_for(model, settings)
+    renderer = renderer.reserving(sampling.max_tokens)
+    uncut = replace(renderer, max_tokens=maxsize, context_tokens=None)
+    sizes = [len(uncut.acting(e.state(len(e.steps) - 1))) for e in data.episodes.values()]
+    renderer.require_pairs_fit(data.episodes, pairs, "reasoned")
+    draw = random.Random(settings.seed).choice
+    prompts = [renderer.judging(data.state(p), draw(both_orders(p)), "reasoned") for p in pairs]
+    groups = LocalSampler(model, settings.samples_per_batch).sample(prompts, sampling)
+    rewards = [
+        [judgment_reward(renderer.read_reasoned(one.text), pair, data.state(pair)) for one in group]
+        for pair, group in zip(pairs, groups, strict=True)
+    ]
+    return Trial(sizes, renderer.max_tokens, rewards)

@@ -1,0 +1,160 @@
+"""Evaluates a run or a model on one split, and stores what the figures come from."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from act.agents.decoding import Decoding
+from act.agents.reranking.tournament import judging
+from act.config import merge, validate
+from act.config.evaluation import QUESTIONS, EvalSettings
+from act.data.folders import Data, read_data
+from act.data.pairs import PairSet
+from act.data.questions.folder import QuestionSet
+from act.data.questions.reading import label_of, read_questions
+from act.data.runs import PASSED_TO_EVALUATION, Run, kind_of, model_stamp, trained_with
+from act.errors import InputError
+from act.evaluation.answers import measure_answers, measure_repairs
+from act.evaluation.splits import measure_split, with_simulator
+from act.evaluation.stored import Evaluation, Measured
+from act.evaluation.summary import summarise
+from act.methods import method_for
+from act.recipes import folder_name
+from act.runtime import ranks
+from act.runtime.console import notice
+from act.runtime.files import unused_name
+from act.runtime.journal import Journal, journal_in
+
+CACHE = ".cache"
+
+
+def evaluate(
+    target: str | Path,
+    data: str | Path | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+) -> list[dict[str, Any]]:
+    """Measures a run or a model, and returns the result rows.
+
+    `data` defaults to the run's own. The outcomes go to a new folder inside `out`, which defaults
+    to the run's `eval/`; for a model without `out`, nothing is stored. A call that was cut short
+    goes on from where it stopped.
+    """
+    ranks.join_ranks()
+    if out is None and kind_of(target) == "run":
+        out = Path(target, "eval")
+    folder = None if out is None else Path(out)
+    return measure(target, data, settings or {}, None, folder, cache=folder and folder / CACHE)
+
+
+def measure(
+    target: str | Path,
+    data: str | Path | None,
+    settings: Mapping[str, Any],
+    arm: str | None,
+    out: Path | None,
+    name: str | None = None,
+    cache: Path | None = None,
+) -> list[dict[str, Any]]:
+    """As `evaluate`. Rows are labelled `arm`, and the new folder is called `name`, if given."""
+    run = Run.open(Path(target)) if kind_of(target) == "run" else None
+    dataset = None if settings.get("questions") else _data_for(target, run, data)
+    defaults = _defaults(target, run, dataset, settings)
+    chosen = validate(EvalSettings, merge(defaults, settings), "evaluation")
+    work: Callable[[Journal], Measured]
+    if dataset is None:
+        assert chosen.questions is not None
+        questions = read_questions(chosen.questions)
+        asked = questions[: chosen.episodes]
+        notice(f"Evaluating {target} on {len(asked):,} of {len(questions):,} questions.")
+        work = partial(measure_answers, target, chosen, asked, "math", metric="accuracy")
+        items = hashlib.sha256(ascii(questions).encode()).hexdigest()
+        env, split = label_of(chosen.questions), QUESTIONS
+    else:
+        if isinstance(dataset, PairSet):
+            chosen = with_simulator(chosen, dataset)
+            work = partial(measure_split, target, chosen, dataset, cache)
+        else:
+            work = partial(_on_questions, target, chosen, dataset, cache)
+        items = dataset.held_out_digest
+        env, split = dataset.manifest.get("env_label") or chosen.env or "logs", chosen.split
+    arm = arm or _label(target, run, chosen)
+    named = {"target": str(target), "env": env, "split": split, "items_digest": items}
+    config = {**named, "settings": chosen.model_dump(mode="json")}
+    stamps = [model_stamp(model) for model in (target, chosen.critic)]
+    with journal_in(out, (stamps, items, chosen.definition())) as journal:
+        measured = work(journal)
+        rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
+        rows = Decoding.of(dict(chosen)).labelled(rows)
+        if out is not None:
+            folder = out / name if name else unused_name(out / folder_name(f"{env}-{split}"))
+            Evaluation(config, measured, rows).store(folder)
+    return rows
+
+
+def _data_for(target: str | Path, run: Run | None, data: str | Path | None) -> Data:
+    data = data or (run.data if run else None)
+    if data is None:
+        raise InputError(f"Evaluating {target} needs a pairs folder. Give one with --data.")
+    dataset = read_data(Path(data))
+    if run is not None and run.config.held_out_digest != dataset.held_out_digest:
+        notice(
+            f"{target} was trained beside other held-out data than {dataset.folder} now holds. act "
+            "cannot tell whether it has seen these episodes."
+        )
+    return dataset
+
+
+def _on_questions(
+    target: str | Path,
+    settings: EvalSettings,
+    data: QuestionSet,
+    cache: Path | None,
+    journal: Journal,
+) -> Measured:
+    if settings.agent != "policy":
+        raise InputError(f"--agent is for pairs, and {data.folder} holds questions. Remove it.")
+    if not Decoding.of(dict(settings)).is_free:
+        raise InputError(
+            f"decoding and avoid_repeats are for agents, and {data.folder} holds questions. "
+            "Remove them."
+        )
+    questions = data.questions_in(settings.split)[: settings.episodes]
+    notice(
+        f"Evaluating {target} on {len(questions):,} {settings.split} questions of {data.folder}."
+    )
+    if settings.task_model:
+        return measure_repairs(target, settings, data, cache)
+    return measure_answers(target, settings, questions, data.checker, journal)
+
+
+def _defaults(
+    target: str | Path, run: Run | None, data: Data | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    # Every model answers questions under the same limit, whatever it was trained under.
+    if data is None:
+        return {"think": True} | trained_with(target, ("load_in_4bit",))
+    values = judging(target) | trained_with(target, PASSED_TO_EVALUATION)
+    if isinstance(data, QuestionSet):
+        values.pop("max_reply_tokens", None)
+        return {"think": True} | values
+    if run and (measures := method_for(run.stage).measures):
+        values["measures"] = measures
+    if given.get("agent", "policy") != "policy":
+        critic = str(given.get("critic") or target)
+        thought = values.get("max_reply_tokens", 0) if values.get("think") else 0
+        values["measures"] = ("action", "live")
+        values |= trained_with(critic, ("imagined_steps", "reflection"))
+        values |= {k: v for k, v in judging(critic).items() if k in ("judge", "max_reply_tokens")}
+        if thought > values.get("max_reply_tokens", thought):
+            values["max_reply_tokens"] = thought
+    return values
+
+
+def _label(target: str | Path, run: Run | None, settings: EvalSettings) -> str:
+    label = "+".join(run.config.stages) if run else str(target)
+    variant = settings.feedback if settings.task_model else settings.agent
+    return label if variant in ("policy", "writer") else f"{label} ({variant})"

@@ -1,0 +1,1 @@
+"""Text generation: in this process, on a vLLM server, or from a hosted endpoint."""

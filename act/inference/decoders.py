@@ -1,0 +1,151 @@
+"""Extends replies one token at a time. Rows are the samples still running, prompt by prompt."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from act.inference.prefill import Prefill
+from act.models.attention import Layer, additive, attend
+from act.models.language_model import LanguageModel
+from act.models.tree import Tokens
+
+_FIRST_STEPS, _STEPS_PER_GROWTH = 24, 64
+
+
+class Decoder(Protocol):
+    logits: Tensor
+    """(rows, vocabulary), for each row's next token."""
+
+    def advance(self, tokens: Tensor) -> None:
+        """Appends one token to each row."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Retires the other rows. `logits` is stale until the next `advance`."""
+
+
+class SharedDecoder:
+    """Holds a prompt's keys once for all its samples.
+
+    A layer's keys are (prompts, heads, columns, size): first the prompt, padded to the longest,
+    then for each step one column a sample. One attention call serves all rows and reads each key
+    once; a mask hides the other samples' columns.
+    """
+
+    def __init__(self, model: LanguageModel, prefill: Prefill, count: int) -> None:
+        self._model, self._count = model, count
+        lengths = [len(path) for path in prefill.paths]
+        self._width = max(lengths)
+        columns = self._width + _FIRST_STEPS * count
+        nodes = model.tensor([np.pad(path, (0, columns - len(path))) for path in prefill.paths])
+        self._states = {
+            module: [_by_path(states, nodes) for states in pair]
+            for module, pair in prefill.states.items()
+        }
+        self._lengths = model.tensor(lengths)
+        self._slots = np.arange(len(lengths) * count)
+        self._slot_index = model.tensor(self._slots)
+        self._steps = 0
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self.logits = model.head.logits(prefill.last_hidden).repeat_interleave(count, 0)
+
+    def advance(self, tokens: Tensor) -> None:
+        positions = self._lengths[self._slot_index // self._count] + self._steps
+        self._steps += 1
+        self._masks.clear()
+        self.logits = self._model.head.logits(self._model.hidden(tokens, positions, self._attend))
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._slots = self._slots[list(rows)]
+        prompts, renumbered = np.unique(self._slots // self._count, return_inverse=True)
+        # Dropping prompts copies the keys of the others, so it waits until that halves the work.
+        if 2 * len(prompts) <= len(self._lengths):
+            index = self._model.tensor(prompts)
+            self._lengths = self._lengths[index]
+            for pair in self._states.values():
+                pair[:] = (states[index] for states in pair)
+            self._slots = renumbered * self._count + self._slots % self._count
+        self._slot_index = self._model.tensor(self._slots)
+
+    def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        used = self._width + self._steps * self._count
+        pair = self._states[layer.module]
+        for side, new in enumerate((key, value)):
+            if pair[side].shape[2] < used:
+                room = (0, 0, 0, _STEPS_PER_GROWTH * self._count)
+                pair[side] = torch.nn.functional.pad(pair[side], room)
+            pair[side][:, :, used - self._count : used] = self._by_prompt(new)
+        # The heads that share keys are laid along the query axis.
+        sharing = len(query) // len(key)
+        queries = self._by_prompt(query)
+        prompts, heads = queries.shape[:2]
+        queries = queries.reshape(prompts, len(key), sharing * self._count, -1)
+        if (layer.window, sharing) not in self._masks:
+            mask = additive(self._visible(layer.window), value.dtype)
+            self._masks[layer.window, sharing] = mask.repeat(1, sharing, 1)[:, None]
+        mask = self._masks[layer.window, sharing]
+        output = attend(layer, queries, pair[0][:, :, :used], pair[1][:, :, :used], mask)
+        output = output.reshape(prompts, heads, self._count, -1).transpose(1, 2).flatten(0, 1)
+        return output if len(output) == len(self._slots) else output[self._slot_index]
+
+    def _by_prompt(self, rows: Tensor) -> Tensor:
+        """(heads, rows, size) as (prompts, heads, samples, size), with zeros for retired rows."""
+        slots = len(self._lengths) * self._count
+        if len(self._slots) < slots:
+            padded = rows.new_zeros(len(rows), slots, rows.shape[2])
+            rows = padded.index_copy_(1, self._slot_index, rows)
+        return rows.unflatten(1, (-1, self._count)).transpose(0, 1)
+
+    def _visible(self, window: int | None) -> Tensor:
+        """(prompts, samples, columns)"""
+        device, count = self._lengths.device, self._count
+        lengths = self._lengths[:, None, None]
+        column = torch.arange(self._width + self._steps * count, device=device)
+        added = column - self._width
+        own = added % count == torch.arange(count, device=device)[:, None]
+        visible = torch.where(added < 0, column < lengths, own)
+        if window is not None:
+            position = torch.where(added < 0, column, lengths + added // count)
+            visible &= lengths + self._steps - 1 - position < window
+        return visible
+
+
+def _by_path(states: Tensor, nodes: Tensor) -> Tensor:
+    """(heads, nodes, size) as (prompts, heads, columns, size), in one copy of whole rows."""
+    heads = torch.arange(len(states), device=nodes.device)[:, None] * states.shape[1]
+    rows = nodes[:, None] + heads
+    return states.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+class PlainDecoder:
+    """One prompt's samples, through the model's own forward and cache."""
+
+    def __init__(self, model: LanguageModel, prompt: Tokens, count: int) -> None:
+        self._model = model
+        names = ("cache", "cache_params", "past_key_values")
+        self._cache_name = next(name for name in names if name in model.forward_arguments)
+        self._cache: Any = None
+        self._read = 0
+        self.logits: Tensor
+        self._forward(model.tensor([prompt]))
+        self.keep([0] * count)
+        self.logits = self.logits.expand(count, -1)
+
+    def advance(self, tokens: Tensor) -> None:
+        self._forward(tokens[:, None])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._cache.reorder_cache(self._model.tensor(rows))
+
+    def _forward(self, tokens: Tensor) -> None:
+        positions = self._read + torch.arange(tokens.shape[1], device=tokens.device)
+        self._read += tokens.shape[1]
+        optional = {"logits_to_keep": 1, "position_ids": positions.expand_as(tokens)}
+        options = {k: v for k, v in optional.items() if k in self._model.forward_arguments}
+        output = self._model.causal_lm(
+            input_ids=tokens, use_cache=True, **{self._cache_name: self._cache}, **options
+        )
+        self._cache = output[self._cache_name]
+        self.logits = output.logits[:, -1].float()

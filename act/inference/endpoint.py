@@ -1,0 +1,167 @@
+"""A frozen model behind an OpenAI-compatible chat endpoint."""
+
+import json
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from act.config.settings import ModelSettings
+from act.data.chats import Chat, Message, after_thought
+from act.data.records import State
+from act.data.tool_calls import format_calls
+from act.errors import ActError
+from act.inference.client import Client, RefusedError
+from act.inference.protocol import Reply, SamplingParams
+from act.prompts.messages import THINK_FIRST, messages, parse_action
+from act.runtime.console import notice
+
+# As OpenAI, vLLM and llama.cpp word it.
+_TOO_LONG = re.compile(r"context.(length|size|window)|model length", re.IGNORECASE)
+_Request = Callable[[int], dict[str, Any]]
+"""A request's own part, given how often its history has been halved."""
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class _ToolCall(BaseModel):
+    function: _Function
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+    def reply(self) -> Reply:
+        return Reply(self.message.content or "", self.finish_reason == "length")
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+
+
+class Endpoint:
+    """A `TextGenerator` without a tokenizer, so it shortens only a history that the server refuses.
+
+    Each reply is a request of its own, and `stop` is applied here, since many servers ignore or
+    refuse `n` and `stop`.
+    """
+
+    def __init__(self, name: str, settings: ModelSettings) -> None:
+        self._name, self._show_admissible = name, settings.show_admissible
+        self._client = Client(None, "OPENAI_API_KEY", settings)
+        self._shortened = 0
+
+    def close(self) -> None:
+        self._client.close()
+        if self._shortened:
+            notice(f"{self._shortened} prompts lost their oldest steps to fit {self._name}.")
+
+    def reserving(self, reply_tokens: int) -> "Endpoint":
+        """The context is the server's to manage."""
+        return self
+
+    def act(
+        self, states: Sequence[State], sampling: SamplingParams, think: bool
+    ) -> list[list[str | None]]:
+        chats = [partial(self._chat, state, THINK_FIRST if think else "", True) for state in states]
+        choices = iter(self._complete([c for c in chats for _ in range(sampling.count)], sampling))
+        return [
+            [_action(state, next(choices), sampling.stop) for _ in range(sampling.count)]
+            for state in states
+        ]
+
+    def ask(
+        self, cases: Sequence[tuple[State, str]], sampling: SamplingParams, think: bool
+    ) -> list[Reply]:
+        chats = [partial(self._chat, *case, False) for case in cases]
+        return self._replies(chats, sampling, think)
+
+    def answer(self, chats: Sequence[Chat], sampling: SamplingParams, think: bool) -> list[Reply]:
+        return self._replies([partial(_whole, chat) for chat in chats], sampling, think)
+
+    def _replies(
+        self, chats: Sequence[_Request], sampling: SamplingParams, think: bool
+    ) -> list[Reply]:
+        """No request turns thinking off on every server, so a limit can be spent on it."""
+        replies = [choice.reply() for choice in self._complete(chats, sampling)]
+        mute = [reply.truncated and not after_thought(reply.text) for reply in replies]
+        if mute and all(mute) and not think:
+            raise ActError(
+                f"{self._name} spent all of {sampling.max_tokens} tokens thinking, in each of "
+                f"{len(mute)} replies. Turn its thinking off on the server, or raise that limit."
+            )
+        return replies
+
+    def _chat(self, state: State, question: str, may_call: bool, halvings: int) -> dict[str, Any]:
+        shown = state if self._show_admissible else replace(state, admissible=None)
+        dropped = len(state.history) - (len(state.history) >> halvings)
+        chat = list(map(_on_the_wire, messages(shown, question, dropped, state.tools is not None)))
+        tools = [
+            tool if "function" in tool else {"type": "function", "function": tool}
+            for tool in json.loads(state.tools or "[]")
+        ]
+        offered = {"tools": tools} | ({} if may_call else {"tool_choice": "none"})
+        return {"messages": chat} | (offered if tools else {})
+
+    def _complete(self, chats: Sequence[_Request], sampling: SamplingParams) -> list[_Choice]:
+        seeds = random.Random(sampling.seed)
+        common = {
+            "model": self._name,
+            "max_completion_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+        }
+
+        def complete(chat: _Request, seed: int, halvings: int = 0) -> tuple[_Choice, bool]:
+            body = common | chat(halvings) | {"seed": seed}
+            try:
+                done = self._client.ask("/chat/completions", body, _Completion.model_validate_json)
+            except RefusedError as error:
+                too_long = error.status == 400 and _TOO_LONG.search(str(error))
+                if not too_long or chat(halvings + 1) == chat(halvings):
+                    raise
+                return complete(chat, seed, halvings + 1)
+            return done.choices[0], halvings > 0
+
+        seeded = [(chat, seeds.getrandbits(31)) for chat in chats]
+        results = self._client.each(lambda one: complete(*one), seeded)
+        self._shortened += sum(shortened for _, shortened in results)
+        return [choice for choice, _ in results]
+
+
+def _whole(chat: Chat, _halvings: int) -> dict[str, Any]:
+    return {"messages": chat}
+
+
+def _on_the_wire(message: Message) -> Message:
+    """A template takes a call's arguments as an object, and the API as JSON text."""
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return message
+
+
+def _action(state: State, choice: _Choice, stop: str | None) -> str | None:
+    reply = choice.reply()
+    said = reply.text.rpartition("</think>")[2]
+    if state.tools is None:
+        return parse_action("".join(said.partition(stop)[:2]) if stop else said)
+    try:
+        functions = [call.function for call in choice.message.tool_calls or ()]
+        calls = [(function.name, json.loads(function.arguments or "{}")) for function in functions]
+    except (ValueError, RecursionError):
+        return None
+    if reply.truncated or not all(isinstance(arguments, dict) for _, arguments in calls):
+        return None
+    return format_calls(calls) or said.strip() or None

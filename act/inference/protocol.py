@@ -1,0 +1,79 @@
+"""What methods and agents ask of a sampler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from act.models.tree import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """A reply must be one of `allowed`, if any are listed, and else none of `barred`."""
+
+    allowed: tuple[Tokens, ...] = ()
+    barred: tuple[Tokens, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """Temperature 0 is greedy. A reply ends on a stop token, on the text `stop`, or at its limit.
+
+    There is no top-k or top-p: the learner would score a distribution other than the sampled one.
+    `live` says that the prompts are those of all running episodes, each of which then keeps its KV
+    cache. `constraints`, if there are any, has one for each prompt.
+    """
+
+    max_tokens: int
+    count: int = 1
+    temperature: float = 1.0
+    stop: str | None = None
+    seed: int = 0
+    live: bool = False
+    constraints: tuple[Constraint, ...] = ()
+
+    def of(self, rows: Sequence[int]) -> "SamplingParams":
+        """For those of the prompts alone."""
+        own = tuple(self.constraints[row] for row in rows) if self.constraints else ()
+        return replace(self, constraints=own)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The exact ids drawn, with the stop token, and their log-probabilities at the temperature."""
+
+    text: str
+    tokens: Tokens
+    logprobs: tuple[float, ...]
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A reply as text alone. Any thought is in its tags, even where the template opened it."""
+
+    text: str
+    truncated: bool
+
+
+class Sampler(Protocol):
+    def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:
+        """`sampling.count` samples for each prompt, in order."""
+
+
+@dataclass
+class Meter:
+    """A sampler that counts the tokens drawn through it."""
+
+    sampler: Sampler
+    _tokens: int = 0
+
+    def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:
+        groups = self.sampler.sample(prompts, sampling)
+        self._tokens += sum(len(sample.tokens) for group in groups for sample in group)
+        return groups
+
+    def read(self) -> int:
+        """The count since the last reading."""
+        tokens, self._tokens = self._tokens, 0
+        return tokens

@@ -1,0 +1,1 @@
+"""States into chats and tokens, and replies back into actions."""

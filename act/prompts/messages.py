@@ -1,0 +1,122 @@
+"""Prompts, beside their parsers.
+
+A chat is append-only: instructions, goal and history come first and what changes comes last, so
+that the steps of an episode share their prefix.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from act.data.chats import Message, paragraphs
+from act.data.records import Pair, State, Step
+from act.data.tool_calls import parse_calls
+
+Judge = Literal["reasoned", "direct"]
+
+OPEN, CLOSE = "<action>", "</action>"
+VALID_ACTIONS, BETWEEN_ACTIONS = "Valid actions: ", "; "
+_INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
+_QUESTIONS: dict[Judge, str] = {
+    "direct": "Which is better?\n1. {}\n2. {}",
+    "reasoned": (
+        "Which is the better next action?\n1. {}\n2. {}\n"
+        f"Reason about what each would achieve, then copy the better one into {OPEN}...{CLOSE}."
+    ),
+}
+UNCHANGED = "(The same as before.)"
+THINK_FIRST = "Reason about what to do next, then act."
+_WHY_BETTER = (
+    "The right action here is: {}\nIt leads to: {}\n\nAnother action is: {}\nIt leads to: {}\n\n"
+    "In a few sentences, reason from the goal to why the first serves it better. Write as if you "
+    "had yet to choose, and do not give the action in tags."
+)
+
+
+def tagged(action: str) -> str:
+    return f"{OPEN}{action}{CLOSE}"
+
+
+def parse_action(reply: str) -> str | None:
+    """The text in the last complete pair of tags after any thought; None if absent or empty."""
+    _, opened, rest = reply.rpartition("</think>")[2].rpartition(CLOSE)[0].rpartition(OPEN)
+    if not opened or reply.rfind("<think>") > reply.rfind("</think>"):
+        return None
+    return rest.partition(CLOSE)[0].strip() or None
+
+
+def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
+    """The candidates with the expert's first, then with it second."""
+    return (pair.expert, pair.alternative), (pair.alternative, pair.expert)
+
+
+def question_about(candidates: tuple[str, str], judge: Judge) -> str:
+    return _QUESTIONS[judge].format(*candidates)
+
+
+def explanation_request(pair: Pair, consequences: tuple[str, str]) -> str:
+    return _WHY_BETTER.format(pair.expert, consequences[0], pair.alternative, consequences[1])
+
+
+def messages(
+    state: State, question: str = "", dropped: int = 0, native: bool = False
+) -> list[Message]:
+    """The chat for a state, less its `dropped` oldest steps. The goal always stays.
+
+    With `native`, actions are the template's own tool calls, and the system prompt is left as the
+    user's agent has it. Otherwise they are text in tags.
+    """
+    system = state.system
+    if not native:
+        tools = f"Call a tool as name({{...}}). Tools: {state.tools}" if state.tools else ""
+        system = "\n".join(filter(None, (system, tools, _INSTRUCTION)))
+    chat: list[Message] = [{"role": "system", "content": system}] if system else []
+    first, *later = *state.history[dropped:], Step(state.observation, "", results=state.results)
+    goal = "" if state.goal == first.observation else state.goal
+    gap = f"({dropped} earlier steps are not shown.)" if dropped else ""
+    chat.append({"role": "user", "content": paragraphs(goal, gap, first.observation)})
+    for turn, (before, now) in enumerate(zip([first, *later], later, strict=False)):
+        chat.append(action_message(before.action, native, turn))
+        chat += _observed(now, chat[-1].get("tool_calls", []))
+    listed = VALID_ACTIONS + BETWEEN_ACTIONS.join(state.admissible) if state.admissible else ""
+    if ending := paragraphs(listed, question):
+        if chat[-1]["role"] != "user":
+            chat.append({"role": "user", "content": ""})
+        chat[-1]["content"] = paragraphs(chat[-1]["content"], ending)
+    return chat
+
+
+def without_repeats(state: State, dropped: int = 0) -> State:
+    """The state with a short note for each observation that equals the one shown before it."""
+    steps = [*state.history, Step(state.observation, "", results=state.results)]
+    shown = list(steps)
+    for at in range(dropped + 1, len(steps)):
+        text = steps[at].observation
+        if text == steps[at - 1].observation and len(text) > len(UNCHANGED):
+            shown[at] = (
+                steps[at] if steps[at].results else replace(steps[at], observation=UNCHANGED)
+            )
+    return replace(state, history=tuple(shown[:-1]), observation=shown[-1].observation)
+
+
+def action_message(action: str, native: bool, turn: int = 0) -> Message:
+    calls = parse_calls(action) if native else None
+    if calls is None:
+        return {"role": "assistant", "content": action if native else tagged(action)}
+    # Mistral's templates insist on ids of nine letters or digits.
+    made = [
+        {"id": f"c{turn:05d}{i:03d}", "type": "function", "function": {"name": n, "arguments": a}}
+        for i, (n, a) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+def _observed(step: Step, calls: list[Message]) -> Iterator[Message]:
+    if not calls or len(calls) != len(step.results):
+        yield {"role": "user", "content": step.observation}
+        return
+    for call, result in zip(calls, step.results, strict=True):
+        names = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        yield {"role": "tool", "content": result, **names}
+    if said := step.observation[len("\n".join(step.results)) + 1 :]:
+        yield {"role": "user", "content": said}

@@ -1,0 +1,213 @@
+"""States into one model's tokens, within a budget, and its replies back into actions."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from act.data.chats import Message
+from act.data.records import Episode, Pair, State
+from act.errors import InputError
+from act.models.chat import END_OF_THOUGHT, ChatEncoder
+from act.models.tree import Continuation, Tokens
+from act.prompts.messages import (
+    THINK_FIRST,
+    Judge,
+    action_message,
+    both_orders,
+    messages,
+    parse_action,
+    question_about,
+    tagged,
+    without_repeats,
+)
+from act.prompts.tool_replies import read_reply
+from act.runtime.console import notice
+
+MAX_ACTION_TOKENS = 128
+# History is dropped in blocks, so that neighbouring steps still share a prefix.
+STEPS_PER_BLOCK = 4
+_TRIAL_CALL = 'trial_tool({"place": "home"})'
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Encodes states within a token budget. `counts` tallies prompts, and those that lost steps."""
+
+    chat: ChatEncoder
+    max_tokens: int
+    context_tokens: int | None = None
+    show_admissible: bool = True
+    repeat_observations: bool = True
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def reserving(self, reply_tokens: int) -> "Renderer":
+        """One whose budget leaves room in the model's context for a reply. It shares `counts`."""
+        if self.context_tokens is None or self.max_tokens + reply_tokens <= self.context_tokens:
+            return self
+        if reply_tokens >= self.context_tokens:
+            raise InputError(
+                f"A reply of {reply_tokens} tokens leaves no room for a prompt in the model's "
+                f"context of {self.context_tokens}. Lower max_reply_tokens, or use another model."
+            )
+        return replace(self, max_tokens=self.context_tokens - reply_tokens)
+
+    def acting(self, state: State, think: bool = False) -> Tokens:
+        return self._fit(state, THINK_FIRST if think else "", think)
+
+    def asking(self, state: State, question: str, think: bool) -> Tokens:
+        return self._fit(state, question, think)
+
+    def alone(self, chat: Sequence[Message], think: bool, spare: int = 0) -> Tokens:
+        """A chat about no state. `spare` more tokens must fit, for text that will be added."""
+        prompt = self.chat.prompt(chat, think)
+        if len(prompt) + spare > self.max_tokens:
+            raise InputError(
+                f"The prompt that ends on {chat[-1]['content'][:60]!r}... needs "
+                f"{len(prompt) + spare} tokens, and the limit is {self.max_tokens}. Raise "
+                "max_prompt_tokens, or lower max_reply_tokens."
+            )
+        return prompt
+
+    def judging(self, state: State, candidates: tuple[str, str], judge: Judge) -> Tokens:
+        return self._fit(state, question_about(candidates, judge), thinking=judge == "reasoned")
+
+    def demonstration(self, state: State, action: str) -> Continuation:
+        return Continuation(self.acting(state), self.answer(state, action))
+
+    def answer(self, state: State, action: str) -> Tokens:
+        """The reply that takes `action`."""
+        message = action_message(action, self.is_native(state))
+        if "tool_calls" in message:
+            return self.chat.tool_reply(message)
+        return self.chat.reply(message["content"])
+
+    def read(self, state: State, reply: str, truncated: bool, think: bool = False) -> str | None:
+        """The action that a reply to `acting` takes, if any."""
+        if not self.is_native(state):
+            return self.read_reasoned(reply) if think else parse_action(reply)
+        if not self._reads_calls:
+            raise InputError(
+                "act can train this model's form of tool calls, but cannot read it back. Measure "
+                "it with --set 'measures=[\"judgment\"]', and build pairs without its proposals."
+            )
+        if think:
+            reply = reply.rpartition("</think>")[2]
+        return None if truncated else read_reply(reply, state.tools or "[]")
+
+    def reasoned_answer(self, thought: str, action: str) -> Tokens:
+        gap = END_OF_THOUGHT if self.chat.opens_thought else " "
+        return self.chat.reply(thought + gap + tagged(action))
+
+    def read_reasoned(self, reply: str) -> str | None:
+        """Tags inside an unfinished thought are no answer, even if the template opened it."""
+        return parse_action("<think>" + reply if self.chat.opens_thought else reply)
+
+    def verdicts(self, state: State, pair: Pair) -> tuple[Continuation, ...]:
+        """The expert's action then the alternative as the direct answer, in each of both orders.
+
+        Each runs through its closing tag, so that one which begins the other is not favoured.
+        """
+        prompts = [self.judging(state, order, "direct") for order in both_orders(pair)]
+        answers = [self.chat.text(tagged(action)) for action in (pair.expert, pair.alternative)]
+        return tuple(Continuation(prompt, answer) for prompt in prompts for answer in answers)
+
+    def require_steps_fit(self, episodes: Iterable[Episode], think: bool = False) -> None:
+        """Raises now for a state that would not fit in the middle of a run."""
+        for episode in episodes:
+            for step in range(len(episode.steps)):
+                self._require_fit(episode, step, THINK_FIRST if think else "", think)
+
+    def require_pairs_fit(
+        self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
+    ) -> None:
+        for pair in pairs:
+            question = question_about((pair.expert, pair.alternative), judge)
+            self._require_fit(episodes[pair.episode_id], pair.step, question, judge == "reasoned")
+
+    def report(self) -> None:
+        if self.counts["shortened"]:
+            notice(
+                f"{self.counts['shortened']} of {self.counts['prompts']} prompts lost their oldest "
+                f"steps to fit {self.counts['limit']} tokens (max_prompt_tokens)."
+            )
+
+    def _require_fit(self, episode: Episode, step: int, question: str, thinking: bool) -> None:
+        state = episode.state(step)
+        try:
+            self._check(self._encode(state, question, thinking, dropped=step))
+            # Some templates refuse some actions, such as parallel calls.
+            for shown in episode.steps[max(step - 1, 0) : step + 1]:
+                self.answer(state, shown.action)
+        except InputError as error:
+            raise InputError(f"At step {step} of episode {episode.id!r}: {error}") from error
+
+    def _check(self, prompt: Tokens) -> None:
+        if len(prompt) > self.max_tokens:
+            raise InputError(
+                f"A prompt needs {len(prompt)} tokens even without its history, and the limit is "
+                f"{self.max_tokens}. Raise it with --set max_prompt_tokens=N, as far as the "
+                "model's context allows, or shorten the observation."
+            )
+
+    def _encode(self, state: State, question: str, thinking: bool, dropped: int) -> Tokens:
+        if not self.show_admissible:
+            state = replace(state, admissible=None)
+        if not self.repeat_observations:
+            state = without_repeats(state, dropped)
+        native = self.is_native(state)
+        tools = json.loads(state.tools) if native and state.tools else None
+        return self.chat.prompt(messages(state, question, dropped, native), thinking, tools)
+
+    def is_native(self, state: State) -> bool:
+        """Whether actions here are written as the template's own tool calls."""
+        return state.tools is not None and self._writes_calls
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        if "trial_tool" in self._trial_reply:
+            return True
+        notice("This model's template has no tool calls, so they are written as text in tags.")
+        return False
+
+    @cached_property
+    def _reads_calls(self) -> bool:
+        return read_reply(self._trial_reply, "[]") == _TRIAL_CALL
+
+    @cached_property
+    def _trial_reply(self) -> str:
+        try:
+            return self.chat.decode(self.chat.tool_reply(action_message(_TRIAL_CALL, native=True)))
+        except InputError:
+            return ""
+
+    def _fit(self, state: State, question: str, thinking: bool) -> Tokens:
+        steps = len(state.history)
+
+        def encode(blocks: int) -> Tokens:
+            return self._encode(state, question, thinking, min(blocks * STEPS_PER_BLOCK, steps))
+
+        blocks, prompt = _fewest_dropped(encode, -(-steps // STEPS_PER_BLOCK), self.max_tokens)
+        self._check(prompt)
+        self.counts.update(prompts=1, shortened=int(blocks > 0))
+        if blocks:
+            self.counts["limit"] = self.max_tokens
+        return prompt
+
+
+def _fewest_dropped(encode: Callable[[int], Tokens], blocks: int, limit: int) -> tuple[int, Tokens]:
+    """Searches outwards from the newest steps, so that the cost follows the limit, not the episode.
+
+    If nothing fits, returns the prompt with every block dropped.
+    """
+    too_few, enough, stride = -1, blocks + 1, 8
+    best: Tokens = ()
+    while enough - too_few > 1:
+        trial = max(enough - stride, 0) if too_few < 0 else (too_few + enough) // 2
+        prompt = encode(trial)
+        if len(prompt) <= limit or trial == blocks:
+            enough, best, stride = trial, prompt, stride * 2
+        else:
+            too_few = trial
+    return enough, best

@@ -1,1 +1,0 @@
-"""Single-turn tasks: a question, a reference answer and a checker."""

@@ -1,0 +1,1 @@
+"""Rewards for actions, and verifiers for answers."""

@@ -1,0 +1,1 @@
+"""Files, the console, signals, journals and ranks: what any long command needs."""

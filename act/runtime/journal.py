@@ -1,0 +1,132 @@
+"""Keeps the finished pieces of long work, so that the same command goes on where it stopped."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from act.errors import InputError
+from act.runtime.console import notice
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+FORMAT_VERSION = 1
+
+
+class Journal:
+    """Results by key, one JSON line each. A key's `ascii` must be the same in every process.
+
+    Without a `path` it keeps nothing.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._earlier: dict[str, Any] = {}
+        if path is not None and path.exists():
+            with path.open("rb") as file:
+                for line in file:
+                    # A piece that a kill cut short is done again.
+                    with suppress(ValueError, TypeError):
+                        key, value = json.loads(line)
+                        self._earlier[key] = value
+
+    def __len__(self) -> int:
+        return len(self._earlier)
+
+    def has(self, key: object) -> bool:
+        return bool(self._earlier) and digest(key) in self._earlier
+
+    def recall(self, key: object, kind: Any) -> Any:
+        return _adapter(kind).validate_python(self._earlier[digest(key)])
+
+    def note(self, key: object, kind: Any, value: object) -> None:
+        if self._path is not None:
+            line = json.dumps([digest(key), _adapter(kind).dump_python(value, mode="json")])
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="utf-8") as file:
+                # The break comes first, to end any line that a kill left open.
+                file.write(f"\n{line}")
+
+    def each(
+        self,
+        items: Sequence[T],
+        key: Callable[[T], object],
+        kind: Any,
+        work: Callable[[list[T]], Iterable[R]],
+        keep: Callable[[R], bool] = lambda _: True,
+    ) -> Iterator[R]:
+        """Each item's result, in order. `work` gets the items not yet done, and gives theirs.
+
+        A result that `keep` turns down is passed on all the same, and a later attempt tries again.
+        """
+        done = [self.has(key(item)) for item in items]
+        fresh = iter(work([item for item, old in zip(items, done, strict=True) if not old]))
+        for item, old in zip(items, done, strict=True):
+            result = self.recall(key(item), kind) if old else next(fresh)
+            if not old and keep(result):
+                self.note(key(item), kind, result)
+            yield result
+        next(fresh, None)
+
+
+UNKEPT = Journal()
+
+
+class Cache(Journal):
+    """A journal that stays, so that no result is worked out twice. `definition` names its file.
+
+    Without a `folder` it lasts as long as the process.
+    """
+
+    def __init__(self, folder: Path | None, definition: object) -> None:
+        super().__init__(folder and folder / f"v{FORMAT_VERSION}-{digest(definition)}.jsonl")
+
+    def note(self, key: object, kind: Any, value: object) -> None:
+        super().note(key, kind, value)
+        self._earlier[digest(key)] = _adapter(kind).dump_python(value, mode="json")
+
+    def get(self, keys: Sequence[T], kind: Any, work: Callable[[list[T]], Iterable[R]]) -> list[R]:
+        """Each key's result. `work` gets those that are new, once each."""
+        if new := list({digest(key): key for key in keys if not self.has(key)}.values()):
+            for key, value in zip(new, work(new), strict=True):
+                self.note(key, kind, value)
+        return [self.recall(key, kind) for key in keys]
+
+
+@contextmanager
+def journal_in(folder: Path | None, definition: object) -> Iterator[Journal]:
+    """The journal of the work that `definition` decides. It stays only if that is cut short."""
+    if folder is None:
+        yield UNKEPT
+        return
+    path = folder / f".progress-v{FORMAT_VERSION}-{digest(definition)}.jsonl"
+    inherited = path.exists()
+    journal = Journal(path)
+    if inherited:
+        notice(
+            f"Going on from {len(journal):,} results of an earlier attempt. Remove {path} to "
+            "start afresh."
+        )
+    try:
+        yield journal
+    except InputError:
+        # The remedy changes the definition, unless an earlier attempt got past this fault.
+        if not inherited:
+            path.unlink(missing_ok=True)
+        raise
+    path.unlink(missing_ok=True)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

@@ -1,1 +1,0 @@
-"""Drawing replies from a model."""

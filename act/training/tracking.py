@@ -1,0 +1,67 @@
+"""Copies a run's metrics to TensorBoard or Weights & Biases."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from act.data.runs import Run
+from act.errors import ActError, not_installed
+
+Tracker = Callable[[int, dict[str, float]], None]
+
+
+def require_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        found = find_spec(name)
+        # A folder of logs by that name in the working folder is found too, and has no origin.
+        if found is None or found.origin is None:
+            raise not_installed(f"track={name}", name)
+
+
+@contextmanager
+def tracking(
+    names: Sequence[str], run: Run, steps_done: int
+) -> Iterator[Callable[[int, str, Mapping[str, float | None]], None]]:
+    """Yields `track(step, role, metrics)`."""
+    with ExitStack() as stack:
+        trackers = [stack.enter_context(_TRACKERS[name](run, steps_done)) for name in set(names)]
+
+        def track(step: int, role: str, metrics: Mapping[str, float | None]) -> None:
+            for tracker in trackers:
+                tracker(step, {f"{role}/{key}": x for key, x in metrics.items() if x is not None})
+
+        yield track
+
+
+@contextmanager
+def _tensorboard(run: Run, steps_done: int) -> Iterator[Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(run.folder / "tensorboard"), purge_step=steps_done + 1) as writer:
+
+        def write(step: int, metrics: dict[str, float]) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+
+        yield write
+
+
+@contextmanager
+def _wandb(run: Run, _steps_done: int) -> Iterator[Tracker]:
+    import wandb
+
+    config = run.config.model_dump()
+    try:
+        tracked = wandb.init(id=run.id, name=run.folder.name, config=config, resume="allow")
+    except wandb.Error as error:
+        raise ActError(
+            f"Weights & Biases did not start: {str(error).rstrip('.')}. Set WANDB_API_KEY or "
+            f"WANDB_MODE=offline, and go on with {run.how_to_resume}."
+        ) from error
+    with tracked:
+        # Its own step only rises, and a resumed run repeats some.
+        tracked.define_metric("*", step_metric="step")
+        yield lambda step, metrics: tracked.log({"step": step, **metrics})
+
+
+_TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}

@@ -1,0 +1,52 @@
+"""`act run`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from act_cli.commands.options import PATH, gather, setting_options
+
+
+@click.command()
+@click.argument("recipe")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="DIR",
+    help="A new folder, or a study to go on with.  [default: runs/RECIPE]",
+)
+@click.option("--dry-run", is_flag=True, help="Check the recipe and print its plan.")
+@click.option(
+    "--jobs",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Runs and evaluations to do at once, sharing the cores.",
+)
+@setting_options
+def run(recipe: str, out: Path | None, dry_run: bool, jobs: int, **options: Any) -> None:
+    """Build pairs, train and evaluate every arm of a recipe.
+
+    RECIPE is a shipped name, such as quickstart, or a TOML file. Run again, it skips finished work.
+
+    \b
+    Example:
+      act run quickstart --set stages.critic.steps=20
+    """
+    from act.evaluation.studies import read_summary
+    from act.runtime.console import printable
+    from act_cli.study import run_recipe
+    from act_cli.study.plan import plan_recipe
+    from act_cli.tables import print_comparison, print_differences
+    from act_cli.workspace import ROOT
+
+    settings = gather(**options)
+    out = out or ROOT / Path(recipe).stem
+    if dry_run:
+        for number, job in enumerate(plan_recipe(recipe, out, settings).jobs.values(), 1):
+            click.echo(printable(f"{number}. {job.description}"))
+    else:
+        print_comparison(run_recipe(recipe, out, settings=settings, jobs=jobs))
+        print_differences(read_summary(out))

@@ -1,0 +1,245 @@
+"""A recipe into jobs. It lives here because it needs both the builders and the trainer."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import act
+from act.config import merge, validate
+from act.config.evaluation import EvalSettings
+from act.data.folders import QUESTIONS
+from act.data.runs import PASSED_TO_EVALUATION
+from act.envs import BUILT_IN
+from act.errors import InputError
+from act.evaluation.comparison import UNSEEDED
+from act.evaluation.studies import Replicate, Study, StudyArm
+from act.methods import method_for
+from act.recipes import Arm, Recipe, folder_name, load_recipe
+from act.runtime.files import read_jsonl
+from act_data_builders import PairSettings, QuestionSettings, build_pairs, build_questions
+
+_PAIRS = "pairs"
+_RUN = "run:"
+"""In a setting, this begins a chain of stages and stands for its run at the same seed."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Writes one folder, and is finished once `marker` exists.
+
+    `definition` is what decides its result, and its `inputs` name the jobs that it stands on. Jobs
+    of one `kind` take about as long.
+    """
+
+    description: str
+    kind: tuple[str, ...]
+    definition: dict[str, Any]
+    marker: Path
+    work: Callable[[], object]
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.definition.get("inputs", ()))
+
+
+@dataclass
+class Plan:
+    """`jobs` are in order, and keyed by their folders' names in `out`."""
+
+    recipe: Recipe
+    out: Path
+    jobs: dict[str, Job] = field(default_factory=dict)
+    arms: dict[str, StudyArm] = field(default_factory=dict)
+
+    @property
+    def data(self) -> str:
+        """The data's folder, which is named after its kind."""
+        return str(self.recipe.data.get("kind", _PAIRS))
+
+    def study(self) -> Study:
+        return Study(seed=self.recipe.seed, primary=self.recipe.primary, arms=[*self.arms.values()])
+
+
+def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> Plan:
+    return plan_jobs(load_recipe(name, dict(settings)), out)
+
+
+def plan_jobs(recipe: Recipe, out: Path) -> Plan:
+    """Validates every setting. Arms share their common stages, and each seed is done in turn."""
+    plan = Plan(recipe, out)
+    plan.jobs[plan.data] = _building(plan)
+    plan.arms = {name: StudyArm(name=name, versus=arm.versus) for name, arm in recipe.arms.items()}
+    replicates = [
+        (rank, label, seed)
+        for label, arm in recipe.arms.items()
+        for rank, seed in enumerate(recipe.seeds_of(arm) if _trains(recipe, arm) else [UNSEEDED])
+    ]
+    for _, label, seed in sorted(replicates, key=lambda replicate: replicate[0]):
+        runs = _chain(plan, recipe.arms[label].stages, seed)
+        evaluations = list(_evaluations(plan, label, seed, runs))
+        plan.arms[label].replicates.append(Replicate(seed=seed, runs=runs, evaluations=evaluations))
+    return plan
+
+
+def _trains(recipe: Recipe, arm: Arm) -> bool:
+    """An arm without stages of its own may act beside a trained run, such as a critic."""
+    tables = [recipe.eval | arm.eval, *recipe.questions.values()]
+    return bool(arm.stages) or any(_is_run(value) for table in tables for value in table.values())
+
+
+def _is_run(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_RUN)
+
+
+def _building(plan: Plan) -> Job:
+    values = {"seed": plan.recipe.seed} | plan.recipe.data
+    values.pop("kind", None)
+    folder, where = plan.out / plan.data, "the recipe's [data]"
+    work: Callable[[], object]
+    if plan.data == _PAIRS:
+        pairs = validate(PairSettings, values, where)
+        if pairs.env and ":" not in pairs.env and pairs.env not in BUILT_IN:
+            known = ", ".join(BUILT_IN)
+            raise InputError(f"The `env` of {where} must be {known} or package.module:Class.")
+        origin = ", ".join(pairs.sources) or pairs.mine or pairs.env
+        work = partial(build_pairs, folder, pairs)
+    elif plan.data == QUESTIONS:
+        questions = validate(QuestionSettings, values, where)
+        origin = ", ".join(questions.sources) or questions.generate
+        work = partial(build_questions, folder, questions)
+    else:
+        raise InputError(f"The `kind` of {where} must be {_PAIRS} or {QUESTIONS}.")
+    return Job(f"Build {plan.data} from {origin}", (plan.data,), values, folder, work)
+
+
+def _named_runs(plan: Plan, settings: Mapping[str, Any], seed: int) -> dict[str, str]:
+    """Plans the runs that settings name, and gives each one's name by its setting."""
+    named = {}
+    for key, value in settings.items():
+        if _is_run(value):
+            stages = value.removeprefix(_RUN).split("+")
+            if missing := [stage for stage in stages if stage not in plan.recipe.stages]:
+                raise InputError(f"The recipe's {key} needs a table [stages.{missing[0]}].")
+            try:
+                named[key] = _chain(plan, stages, seed)[-1]
+            except RecursionError:
+                raise InputError(f"{value} needs itself. Name another run in {key}.") from None
+    return named
+
+
+def _suffix(recipe: Recipe, seed: int) -> str:
+    """The recipe's own seed has none, so that more seeds can be added to a finished study."""
+    return "" if seed in (recipe.seed, UNSEEDED) else f".seed{seed}"
+
+
+def _chain(plan: Plan, stages: Sequence[str], seed: int) -> list[str]:
+    """Plans the runs that are not planned yet, and names them all."""
+    names: list[str] = []
+    for length, entry in enumerate(stages, 1):
+        name = "+".join(stages[:length]) + _suffix(plan.recipe, seed)
+        if name not in plan.jobs:
+            plan.jobs[name] = _training(plan, name, entry, names[-1:], seed)
+        names.append(name)
+    return names
+
+
+def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -> Job:
+    where, out = f"the recipe's [stages.{entry}]", plan.out
+    settings = {"seed": seed} | plan.recipe.stages[entry]
+    stage = str(settings.pop("stage", entry))
+    source = str(out / before[0]) if before else plan.recipe.model
+    mine, rival = settings.pop("mine", False), settings.pop("tokens_of", None)
+    data = plan.data if mine is False else _mining(plan, name, source, before, mine, seed)
+    matched = [] if rival is None else _chain(plan, _rival(plan, rival, where).stages, seed)
+    validate(method_for(stage).settings, settings | ({"tokens": 1} if matched else {}), where)
+    if plan.data not in method_for(stage).kinds or (mine and plan.data != _PAIRS):
+        raise InputError(f"The recipe's [data] gives {plan.data}, which {where} cannot use.")
+    named = _named_runs(plan, settings, seed)
+    given = settings | {key: str(out / run) for key, run in named.items()}
+
+    def work() -> Path:
+        logs = (row for run in matched for row in read_jsonl(out / run / "metrics.jsonl"))
+        spent = int(sum(row.get("computed_tokens", 0) for row in logs))
+        budget = {"tokens": spent} if matched else {}
+        begun = (out / name).exists()
+        return act.train(
+            stage, out / data, out / name, model=source, settings=given | budget, resume=begun
+        )
+
+    definition = {"stage": stage, "model": plan.recipe.model, **settings}
+    definition["inputs"] = [data, *before, *matched, *named.values()]
+    description = f"Train {name} from {before[0] if before else source}"
+    return Job(description, ("train", entry), definition, out / name / "model", work)
+
+
+def _rival(plan: Plan, label: Any, where: str) -> Arm:
+    arm = plan.recipe.arms.get(str(label))
+    tables = [plan.recipe.stages[entry] for entry in arm.stages] if arm else []
+    if arm is None or not tables or any("tokens_of" in table for table in tables):
+        raise InputError(f"`tokens_of` in {where} must name an arm that trains, without tokens_of.")
+    return arm
+
+
+def _mining(plan: Plan, run: str, model: str, before: list[str], given: Any, seed: int) -> str:
+    if given is not True and not isinstance(given, dict):
+        raise InputError("A stage's `mine` must be true, or a table of build-pairs settings.")
+    values = {"seed": seed} | ({} if given is True else given)
+    origin = {"mine": str(plan.out / _PAIRS), "model": model}
+    settings = validate(PairSettings, values | origin, f"the `mine` of {run}")
+    name = f"{run}.{_PAIRS}"
+    definition = values | {"model": plan.recipe.model, "inputs": [_PAIRS, *before]}
+    work = partial(build_pairs, plan.out / name, settings)
+    plan.jobs[name] = Job(f"Mine pairs for {run}", ("mine",), definition, plan.out / name, work)
+    return name
+
+
+def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator[str]:
+    recipe, arm = plan.recipe, plan.recipe.arms[label]
+    defaults = {} if runs else _as_trained(recipe)
+    asked = {
+        str(split): merge(defaults, recipe.eval, arm.eval, {"split": split})
+        for split in recipe.splits
+    }
+    for title, table in recipe.questions.items():
+        asked[f"questions-{title}"] = {
+            "questions" if key == "source" else key: value for key, value in table.items()
+        }
+    target = plan.out / runs[-1] if runs else recipe.model
+    suffix = _suffix(recipe, seed)
+    last = recipe.stages[arm.stages[-1]] if runs else {}
+    inherited = {key: last[key] for key in PASSED_TO_EVALUATION if key in last}
+    for place, values in asked.items():
+        settings = {"seed": recipe.seed} | values
+        validate(EvalSettings, inherited | settings, f"the evaluation of {label!r}")
+        name = f"eval/{folder_name(label)}{suffix}/{place}"
+        named = _named_runs(plan, settings, seed)
+        inputs = [plan.data, *runs, *named.values()]
+        definition = settings | {"model": recipe.model, "inputs": inputs}
+        settings |= {key: str(plan.out / run) for key, run in named.items()}
+        work = partial(_evaluate, target, plan.out / plan.data, settings, label, plan.out / name)
+        kind = ("evaluate", label, place)
+        description = f"Evaluate {label}{suffix} on {place}"
+        plan.jobs[name] = Job(description, kind, definition, plan.out / name, work)
+        yield name
+
+
+def _evaluate(
+    target: str | Path, data: Path, settings: Mapping[str, Any], arm: str, folder: Path
+) -> None:
+    from act.evaluator import CACHE, measure
+
+    measure(target, data, settings, arm, folder.parent, folder.name, folder.parents[1] / CACHE)
+
+
+def _as_trained(recipe: Recipe) -> dict[str, Any]:
+    """The untrained control is prompted and asked as the recipe's first stages are."""
+    own = "max_reply_tokens" if recipe.data.get("kind") == QUESTIONS else "think"
+    layers = []
+    for name, table in recipe.stages.items():
+        fields = method_for(table.get("stage", name)).settings.model_fields
+        layers.append({"judge": fields["judge"].default} if "judge" in fields else {})
+        passed = (key for key in PASSED_TO_EVALUATION if key in table and key != own)
+        layers[-1] |= {key: table[key] for key in passed}
+    return merge(*reversed(layers))

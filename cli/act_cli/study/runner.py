@@ -1,0 +1,158 @@
+"""Carries out a recipe, from wherever an earlier attempt stopped."""
+
+import gc
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from act.config.settings import FREE_TO_CHANGE
+from act.data.runs import kind_of
+from act.envs.pool import keeping_simulators
+from act.errors import InputError
+from act.evaluation.studies import JobRecord, Study
+from act.runtime import ranks
+from act.runtime.console import notice
+from act.runtime.files import new_folder, sole_writer
+from act_cli.study.plan import Plan, plan_recipe
+from act_cli.study.workers import Workers
+
+
+def run_recipe(
+    recipe: str | Path,
+    out: str | Path,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    jobs: int = 1,
+) -> list[dict[str, Any]]:
+    """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
+
+    Work that `out` already holds is kept, and refused if the recipe now asks for it differently.
+    Up to `jobs` runs and evaluations go on at once, each in a process of its own.
+    """
+    if jobs < 1:
+        raise InputError(f"`jobs` must be 1 or more, not {jobs}.")
+    if jobs > 1 and ranks.size() > 1:
+        raise InputError("Under torchrun, every rank works on the same job. Use --jobs 1.")
+    out = Path(out)
+    plan = plan_recipe(recipe, out, settings or {})
+    if jobs > 1 and any("server" in job.definition for job in plan.jobs.values()):
+        raise InputError("A sampling `server` holds one run's weights at a time. Use --jobs 1.")
+    study = plan.study()
+    if kind_of(out) != "study":
+        with new_folder(out) as partial:
+            study.save(partial)
+    with sole_writer(out):
+        study.jobs = _kept_jobs(plan, Study.open(out))
+        study.save(out)
+        waiting = [name for name, job in plan.jobs.items() if not job.marker.exists()]
+        if done := len(plan.jobs) - len(waiting):
+            notice(f"{done} of {len(plan.jobs)} jobs in {out} are finished, and are skipped.")
+        if jobs == 1:
+            with keeping_simulators():
+                _work_in_turn(plan, study, waiting)
+        else:
+            _work_at_once(plan, study, waiting, jobs)
+        return study.write_summary(out)
+
+
+def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
+    kept = {name: job for name, job in earlier.jobs.items() if (plan.out / name).exists()}
+    for name, job in plan.jobs.items():
+        if name not in kept:
+            continue
+        before, now = kept[name].definition, json.loads(json.dumps(job.definition))
+        faults = [
+            f"its {key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            for key in sorted(before.keys() | now.keys())
+            if before.get(key) != now.get(key) and key not in FREE_TO_CHANGE
+        ]
+        faults += [f"the work before it, {n}, is gone" for n in job.inputs if n not in kept]
+        if faults:
+            raise InputError(
+                f"Cannot reuse {plan.out / name}: {faults[0]}. "
+                "Restore that, remove this folder, or choose a new --out."
+            )
+    if kept and earlier.primary != plan.recipe.primary:
+        raise InputError(
+            f"The primary metric of {plan.out} was fixed as {earlier.primary} before its results "
+            "were known. Restore it, or choose a new --out."
+        )
+    return kept
+
+
+def _work_in_turn(plan: Plan, study: Study, waiting: list[str]) -> None:
+    for name in waiting:
+        started = _begin(plan, study, name)
+        try:
+            plan.jobs[name].work()
+        finally:
+            seconds = _record_time(plan, study, name, started)
+        # A model holds reference cycles, and must be gone before the next one loads.
+        gc.collect()
+        notice(f"Took {seconds:.0f} s.{time_left(plan, study)}")
+
+
+def _work_at_once(plan: Plan, study: Study, waiting: list[str], count: int) -> None:
+    workers = Workers(plan, count)
+    running: dict[Future[None], tuple[str, float]] = {}
+    unfinished = set(waiting)
+    try:
+        with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
+            stack.callback(workers.stop)
+            while unfinished:
+                ready = [name for name in waiting if unfinished.isdisjoint(plan.jobs[name].inputs)]
+                for name in ready[: count - len(running)]:
+                    waiting.remove(name)
+                    started = _begin(plan, study, name)
+                    running[threads.submit(workers.work, name)] = name, started
+                # On Windows, Ctrl-C does not reach a wait that has no time limit.
+                for ended in wait(running, 1, FIRST_COMPLETED).done:
+                    name, started = running.pop(ended)
+                    seconds = _record_time(plan, study, name, started)
+                    ended.result()
+                    unfinished.remove(name)
+                    notice(f"{name} took {seconds:.0f} s.{time_left(plan, study, count)}")
+    finally:
+        for name, started in running.values():
+            _record_time(plan, study, name, started)
+
+
+def _begin(plan: Plan, study: Study, name: str) -> float:
+    job = plan.jobs[name]
+    notice(f"[{[*plan.jobs].index(name) + 1}/{len(plan.jobs)}] {job.description}")
+    study.jobs.setdefault(name, JobRecord(definition=job.definition))
+    study.save(plan.out)
+    return time.monotonic()
+
+
+def _record_time(plan: Plan, study: Study, name: str, started: float) -> float:
+    seconds = time.monotonic() - started
+    study.jobs[name].seconds += seconds
+    study.save(plan.out)
+    return seconds
+
+
+def time_left(plan: Plan, study: Study, at_once: int = 1) -> str:
+    """Each job to come is taken to last as long as the finished ones that are most like it."""
+    taken = defaultdict(list)
+    waiting = [job for job in plan.jobs.values() if not job.marker.exists()]
+    for name, job in plan.jobs.items():
+        if job.marker.exists() and name in study.jobs:
+            for length in range(1, len(job.kind) + 1):
+                taken[job.kind[:length]].append(study.jobs[name].seconds)
+    guesses = []
+    for job in waiting:
+        kinds = (job.kind[:length] for length in range(len(job.kind), 0, -1))
+        guesses += [fmean(taken[kind]) for kind in kinds if kind in taken][:1]
+    if not guesses:
+        return ""
+    unknown = len(waiting) - len(guesses)
+    besides = f", besides {unknown} jobs unlike any so far" if unknown else ""
+    return f" About {timedelta(seconds=round(sum(guesses) / at_once))} left{besides}."
