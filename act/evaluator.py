@@ -17,7 +17,7 @@ from act.data.questions.reading import label_of, read_questions
 from act.data.runs import PASSED_TO_EVALUATION, Run, kind_of, model_stamp, trained_with
 from act.errors import InputError
 from act.evaluation.answers import measure_answers, measure_repairs
-from act.evaluation.splits import measure_split, with_simulator
+from act.evaluation.splits import measure_split, with_simulator, with_true_decoding
 from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
 from act.methods import method_for
@@ -75,7 +75,7 @@ def measure(
         env, split = label_of(chosen.questions), QUESTIONS
     else:
         if isinstance(dataset, PairSet):
-            chosen = with_simulator(chosen, dataset)
+            chosen = with_true_decoding(with_simulator(chosen, dataset), target, dataset)
             work = partial(measure_split, target, chosen, dataset, cache)
         else:
             work = partial(_on_questions, target, chosen, dataset, cache)

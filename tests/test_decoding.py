@@ -1,5 +1,6 @@
 """Valid decoding, barred repeats, and the KV cache of live play."""
 
+import csv
 import random
 from dataclasses import replace
 
@@ -89,6 +90,30 @@ def test_a_barred_reply_gives_way_to_the_likeliest_turning():
     assert decoded(logits_of, Constraint(barred=((3, 4, 2),))) == [(3, 1, 2)]
     assert decoded(logits_of, Constraint(barred=((3, 1, 2),))) == [(3, 4, 2)]
     assert decoded(logits_of, Constraint(barred=((3, 1, 2), (3, 4, 2)))) == [(0, 2)]
+
+
+def test_a_turning_may_share_its_first_token_with_another_barred_reply():
+    table = {(): [0.01, 0, 0, 0.55, 0.44], (3,): [0, 1, 0, 0, 0], (4,): [0.9, 0.1, 0, 0, 0]}
+    assert decoded(scripted(table)[0], Constraint(barred=((3, 1, 2), (4, 1, 2)))) == [(4, 0, 2)]
+    assert decoded(scripted(table)[0], Constraint(barred=((3, 1, 2), (4, 0, 2)))) == [(4, 1, 2)]
+
+
+def test_a_failed_action_leaves_the_state_unchanged_and_an_error_is_no_place():
+    rule, valid = Decoding(avoid_repeats=True), ("a", "b")
+    failed = Step("hall", "z", valid), Step("Nothing happens.", "", valid)
+    assert rule.barred(State("", NO_ACTION, failed, valid)) == ["z"]
+    moved = Step("hall", "x"), Step("What?", "look"), Step("hall", "go"), Step("yard", "y")
+    assert rule.barred(State("", "What?", moved)) == []
+    assert rule.barred(State("", "What?", (*moved, Step("What?", "y")))) == ["y"]
+
+
+def test_a_reranking_agent_that_takes_listed_actions_says_so(agent, tmp_path):
+    settings = {"agent": "judged", "measures": ["live"], "episodes": 1}
+    assert {row["decoding"] for row in act.evaluate(agent, settings=settings, out=tmp_path)} == {
+        "valid"
+    }
+    table = act.report(tmp_path, tmp_path / "report.csv").read_text(encoding="utf-8")
+    assert {row["decoding"] for row in csv.DictReader(table.splitlines())} == {"valid"}
 
 
 def test_an_action_is_barred_only_where_the_agent_saw_the_same():

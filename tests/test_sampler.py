@@ -125,9 +125,12 @@ def test_the_seed_decides_the_samples():
 
 
 def scripted(model, script, sampling):
-    sampler, remaining = LocalSampler(model), iter(script)
-    sampler._draw = lambda *_: (torch.tensor([next(remaining)]), torch.tensor([-1.0]))
-    return sampler.sample([(3, 4)], sampling)[0][0]
+    remaining = iter(script)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            local, "draw", lambda *_: (torch.tensor([next(remaining)]), torch.tensor([-1.0]))
+        )
+        return LocalSampler(model).sample([(3, 4)], sampling)[0][0]
 
 
 def test_a_stop_text_ends_the_reply():

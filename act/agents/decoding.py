@@ -1,10 +1,10 @@
 """Which actions an agent may take in a state: the settings `decoding` and `avoid_repeats`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from act.data.records import State, normalise
+from act.data.records import State, Step, normalise
 
 DECODED_METRICS = ("success", "score", "action_accuracy")
 
@@ -32,10 +32,12 @@ class Decoding:
         return [r | {"decoding": self.label} if r["metric"] in DECODED_METRICS else r for r in rows]
 
     def barred(self, state: State) -> list[str]:
-        """The actions already taken where the agent saw just what it sees now."""
-        now = state.observation, state.admissible
-        earlier = state.history if self.avoid_repeats else ()
-        return [s.action for s in earlier if s.action and (s.observation, s.admissible) == now]
+        """The actions already taken in a state that the agent cannot tell from this one."""
+        if not self.avoid_repeats:
+            return []
+        *earlier, now = _situations(state)
+        steps = zip(state.history, earlier, strict=True)
+        return [step.action for step, then in steps if step.action and then == now]
 
     def allowed(self, state: State) -> list[str]:
         """The actions to choose among, or none if the choice is free.
@@ -50,3 +52,29 @@ class Decoding:
         if allowed := self.allowed(state):
             return action in allowed or normalise(action) in map(normalise, allowed)
         return normalise(action) not in map(normalise, self.barred(state))
+
+
+def _situations(state: State) -> Iterator[object]:
+    """What tells each of an episode's states from the others, from the first to this one.
+
+    A missing or invalid action leaves the state as it was, whatever the reply. Without a list of
+    valid actions, one text such as "Nothing happens." may stand for many states, so the action that
+    led to it counts too.
+    """
+    situation: object = None
+    before = None
+    for step in (*state.history, Step(state.observation, "", state.admissible)):
+        if before is None or not _changed_nothing(before, step):
+            led = before.action if before and step.admissible is None else ""
+            situation = step.observation, step.admissible, normalise(led)
+        yield situation
+        before = step
+
+
+def _changed_nothing(taken: Step, following: Step) -> bool:
+    if not taken.action:
+        return True
+    listed = taken.admissible
+    if listed is None or listed != following.admissible or taken.action in listed:
+        return False
+    return normalise(taken.action) not in map(normalise, listed)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from act.agents.policy import Agent
@@ -34,15 +35,18 @@ class _Game:
         history = tuple(self.steps)
         return State(self.goal, self.seen.text, history, self.seen.admissible, self.env.system)
 
-    def play(self, action: str | None) -> None:
+    def play(self, action: str | None, strict: bool) -> None:
         """Resets on the first call, and takes `action` on the later ones.
 
-        A reply without an action costs a step, which the simulator does not hear of.
+        Unless `strict`, a missing action costs a step, which the simulator does not hear of.
         """
         try:
             if self.seen is None:
                 self.seen = self.env.reset(self.task)
                 self.goal = self.seen.goal
+            elif action is None and strict:
+                self.end_reason = "no_action"
+                return
             elif action is None:
                 self.steps.append(Step(self.seen.text, "", self.seen.admissible, masked=True))
                 self.seen = replace(self.seen, text=NO_ACTION)
@@ -87,8 +91,12 @@ def collect_rollouts(
     pool: EnvPool,
     tasks: Sequence[Task],
     split: Split,
+    end_without_action: bool = False,
 ) -> Iterator[tuple[Episode, list[T]]]:
-    """As `play`. Each decision is an action and a note, and an episode comes with its notes."""
+    """As `play`. Each decision is an action and a note, and an episode comes with its notes.
+
+    With `end_without_action`, a decision that has no action ends its episode.
+    """
     waiting = deque((task, True) for task in tasks)
     idle = list(pool.envs)
     games: list[_Game] = []
@@ -100,7 +108,7 @@ def collect_rollouts(
         while idle and waiting:
             games.append(_Game(idle.pop(), *waiting.popleft()))
             actions.append(None)
-        list(pool.map(_Game.play, games, actions))
+        list(pool.map(partial(_Game.play, strict=end_without_action), games, actions))
         for game in games:
             if game.end_reason is None:
                 continue

@@ -31,6 +31,8 @@ def play_split(
         if len(tasks) < count:
             notice(f"{env} has only {len(tasks)} {split} tasks, of the {count} asked for.")
         played = {t.id: journal.recall(t.id, Episode) for t in tasks if journal.has(t.id)}
+        # The first release ended an episode at a reply without an action. Those are played again.
+        played = {name: one for name, one in played.items() if one.end_reason != "no_action"}
         waiting = [task for task in tasks if task.id not in played]
         with progress("Playing episodes", len(waiting)) as advance:
             for episode in play(agent, pool, waiting, split):

@@ -8,10 +8,12 @@ from act.agents.decoding import Decoding
 from act.agents.judges import make_judge
 from act.agents.policy import Agent, PolicyAgent
 from act.agents.reranking.agent import open_choosing
+from act.agents.reranking.proposals import SHORT_LIST
 from act.config import merge
 from act.config.evaluation import EvalSettings
 from act.data.pairs import PairSet
 from act.data.records import Episode
+from act.data.runs import ENDPOINT
 from act.envs import open_env
 from act.errors import InputError
 from act.evaluation.decisions import choose_alpha, decision_rows
@@ -43,6 +45,21 @@ def with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
         with closing(open_env(env, options)):
             pass
     return settings.model_copy(update={"env": env, "env_options": options, "measures": measures})
+
+
+def with_true_decoding(settings: EvalSettings, target: str | Path, pairs: PairSet) -> EvalSettings:
+    """A reranking agent takes its candidates from any short list of valid actions."""
+    steps = (step for episode in pairs.episodes_in(settings.split) for step in episode.steps)
+    scored = not (settings.agent == "policy" or settings.think or str(target).startswith(ENDPOINT))
+    if settings.decoding == "valid" or not scored:
+        return settings
+    if not any(0 < len(step.admissible or ()) <= SHORT_LIST for step in steps):
+        return settings
+    notice(
+        f"The {settings.agent} agent chooses among the valid actions, so its decoding is `valid`. "
+        "Give its control --decoding valid too."
+    )
+    return settings.model_copy(update={"decoding": "valid"})
 
 
 def measure_split(

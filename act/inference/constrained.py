@@ -109,21 +109,23 @@ def _avoiding(
 ) -> _Search:
     """Decodes freely. A reply that turns out barred starts again at its likeliest other turning."""
     reply = PartialReply()
-    # Each has its log-probability, the number of tokens that it keeps, and its token and score.
-    turnings: list[tuple[float, int, int, float]] = []
+    # Each has its negated log-probability, its tokens and their scores.
+    turnings: list[tuple[float, list[int], list[float]]] = []
+
+    def ahead() -> list[Tokens]:
+        return [one for one in barred if list(one[: len(reply.tokens)]) == reply.tokens]
+
     while not reply.is_over(sampling):
         (scores,) = yield tuple(reply.tokens), 1
-        at, token = len(reply.tokens), pick(scores)
-        if barred:
-            others = scores.clone()
-            others[[one[at] for one in barred if len(one) > at]] = -math.inf
-            other = int(others.argmax())
-            score = float(others[other])
-            turnings.append((sum(reply.logprobs) + score, at, other, score))
-            barred = [one for one in barred if one[at : at + 1] == (token,)]
+        token = pick(scores)
+        if threats := len(ahead()):
+            # Enough that one of them begins no barred reply.
+            for other in set(scores.topk(min(threats + 1, len(scores))).indices.tolist()) - {token}:
+                logprobs = [*reply.logprobs, float(scores[other])]
+                heapq.heappush(turnings, (-sum(logprobs), [*reply.tokens, other], logprobs))
         reply.extend([token], [float(scores[token])], sampling, chat)
-        if barred and reply.finished:
-            _, kept, token, score = max(turnings)
-            barred, reply = (), PartialReply(reply.tokens[:kept], reply.logprobs[:kept])
-            reply.extend([token], [score], sampling, chat)
+        while reply.finished and turnings and ahead():
+            _, tokens, logprobs = heapq.heappop(turnings)
+            reply = PartialReply()
+            reply.extend(tokens, logprobs, sampling, chat)
     return reply

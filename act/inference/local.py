@@ -38,7 +38,9 @@ class LocalSampler:
         self._episodes = EpisodeCache()
 
     @torch.no_grad()
-    @memory_advice("sampling", "Lower samples_per_batch or simulators, or else max_reply_tokens")
+    @memory_advice(
+        "sampling", "Lower samples_per_batch (in live play, simulators), or else max_reply_tokens"
+    )
     def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:
         count = sampling.count
         self._rng.manual_seed(sampling.seed)

@@ -103,5 +103,7 @@ def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:
     quickstart = load_recipe("quickstart")
     settings = dict(quickstart.stages.get(stage, {}))
     built = data.manifest.get("settings", {})
-    own = merge(built, quickstart.data) == built
+    # The first release's quickstart had the other expert.
+    experts = ({}, {"env_options": {"expert": "teleporting"}})
+    own = any(merge(built, quickstart.data, expert) == built for expert in experts)
     return settings if own else {key: value for key, value in settings.items() if key == "judge"}

@@ -12,7 +12,7 @@ from act.reporting.findings import METRIC_NAMES, Findings
 
 _COLUMNS = (
     *("arm", "versus", "env", "split", "task", "origin", "metric"),
-    *("value", "low", "high", "n", "seeds", "p_value", "verdict"),
+    *("value", "low", "high", "n", "seeds", "p_value", "verdict", "decoding"),
 )
 # Markup, and the marks by which renderers find links, mentions and emoji in bare text.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~#&!$@:]|(?<=www)\.")

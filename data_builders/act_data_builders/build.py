@@ -37,6 +37,9 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any]) -> 
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
     definition = out.name, settings.model_dump(exclude=FREE_TO_CHANGE), model_stamp(settings.model)
+    if settings.env == "alfworld" and not settings.sources:
+        # The first release's searcher counted upwards, and one data set must not mix the two.
+        definition = out.name, definition[1] | {"searcher": 2}, definition[2]
     with journal_in(out.parent, definition) as journal, ExitStack() as held:
         data = build(out, settings, journal, held)
     _report(data, settings)

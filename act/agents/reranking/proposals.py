@@ -13,7 +13,7 @@ from act.inference.split import total_logprobs
 from act.models.tree import Continuation
 
 # A list of valid actions up to this long is scored whole.
-_SHORT_LIST = 64
+SHORT_LIST = 64
 _DRAWS_PER_CANDIDATE = 3
 
 
@@ -50,7 +50,7 @@ class Proposer:
             Counter(a for a in state.admissible or () if self.scorer and permits(state, a))
             for state in states
         ]
-        open_ended = [i for i, pool in enumerate(pools) if not 0 < len(pool) <= _SHORT_LIST]
+        open_ended = [i for i, pool in enumerate(pools) if not 0 < len(pool) <= SHORT_LIST]
         if asked := [states[i] for i in open_ended]:
             drawn = self.agent.propose(asked, self.count * _DRAWS_PER_CANDIDATE, temperature=1)
             for i, greedy, sampled in zip(open_ended, self.agent.act(asked), drawn, strict=True):

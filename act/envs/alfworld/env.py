@@ -105,7 +105,7 @@ class AlfWorld:
     def advise(self) -> str | None:
         """The searcher's next action, from what this episode has shown so far, whoever played it.
 
-        It is None once the game is over, or if the searcher has nowhere left to look.
+        It is None once the game is over, or if the searcher sees no way to win.
         """
         action = self._searcher().advise()
         return action and translate_action(action, self._settings.grammar)
@@ -132,10 +132,11 @@ class AlfWorld:
 
     def replan(self) -> Sequence[str]:
         """A short way to win from here, made with knowledge of where everything is."""
-        searcher = self._searcher()
+        self._playing()
         if self._world is None:
             actions = self._call("plan")
         else:
+            searcher = self._searcher()
             searcher.reveal(self._world.contents)
             actions = _play_out(searcher, self._world.copy().play)
         return [translate_action(action, self._settings.grammar) for action in actions]

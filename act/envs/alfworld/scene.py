@@ -96,7 +96,7 @@ def read_scene(path: Path) -> Scene:
     if task is None or wanted is None or rules != _RULES:
         raise InputError(
             f"{path} has other rules, or another kind of goal, than the benchmark's games. "
-            "Play it with --set env_options.engine=official."
+            "Use --set env_options.engine=official, and expert=planner for demonstrations."
         )
     ids = sorted({entity for _, arguments in found for entity in arguments})
     names = _names(ids)

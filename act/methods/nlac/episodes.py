@@ -140,7 +140,7 @@ class Episodes:
         width = self._settings.observation_chars
         gist = f"Next: {textwrap.shorten(seen, width, placeholder='')} " if width else ""
         steps = min(1 - steps, self._pool.envs[0].max_steps)
-        return f"{gist}Then {action or 'no action'}. {_outcome(score, steps)}"
+        return f"{gist}Then {action}. {_outcome(score, steps)}"
 
     def _play(self, tasks: Sequence[Task], split: Split, sampling: SamplingParams) -> list[Episode]:
         seeds = random.Random(sampling.seed)
@@ -149,7 +149,9 @@ class Episodes:
             actions = self.draw(states, replace(sampling, seed=seeds.getrandbits(63)))
             return [(action, None) for action in actions]
 
-        played = (episode for episode, _ in collect_rollouts(decide, self._pool, tasks, split))
+        # A step without an action would be a transition that the critic cannot be asked about.
+        rollouts = collect_rollouts(decide, self._pool, tasks, split, end_without_action=True)
+        played = (episode for episode, _ in rollouts)
         if episodes := [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]:
             return episodes
         raise SimulatorError(f"The simulator failed in all of {len(tasks)} {split} episodes.")

@@ -10,7 +10,7 @@ import act
 from act.config import merge, validate
 from act.config.evaluation import EvalSettings
 from act.data.folders import QUESTIONS
-from act.data.runs import PASSED_TO_EVALUATION
+from act.data.runs import PASSED_TO_EVALUATION, kind_of, trained_with
 from act.envs import BUILT_IN
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
@@ -164,14 +164,20 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
         spent = int(sum(row.get("computed_tokens", 0) for row in logs))
         budget = {"tokens": spent} if matched else {}
         begun = (out / name).exists()
-        return act.train(
-            stage, out / data, out / name, model=source, settings=given | budget, resume=begun
-        )
+        asked = ({} if begun else _of_other_seeds(out, name)) | given | budget
+        return act.train(stage, out / data, out / name, model=source, settings=asked, resume=begun)
 
     definition = {"stage": stage, "model": plan.recipe.model, **settings}
     definition["inputs"] = [data, *before, *matched, *named.values()]
     description = f"Train {name} from {before[0] if before else source}"
     return Job(description, ("train", entry), definition, out / name / "model", work)
+
+
+def _of_other_seeds(out: Path, name: str) -> dict[str, Any]:
+    """A seed that is added to a study trains as the others did, even if a default has changed."""
+    chain = name.partition(".")[0]
+    runs = [path for path in (out / chain, *out.glob(f"{chain}.seed*")) if kind_of(path) == "run"]
+    return trained_with(runs[0], ("episodes_per_step", "learning_rate")) if runs else {}
 
 
 def _rival(plan: Plan, label: Any, where: str) -> Arm:
