@@ -15,7 +15,13 @@ import pytest
 from act.data.records import SPLITS
 from act.envs import Demonstrator, Env, Task
 from act.envs.scienceworld.env import HELD_OUT, VARIATIONS, ScienceWorld, variations
-from act.envs.scienceworld.text import as_shown, teleporting, tidy, without_second_looks
+from act.envs.scienceworld.text import (
+    as_shown,
+    from_anywhere,
+    teleporting,
+    tidy,
+    without_second_looks,
+)
 from act.errors import InputError, SimulatorError
 from act.recipes import load_recipe
 from act_data_builders import PairSettings, build_pairs
@@ -258,7 +264,12 @@ def test_the_concise_expert_names_things_as_shown_and_looks_once():
     replies = ["You focus on the parrot egg.", "", ""]
     expected = ["focus on parrot egg", "pick up parrot egg", "move parrot egg to box"]
     assert as_shown([*path, "wait"], replies) == expected
+    plant = ["focus on adult pea plant", "pick up flower pot 7"]
+    assert as_shown(plant, ["You focus on the pea plant.", ""])[1] == "pick up pea plant"
     look = "look around"
+    here = "This room is called the art studio."
+    assert from_anywhere([look, "mix cup"], here) == ["teleport to art studio", look, "mix cup"]
+    assert from_anywhere([look, "teleport to kitchen"], here) == ["teleport to kitchen"]
     looks = [look, "pick up cup", look, "wait1", look, "teleport to kitchen", look]
     assert without_second_looks(looks) == [*looks[:2], *looks[3:]]
 

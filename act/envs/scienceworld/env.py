@@ -15,6 +15,7 @@ from act.envs.protocol import Observation, Task
 from act.envs.scienceworld.jvm import Jvm
 from act.envs.scienceworld.text import (
     as_shown,
+    from_anywhere,
     is_idle,
     names_objects,
     parse,
@@ -151,6 +152,9 @@ class ScienceWorld:
         self._untouched, self._playing = None, True
         text = self.step("look around").text
         self._steps = 0
+        if self._settings.expert == "concise":
+            # That expert looks before it acts, so the first room's contents would only cost tokens.
+            text = text.partition(".")[0] + "."
         return Observation(text, goal=tidy(self._call("getTaskDescription")))
 
     def step(self, action: str) -> Observation:
@@ -179,19 +183,21 @@ class ScienceWorld:
         return self._concise(task, actions) if self._settings.expert == "concise" else actions
 
     def _concise(self, task: Task, actions: list[str]) -> list[str]:
-        """The reworded path if it still wins, and else the path as it was."""
+        """The reworded path if it still wins, and else the path in its own words."""
+        actions = from_anywhere(actions, self.reset(task).text)
         shorter = without_second_looks(actions)
-        reworded = as_shown(shorter, [seen.text for seen in self._play(task, shorter)])
+        reworded = as_shown(shorter, [seen.text for seen in self._play(shorter)])
         if reworded == actions:
             return actions
-        return reworded if self._play(task, reworded)[-1].success else actions
+        self.reset(task)
+        return reworded if self._play(reworded)[-1].success else actions
 
-    def _play(self, task: Task, actions: Sequence[str]) -> list[Observation]:
+    def _play(self, actions: Sequence[str]) -> list[Observation]:
         """The reply to each action, up to the end of the episode."""
-        seen, replies = self.reset(task), []
+        replies: list[Observation] = []
         for action in actions:
-            if not seen.done:
-                replies.append(seen := self.step(action))
+            if not (replies and replies[-1].done):
+                replies.append(self.step(action))
         return replies
 
     def is_needless(self, action: str) -> bool:
@@ -201,7 +207,7 @@ class ScienceWorld:
         if verb == "open" and rest.startswith("door to "):
             door = f"A door to the {rest.removeprefix('door to ')} (that is open)"
             return door in self._call("freeActionLook")
-        return verb == "look around" and self._steps == 0
+        return verb == "look around" and self._steps == 0 and self._settings.expert != "concise"
 
     def did_nothing(self, reply: Observation) -> bool:
         return is_idle(reply.text)

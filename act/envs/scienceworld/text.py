@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from act.data.records import normalise
 
@@ -89,6 +89,18 @@ def teleporting(gold_path: Sequence[str]) -> list[str]:
     return path
 
 
+def from_anywhere(path: Sequence[str], start: str) -> list[str]:
+    """The path, begun by a teleport and a look even if it starts in the right room.
+
+    Its first action then follows from the goal alone. `start` is the sentence that names the room.
+    """
+    room = start.removesuffix(".").rpartition(" called the ")[2]
+    rest = list(dropwhile(lambda action: parse(action)[0] == "look around", path))
+    if rest and parse(rest[0])[0] == "go":
+        return rest
+    return [f"teleport to {room}", "look around", *rest]
+
+
 def without_second_looks(path: Sequence[str]) -> list[str]:
     """The path less each look at a room that it has looked at, unless time has passed since."""
     kept: list[str] = []
@@ -116,6 +128,9 @@ def as_shown(path: Sequence[str], replies: Sequence[str]) -> list[str]:
             action = f"focus on {focused[1]}"
         elif verb == "pick up":
             held = names.get(rest, action.removeprefix("pick up "))
+            # A plant can be carried without its pot, whose number is hard to find in the text.
+            if rest.startswith("flower pot") and names:
+                held = [*names.values()][-1]
             action = f"pick up {held}"
         elif held and (carried := _CARRIED.fullmatch(action)):
             action = f"move {held} to {carried[1]}"
