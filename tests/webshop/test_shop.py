@@ -188,3 +188,12 @@ def test_with_one_search_bar_every_other_page_lists_its_actions(data):
     results = shop.step(actions[0])
     assert shop.step("search[something else]") == results
     assert shop.step("click[back to search]").admissible is None
+
+
+def test_the_first_hit_expert_never_passes_over_a_result(real):
+    shop = real(expert="first_hit", search_anywhere=False)
+    played = [(shop.expert(task), demonstrate(shop, task)) for task in shop.tasks("train")[:30]]
+    solved = [(actions, seen) for actions, seen in played if actions]
+    assert 5 < len(solved) < 25
+    for actions, seen in solved:
+        assert actions[1] == next(a for a in seen[1].admissible if a.startswith("click[B"))

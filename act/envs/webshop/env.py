@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -32,6 +32,7 @@ class WebShopOptions(Settings):
     max_steps: int = Field(default=15, ge=1)
     price_seed: int = 0
     search_anywhere: bool = True
+    expert: Literal["oracle", "first_hit"] = "oracle"
 
     _split_commas = field_validator("ood_categories", mode="before")(split_commas)
 
@@ -112,7 +113,8 @@ class WebShop:
     def expert(self, task: Task) -> Sequence[str]:
         """Buys the goal's own product, which does not earn full reward on every goal."""
         goal = self.goals[self._index(task)]
-        actions = plan(self.catalogue, goal, self._settings.results_per_page)
+        first_hit = self._settings.expert == "first_hit"
+        actions = plan(self.catalogue, goal, self._settings.results_per_page, first_hit)
         return actions if self._settings.search_anywhere else _with_codes(actions, {goal.asin})
 
     def valid_actions(self, other_than: str) -> Sequence[str]:

@@ -12,15 +12,16 @@ from act.envs.webshop.reward import reduce_colour, satisfies
 _PAGES_WORTH_TURNING = 3
 
 
-def plan(catalogue: Catalogue, goal: Goal, results_per_page: int) -> list[str]:
-    """The actions, or none where no search finds the product."""
+def plan(catalogue: Catalogue, goal: Goal, results_per_page: int, first_hit: bool) -> list[str]:
+    """The actions, or none where no search finds the product.
+
+    With `first_hit`, it must be the first result for the request, which takes no hidden knowledge.
+    """
     product = catalogue.product(goal.asin)
     # An agent can see the request but not the title, so the title is the last resort.
-    attempts = (
-        (search(goal.request.removeprefix("Find me ")), _PAGES_WORTH_TURNING * results_per_page),
-        (search(product.title), None),
-    )
-    for action, depth in attempts:
+    request = search(goal.request.removeprefix("Find me "))
+    attempts = [(request, _PAGES_WORTH_TURNING * results_per_page), (search(product.title), None)]
+    for action, depth in [(request, 1)] if first_hit else attempts:
         hits = catalogue.search(action.removeprefix("search[").removesuffix("]"))[:depth]
         if goal.asin in hits:
             turns = [pages.NEXT] * (hits.index(goal.asin) // results_per_page)
