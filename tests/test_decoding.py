@@ -125,8 +125,12 @@ def test_an_action_is_barred_only_where_the_agent_saw_the_same():
     assert rule.allowed(replace(state, admissible=("c",))) == ["c"]
 
 
+@pytest.mark.parametrize("by_matmuls", [False, True])
 @pytest.mark.parametrize(("kind", "changes"), MODELS[:3])
-def test_episodes_that_come_and_go_are_read_once_and_rightly(kind, changes, monkeypatch):
+def test_episodes_that_come_and_go_are_read_once_and_rightly(
+    kind, changes, by_matmuls, monkeypatch
+):
+    monkeypatch.setattr(kv_cache.matmul_attention, "is_fast_for", lambda _: by_matmuls)
     monkeypatch.setitem(local._PROMPT_TOKENS_PER_BATCH, "cpu", 10)
     monkeypatch.setitem(kv_cache._TOKENS_PER_PASS, "cpu", 40)
     monkeypatch.setitem(kv_cache.QUERIES_PER_BLOCK, "cpu", 7)

@@ -7,36 +7,54 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from act.models import matmul_attention
 from act.models.attention import QUERIES_PER_BLOCK, Layer, additive, attend
 from act.models.language_model import LanguageModel
 from act.models.tree import Tokens, common_prefix
 
 _TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16_384}
-_SPARE_TOKENS = 128
+_SPARE_TOKENS = 64
 
 
 @dataclass(eq=False)
 class Slot:
-    """One sequence's tokens. A layer's states are (heads, room, key size + value size)."""
+    """One sequence's tokens. A layer's keys and values are (heads, `room`, head size)."""
 
     tokens: Tokens = ()
-    states: dict[torch.nn.Module, Tensor] = field(default_factory=dict)
+    room: int = 0
+    states: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def hold(self, tokens: Tokens) -> None:
+        """Makes room for `tokens`, and gives back most of what a longer episode had taken."""
+        self.tokens, spare = tokens, max(len(tokens) // 16, _SPARE_TOKENS)
+        if not len(tokens) <= self.room <= len(tokens) + 3 * spare:
+            self.room = (len(tokens) // spare + 2) * spare
 
     def copy_from(self, other: "Slot") -> None:
-        self.tokens = other.tokens
-        self.states = {module: states.clone() for module, states in other.states.items()}
+        self.tokens, self.room = other.tokens, other.room
+        self.states = {module: (k.clone(), v.clone()) for module, (k, v) in other.states.items()}
 
-    def write(self, module: torch.nn.Module, start: int, new: Tensor) -> Tensor:
-        """Stores the states of the tokens from `start` on, and returns all up to their end."""
-        stop, states = start + new.shape[1], self.states.get(module)
-        if states is None or states.shape[1] < stop:
-            room = len(self.tokens) + max(len(self.tokens) // 8, _SPARE_TOKENS)
-            grown = self.states[module] = new.new_empty(len(new), room, new.shape[2])
-            if states is not None:
-                grown[:, :start] = states[:, :start]
-            states = grown
-        states[:, start:stop] = new
-        return states[:, :stop]
+    def write(self, layer: Layer, start: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores the states of the tokens from `start` on, and returns the layer's whole room."""
+        old = self.states.get(layer.module)
+        if old is None or old[0].shape[1] != self.room:
+            keys, values = (
+                new.new_zeros(len(new), self.room, new.shape[2]) for new in (key, value)
+            )
+            if _by_matmuls(layer, key):
+                keys = keys.view(len(key), -1, self.room).mT
+            if old is not None:
+                keys[:, :start], values[:, :start] = old[0][:, :start], old[1][:, :start]
+            self.states[layer.module] = keys, values
+        keys, values = self.states[layer.module]
+        stop = start + key.shape[1]
+        keys[:, start:stop], values[:, start:stop] = key, value
+        return keys, values
+
+
+def _by_matmuls(layer: Layer, states: Tensor) -> bool:
+    """Such matmuls are twice as fast on a whole room, with its keys stored transposed."""
+    return layer.softcap is None and matmul_attention.is_fast_for(states)
 
 
 @dataclass
@@ -52,18 +70,24 @@ class _Span:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def attend(self, layer: Layer, query: Tensor, new: Tensor) -> Tensor:
-        states = self.slot.write(layer.module, self.start, new)[None]
-        keys, values = states.tensor_split([query.shape[2]], -1)
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.slot.write(layer, self.start, key, value)
+        by_matmuls = _by_matmuls(layer, key)
+        width = self.slot.room if by_matmuls and 2 * self.stop > self.slot.room else self.stop
+        keys, values = keys[:, :width], values[:, :width]
         # The heads that share keys are laid along the query axis.
-        sharing = len(query) // keys.shape[1]
+        sharing = len(query) // len(key)
         if (layer.window, sharing) not in self.masks:
-            columns = torch.arange(self.stop, device=query.device)
-            distance = columns[self.start :, None] - columns
+            columns = torch.arange(width, device=query.device)
+            distance = columns[self.start : self.stop, None] - columns
             visible = (distance >= 0) & (distance < (layer.window or self.stop))
-            self.masks[layer.window, sharing] = additive(visible.repeat(sharing, 1), new.dtype)
-        queries = query.reshape(1, keys.shape[1], sharing * len(self), -1)
-        output = attend(layer, queries, keys, values, self.masks[layer.window, sharing])
+            self.masks[layer.window, sharing] = additive(visible.repeat(sharing, 1), value.dtype)
+        mask = self.masks[layer.window, sharing]
+        queries = query.reshape(len(key), sharing * len(self), -1)
+        if by_matmuls:
+            output = matmul_attention.weights(queries, keys, mask, layer.scale) @ values
+        else:
+            output = attend(layer, queries[None], keys[None], values[None], mask)
         return output.reshape(len(query), len(self), -1)
 
 
@@ -112,7 +136,7 @@ class EpisodeCache:
                 end = len(sequence)
                 starts = range(min(common_prefix(slot.tokens, sequence), end - count), end, block)
                 spans += [_Span(slot, at, min(at + block, end), end - count) for at in starts]
-                slot.tokens = sequence
+                slot.hold(sequence)
         computed, found = sum(map(len, spans)), defaultdict(list)
         # Until every pass has run, the slots claim tokens whose states they lack.
         version, self._version = self._version, -1
@@ -135,7 +159,7 @@ def _forward(model: LanguageModel, spans: Sequence[_Span]) -> Sequence[Tensor]:
     sizes = [len(span) for span in spans]
 
     def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        parts = zip(query.split(sizes, 1), torch.cat([key, value], -1).split(sizes, 1), strict=True)
+        parts = zip(*(states.split(sizes, 1) for states in (query, key, value)), strict=True)
         outputs = [span.attend(layer, *part) for span, part in zip(spans, parts, strict=True)]
         return torch.cat(outputs, 1).transpose(0, 1).contiguous()
 

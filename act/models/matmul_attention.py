@@ -15,9 +15,12 @@ from torch.autograd.function import once_differentiable
 _FEWEST_QUERIES = 32
 
 
+def is_fast_for(states: Tensor) -> bool:
+    return states.device.type == "cpu" and states.dtype == torch.bfloat16 and _has_fast_matmuls()
+
+
 def suits(query: Tensor) -> bool:
-    on_cpu = query.device.type == "cpu" and query.dtype == torch.bfloat16
-    return on_cpu and query.shape[-2] >= _FEWEST_QUERIES and _has_fast_matmuls()
+    return query.shape[-2] >= _FEWEST_QUERIES and is_fast_for(query)
 
 
 @cache
@@ -39,17 +42,17 @@ class MatmulAttention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
         ctx.scale = scale
-        return _weights(query, key, mask, scale) @ value
+        return weights(query, key, mask, scale) @ value
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask = ctx.saved_tensors
-        grad, weights = grad.contiguous(), _weights(query, key, mask, ctx.scale)
-        scores = torch.ops.aten._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
+        grad, shares = grad.contiguous(), weights(query, key, mask, ctx.scale)
+        scores = torch.ops.aten._softmax_backward_data(grad @ value.mT, shares, -1, shares.dtype)
         scale = ctx.scale
-        return (scores @ key) * scale, (scores.mT @ query) * scale, weights.mT @ grad, None, None
+        return (scores @ key) * scale, (scores.mT @ query) * scale, shares.mT @ grad, None, None
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
+def weights(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
     return ((query * scale) @ key.mT).add_(mask).softmax(-1)
