@@ -27,7 +27,8 @@ from act_cli.study import run_recipe
 from tests import released
 from tests.run_folders import weights
 
-PINNED = Path(__file__).parent / "released/api.txt"
+RELEASED = Path(__file__).parent / "released/api.txt"
+PINNED = Path(__file__).parent / "api.txt"
 OTHER_NAMES = (
     "act.envs.conformance.check_env",
     "act_cli.session.PlaySettings",
@@ -81,8 +82,28 @@ def offered():
 
 
 def test_the_api_flags_and_settings_are_as_pinned():
-    """Only add to the file. Taking anything from a line breaks somebody's program."""
+    """What is pinned becomes a promise at the next release, so add to the file on purpose."""
     assert list(offered()) == PINNED.read_text().splitlines()
+
+
+def promises(lines):
+    """Each setting, recipe, keyword-only argument and choice of a flag is a promise of its own."""
+    for line in lines:
+        if line.startswith(("settings of ", "recipes: ")):
+            head, _, names = line.partition(": ")
+            yield from ((head, name) for name in names.split())
+        elif line.startswith("act "):
+            _, command, flag, *choices = line.replace("|", " ").split()
+            yield from ((command, flag, choice) for choice in ("", *choices))
+        elif "*, " in line:
+            head, _, keywords = line.removesuffix(")").partition("*, ")
+            yield from ((head, keyword) for keyword in keywords.split(", "))
+        else:
+            yield line
+
+
+def test_everything_that_was_released_is_still_offered():
+    assert set(promises(RELEASED.read_text().splitlines())) <= set(promises(offered()))
 
 
 @pytest.mark.parametrize("stage", ["critic", "rl4f"])
@@ -146,3 +167,7 @@ def test_a_seed_added_to_a_released_study_trains_as_the_first_did(stored, monkey
     run_recipe(stored / "recipe.toml", stored / "study", settings={"seeds": [0, 1]})
     first, added = (Run.open(stored / "study" / name) for name in ("critic", "critic.seed1"))
     assert added.config.settings["learning_rate"] == first.config.settings["learning_rate"] == 5e-4
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in offered()))
