@@ -163,6 +163,20 @@ def test_an_arm_that_trains_only_its_critic_has_every_seed(tmp_path):
     assert len(plan.arms["policy"].replicates) == 1
 
 
+def test_one_arm_is_planned_with_its_control_and_with_what_is_finished(tmp_path):
+    def planned(*arms):
+        return plan_recipe("alfworld-135m", tmp_path, {}, arms)
+
+    evaluations = ["eval/imitation/id", "eval/imitation/ood"]
+    assert [*planned("imitation").jobs] == ["pairs", "imitation", *evaluations]
+    assert [*planned("act").arms] == ["imitation", "act"]
+    for name in evaluations:
+        (tmp_path / name).mkdir(parents=True)
+    assert [*planned("untrained").arms] == ["imitation", "untrained"]
+    with pytest.raises(InputError, match=r"no arm 'imitate'\. Its arms are imitation, "):
+        planned("imitate")
+
+
 def test_planning_finds_a_misspelt_environment(tmp_path):
     with pytest.raises(InputError, match=r"`env`.*scienceworld"):
         plan_recipe("quickstart", tmp_path, {"data": {"env": "sciencewrld"}})
@@ -212,5 +226,5 @@ def test_the_untrained_control_is_asked_as_the_critic_is(tmp_path):
 
 
 def test_an_arm_and_its_control_must_decode_alike():
-    with pytest.raises(InputError, match=r"'act' decodes as 'free, no repeats' and its control"):
+    with pytest.raises(InputError, match=r"'act' decodes as 'free, no loops' and its control"):
         load_recipe("alfworld-135m", {"arms": {"act": {"eval": {"decoding": "free"}}}})

@@ -25,8 +25,17 @@ from act_cli.commands.options import PATH, gather, setting_options
     metavar="N",
     help="Runs and evaluations to do at once, sharing the cores.",
 )
+@click.option(
+    "--arm",
+    "arms",
+    multiple=True,
+    metavar="NAME",
+    help="Run only this arm and its controls. Repeat it for more.  [default: every arm]",
+)
 @setting_options
-def run(recipe: str, out: Path | None, dry_run: bool, jobs: int, **options: Any) -> None:
+def run(
+    recipe: str, out: Path | None, dry_run: bool, jobs: int, arms: tuple[str, ...], **options: Any
+) -> None:
     """Build pairs, train and evaluate every arm of a recipe.
 
     RECIPE is a shipped name, such as quickstart, or a TOML file. Run again, it skips finished work.
@@ -34,6 +43,7 @@ def run(recipe: str, out: Path | None, dry_run: bool, jobs: int, **options: Any)
     \b
     Example:
       act run quickstart --set stages.critic.steps=20
+      act run alfworld-135m --arm imitation
     """
     from act.evaluation.studies import read_summary
     from act.runtime.console import printable
@@ -45,8 +55,8 @@ def run(recipe: str, out: Path | None, dry_run: bool, jobs: int, **options: Any)
     settings = gather(**options)
     out = out or ROOT / Path(recipe).stem
     if dry_run:
-        for number, job in enumerate(plan_recipe(recipe, out, settings).jobs.values(), 1):
+        for number, job in enumerate(plan_recipe(recipe, out, settings, arms).jobs.values(), 1):
             click.echo(printable(f"{number}. {job.description}"))
     else:
-        print_comparison(run_recipe(recipe, out, settings=settings, jobs=jobs))
+        print_comparison(run_recipe(recipe, out, settings=settings, jobs=jobs, arms=arms))
         print_differences(read_summary(out))

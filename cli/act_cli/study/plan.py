@@ -1,7 +1,7 @@
 """A recipe into jobs. It lives here because it needs both the builders and the trainer."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,40 @@ class Plan:
     def study(self) -> Study:
         return Study(seed=self.recipe.seed, primary=self.recipe.primary, arms=[*self.arms.values()])
 
+    def narrowed(self, names: Collection[str]) -> "Plan":
+        """The plan of these arms, of the arms that are already finished, and of their controls."""
+        if unknown := [name for name in names if name not in self.arms]:
+            raise InputError(
+                f"The recipe has no arm {unknown[0]!r}. Its arms are {', '.join(self.arms)}."
+            )
+        results = {
+            name: [job for replicate in arm.replicates for job in replicate.evaluations]
+            for name, arm in self.arms.items()
+        }
+        finished = (a for a in results if all(self.jobs[job].marker.exists() for job in results[a]))
+        arms = _reached([*names, *finished], lambda name: self.arms[name].versus)
+        jobs = _reached([job for a in arms for job in results[a]], lambda j: self.jobs[j].inputs)
+        return replace(
+            self,
+            jobs={name: job for name, job in self.jobs.items() if name in jobs},
+            arms={name: arm for name, arm in self.arms.items() if name in arms},
+        )
 
-def plan_recipe(name: str | Path, out: Path, settings: Mapping[str, Any]) -> Plan:
-    return plan_jobs(load_recipe(name, dict(settings)), out)
+
+def _reached(names: list[str], needs: Callable[[str], Iterable[str]]) -> set[str]:
+    reached: set[str] = set()
+    while names:
+        if (name := names.pop()) not in reached:
+            reached.add(name)
+            names += needs(name)
+    return reached
+
+
+def plan_recipe(
+    name: str | Path, out: Path, settings: Mapping[str, Any], arms: Collection[str] = ()
+) -> Plan:
+    plan = plan_jobs(load_recipe(name, dict(settings)), out)
+    return plan.narrowed(arms) if arms else plan
 
 
 def plan_jobs(recipe: Recipe, out: Path) -> Plan:

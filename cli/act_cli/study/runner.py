@@ -4,7 +4,7 @@ import gc
 import json
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from datetime import timedelta
@@ -30,18 +30,20 @@ def run_recipe(
     *,
     settings: Mapping[str, Any] | None = None,
     jobs: int = 1,
+    arms: Collection[str] = (),
 ) -> list[dict[str, Any]]:
     """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
 
     Work that `out` already holds is kept, and refused if the recipe now asks for it differently.
-    Up to `jobs` runs and evaluations go on at once, each in a process of its own.
+    Up to `jobs` runs and evaluations go on at once, each in a process of its own. If `arms`
+    names any, only those and their controls are run.
     """
     if jobs < 1:
         raise InputError(f"`jobs` must be 1 or more, not {jobs}.")
     if jobs > 1 and ranks.size() > 1:
         raise InputError("Under torchrun, every rank works on the same job. Use --jobs 1.")
     out = Path(out)
-    plan = plan_recipe(recipe, out, settings or {})
+    plan = plan_recipe(recipe, out, settings or {}, arms)
     if jobs > 1 and any("server" in job.definition for job in plan.jobs.values()):
         raise InputError("A sampling `server` holds one run's weights at a time. Use --jobs 1.")
     study = plan.study()
