@@ -119,8 +119,7 @@ def _on_questions(
         raise InputError(f"--agent is for pairs, and {data.folder} holds questions. Remove it.")
     if not Decoding.of(dict(settings)).is_free:
         raise InputError(
-            f"decoding and avoid_repeats are for agents, and {data.folder} holds questions. "
-            "Remove them."
+            f"The decoding settings are for agents, and {data.folder} holds questions. Remove them."
         )
     questions = data.questions_in(settings.split)[: settings.episodes]
     notice(

@@ -125,6 +125,16 @@ def test_an_action_is_barred_only_where_the_agent_saw_the_same():
     assert rule.allowed(replace(state, admissible=("c",))) == ["c"]
 
 
+def test_coming_back_to_a_state_bars_the_whole_loop_while_another_action_is_left():
+    rule, valid = Decoding.of({"decoding": "valid", "avoid_loops": True}), tuple("abcd")
+    history = Step("door", "d", valid), Step("hall", "a", valid), Step("yard", "b", valid)
+    assert rule.label == "valid, no loops"
+    assert rule.allowed(State("", "hall", history, valid)) == ["c", "d"]
+    assert rule.allowed(State("", "shed", history, valid)) == [*valid]
+    everything = *history, Step("shed", "c", valid)
+    assert rule.allowed(State("", "door", everything, valid)) == ["a", "b", "c"]
+
+
 @pytest.mark.parametrize("by_matmuls", [False, True])
 @pytest.mark.parametrize(("kind", "changes"), MODELS[:3])
 def test_episodes_that_come_and_go_are_read_once_and_rightly(

@@ -1,4 +1,4 @@
-"""Which actions an agent may take in a state: the settings `decoding` and `avoid_repeats`."""
+"""Which actions an agent may take in a state: `decoding`, `avoid_repeats` and `avoid_loops`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,11 +13,14 @@ DECODED_METRICS = ("success", "score", "action_accuracy")
 class Decoding:
     valid: bool = False
     avoid_repeats: bool = False
+    avoid_loops: bool = False
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Decoding":
         """Settings that were stored without these keys mean free decoding."""
-        return cls(settings.get("decoding") == "valid", bool(settings.get("avoid_repeats")))
+        loops = bool(settings.get("avoid_loops"))
+        repeats = loops or bool(settings.get("avoid_repeats"))
+        return cls(settings.get("decoding") == "valid", repeats, loops)
 
     @property
     def is_free(self) -> bool:
@@ -25,28 +28,41 @@ class Decoding:
 
     @property
     def label(self) -> str:
-        return ("valid" if self.valid else "free") + (", no repeats" if self.avoid_repeats else "")
+        rule = ", no loops" if self.avoid_loops else ", no repeats" if self.avoid_repeats else ""
+        return ("valid" if self.valid else "free") + rule
 
     def labelled(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         """Result rows, with this decoding named in those that depend on it."""
         return [r | {"decoding": self.label} if r["metric"] in DECODED_METRICS else r for r in rows]
 
     def barred(self, state: State) -> list[str]:
-        """The actions already taken in a state that the agent cannot tell from this one."""
+        """The actions already taken in a state that the agent cannot tell from this one.
+
+        Under `avoid_loops`, every action since it was first there: together they led nowhere.
+        """
+        return next(self._bans(state), [])
+
+    def _bans(self, state: State) -> Iterator[list[str]]:
+        """The lists of actions to bar, strictest first."""
         if not self.avoid_repeats:
-            return []
+            return
         *earlier, now = _situations(state)
+        if self.avoid_loops and now in earlier:
+            yield [step.action for step in state.history[earlier.index(now) :] if step.action]
         steps = zip(state.history, earlier, strict=True)
-        return [step.action for step, then in steps if step.action and then == now]
+        yield [step.action for step, then in steps if step.action and then == now]
 
     def allowed(self, state: State) -> list[str]:
         """The actions to choose among, or none if the choice is free.
 
-        If every valid action has been tried, all are allowed again.
+        A rule that would bar every valid action gives way to the next looser one.
         """
         valid = list(state.admissible or ()) if self.valid else []
-        barred = set(map(normalise, self.barred(state)))
-        return [a for a in valid if not barred or normalise(a) not in barred] or valid
+        for ban in filter(None, self._bans(state) if valid else ()):
+            barred = set(map(normalise, ban))
+            if left := [action for action in valid if normalise(action) not in barred]:
+                return left
+        return valid
 
     def permits(self, state: State, action: str) -> bool:
         if allowed := self.allowed(state):

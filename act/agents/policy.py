@@ -42,7 +42,8 @@ class PolicyAgent:
         if not (self.decoding.is_free or isinstance(generator, LocalGenerator)):
             raise InputError(
                 "An endpoint gives only text, so it cannot decode among valid actions or avoid "
-                "repeats. Use --decoding free and avoid_repeats=false, or a model's weights."
+                "repeats. Use --decoding free without avoid_repeats or avoid_loops, or a model's "
+                "weights."
             )
         self._generator, self.max_tokens = generator, max_action_tokens
         self._seed, self._think = seed, think

@@ -26,7 +26,7 @@ ModelName = Annotated[
 ]
 """A model, run or endpoint. A folder is stored so that it is found from any other."""
 
-_ADDED = ("repeat_observations", "decoding", "avoid_repeats")
+_ADDED = ("repeat_observations", "decoding", "avoid_repeats", "avoid_loops")
 _SMALL_MODEL_WEIGHTS = 10**9
 _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
 
@@ -44,13 +44,15 @@ class DecodingSettings(Settings):
 
     decoding: Literal["free", "valid"] = "free"
     avoid_repeats: bool = False
+    avoid_loops: bool = False
 
     @model_validator(mode="after")
     def _acts_at_once(self) -> Self:
-        if getattr(self, "think", False) and (self.decoding == "valid" or self.avoid_repeats):
+        constrained = self.decoding == "valid" or self.avoid_repeats or self.avoid_loops
+        if getattr(self, "think", False) and constrained:
             raise ValueError(
-                "an agent that thinks first decodes freely. Set decoding=free and "
-                "avoid_repeats=false, or think=false"
+                "an agent that thinks first decodes freely. Set decoding=free, "
+                "avoid_repeats=false and avoid_loops=false, or think=false"
             )
         return self
 

@@ -69,7 +69,7 @@ class Recipe(Settings):
                 if ours != theirs:
                     raise ValueError(
                         f"{name!r} decodes as {ours.label!r} and its control {other!r} as "
-                        f"{theirs.label!r}, so give both the same decoding and avoid_repeats"
+                        f"{theirs.label!r}, so give both the same decoding settings"
                     )
         for name, table in self.questions.items():
             if not table.get("source"):

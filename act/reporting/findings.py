@@ -29,7 +29,7 @@ METRIC_NAMES = {
 }
 _WAYS_OF_ACTING = {
     *("agent", "critic", "candidates", "alpha", "prior", "reflection", "imagined_steps"),
-    *("feedback", "rounds", "decoding", "avoid_repeats"),
+    *("feedback", "rounds", "decoding", "avoid_repeats", "avoid_loops"),
 }
 _NO_NEW_ARM = {*FREE_TO_CHANGE, "split", "measures", "episodes", "live_episodes", "questions"}
 

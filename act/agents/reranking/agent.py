@@ -11,13 +11,14 @@ from act.agents.reranking.lac_critic import LacCritic
 from act.agents.reranking.proposals import Proposer
 from act.agents.reranking.tournament import Tournament
 from act.config.evaluation import EvalSettings
+from act.config.settings import DecodingSettings
 from act.data.records import State
 from act.data.runs import PASSED_TO_SUCCESSORS, model_source, model_stamp, trained_with
 from act.inference.generators import LocalGenerator, TextGenerator, open_generator
 from act.runtime.journal import Cache
 
 _LOADED_BY = {"dtype", *PASSED_TO_SUCCESSORS}
-_PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think", "decoding", "avoid_repeats"}
+_PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think", *DecodingSettings.model_fields}
 _ASSESSED_BY = {
     "lac": {*_LOADED_BY, "agent", "imagined_steps", "reflection", "max_imagined_tokens"},
     "judged": {*_LOADED_BY, "agent", "judge", "max_reply_tokens"},
