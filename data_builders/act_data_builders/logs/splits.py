@@ -96,7 +96,7 @@ def assign(identities: Sequence[Identity], settings: PairSettings) -> list[Split
 
 
 def _groups(identities: Sequence[Identity], share: float) -> dict[bytes, bytes]:
-    """GroupSampler at one task stay together, unless their opening is as common as a greeting."""
+    """Attempts at one task stay together, unless their opening is as common as a greeting."""
     openings = {one.whole: one.opening for one in identities}
     attempts = Counter(openings.values())
     most = max(1, share * len(openings))
