@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from act.agents.decoding import Decoding
-from act.agents.reranking.tournament import judging
-from act.config import merge, validate
+from act.agents.reranking.tournament import endpoint_judge
+from act.config import Mark, merge, validate
 from act.config.evaluation import QUESTIONS, EvalSettings
 from act.data.folders import Data, read_data
 from act.data.pairs import PairSet
 from act.data.questions.folder import QuestionSet
 from act.data.questions.reading import label_of, read_questions
-from act.data.runs import PASSED_TO_EVALUATION, Run, kind_of, model_stamp, trained_with
+from act.data.runs import Run, kind_of, model_stamp, trained_with
 from act.errors import InputError
 from act.evaluation.answers import measure_answers, measure_repairs
 from act.evaluation.splits import measure_split, with_simulator, with_true_decoding
@@ -136,7 +136,8 @@ def _defaults(
     # Every model answers questions under the same limit, whatever it was trained under.
     if data is None:
         return {"think": True} | trained_with(target, ("load_in_4bit",))
-    values = judging(target) | trained_with(target, PASSED_TO_EVALUATION)
+    inherited = EvalSettings.marked(Mark.INHERITED, Mark.EVALUATED_AS_TRAINED)
+    values = endpoint_judge(target) | trained_with(target, inherited)
     if isinstance(data, QuestionSet):
         values.pop("max_reply_tokens", None)
         return {"think": True} | values
@@ -146,8 +147,7 @@ def _defaults(
         critic = str(given.get("critic") or target)
         thought = values.get("max_reply_tokens", 0) if values.get("think") else 0
         values["measures"] = ("action", "live")
-        values |= trained_with(critic, ("imagined_steps", "reflection"))
-        values |= {k: v for k, v in judging(critic).items() if k in ("judge", "max_reply_tokens")}
+        values |= endpoint_judge(critic) | trained_with(critic, EvalSettings.marked(Mark.FROM_CRITIC))
         if thought > values.get("max_reply_tokens", thought):
             values["max_reply_tokens"] = thought
     return values

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from act.config import merge, validate
-from act.config.settings import FREE_TO_CHANGE, TrainSettings, ValidationSettings
+from act.config import Mark, merge, validate
+from act.config.settings import TrainSettings, ValidationSettings
 from act.data.folders import Data, read_data
-from act.data.runs import PASSED_TO_SUCCESSORS, Run, RunConfig, kind_of, model_source, relative
+from act.data.runs import Run, RunConfig, kind_of, model_source, relative, trained_with
 from act.errors import InputError
 from act.inference.loading import load, renderer_for
 from act.inference.protocol import Sampler
@@ -65,7 +65,8 @@ def train(
         inherited = earlier.config.settings
     else:
         defaults = default_stage_settings(stage, dataset) if config.default_model else {}
-        inherited = merge(defaults, _inherited(parent))
+        passed_on = trained_with(init, method.settings.marked(Mark.INHERITED)) if init else {}
+        inherited = merge(defaults, passed_on)
     chosen = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
     if earlier is not None:
         _require_same(earlier, config, chosen)
@@ -127,13 +128,6 @@ def _describe(
         checker=dataset.manifest.get("checker"),
         settings={},
     )
-
-
-def _inherited(parent: Run | None) -> dict[str, Any]:
-    if parent is None:
-        return {}
-    settings = parent.config.settings.items()
-    return {k: v for k, v in settings if k.startswith("lora_") or k in PASSED_TO_SUCCESSORS}
 
 
 def _set_up(
@@ -199,7 +193,7 @@ def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
     fixed = {"stages", "model", "parent", "data_digest"}
     before = run.config.model_dump(include=fixed) | run.config.settings
     now = config.model_dump(include=fixed) | settings.model_dump(mode="json")
-    for key in sorted(before.keys() - FREE_TO_CHANGE):
+    for key in sorted(before.keys() - settings.marked(Mark.MAY_CHANGE)):
         if before[key] != now.get(key):
             raise InputError(
                 f"Cannot resume {run.folder}: its {key} was {before[key]!r} and is now "
@@ -208,8 +202,8 @@ def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
 
 
 def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:
-    for key, value in settings.model_dump(mode="json").items():
-        if key.startswith("lora_") and value != parent.config.settings.get(key, value):
+    for key, value in settings.model_dump(mode="json", include=settings.marked(Mark.ADAPTER)).items():
+        if value != parent.config.settings.get(key, value):
             raise InputError(
                 f"This run continues the adapter of {parent.folder}, whose {key} is "
                 f"{parent.config.settings[key]!r}. Leave {key} unset, or start afresh with --model."

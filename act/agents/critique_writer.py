@@ -1,5 +1,6 @@
 """A trained critique writer, for a program that has its own task model."""
 
+from typing import Annotated
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,19 +8,20 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from act.config import Mark
 from act.agents.repair import writer_chat
 from act.config import merge, validate
 from act.config.settings import ModelSettings
 from act.data.chats import after_thought
 from act.data.questions.question import Question
-from act.data.runs import PASSED_TO_SUCCESSORS, Run, trained_with
+from act.data.runs import Run, inherit
 from act.inference.generators import open_generator
 from act.inference.protocol import SamplingParams
 from act.runtime.console import notice
 
 
 class _WriterSettings(ModelSettings):
-    max_critique_tokens: PositiveInt = 64
+    max_critique_tokens: Annotated[PositiveInt, Mark.INHERITED] = 64
 
 
 class CritiqueWriter(ExitStack):
@@ -27,8 +29,7 @@ class CritiqueWriter(ExitStack):
 
     def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        trained = trained_with(run, (*PASSED_TO_SUCCESSORS, "max_critique_tokens"))
-        chosen = validate(_WriterSettings, merge(trained, settings or {}), "the critique writer")
+        chosen = inherit(_WriterSettings, run, settings or {}, "the critique writer")
         self._checker = Run.open(Path(run)).config.checker or ""
         generator = self.enter_context(open_generator(run, chosen))
         self._generator = generator.reserving(chosen.max_critique_tokens)

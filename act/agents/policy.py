@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from act.agents.decoding import Decoding
 from act.config.settings import ModelSettings
 from act.data.records import State
-from act.data.runs import PASSED_TO_SUCCESSORS, trained_with
+from act.data.runs import inherit, trained_with
 from act.errors import InputError
 from act.inference.generators import LocalGenerator, TextGenerator, open_generator
 from act.inference.protocol import Constraint, SamplingParams
@@ -52,7 +52,7 @@ class PolicyAgent:
     @contextmanager
     def open(cls, name: str, settings: Mapping[str, Any]) -> Iterator["PolicyAgent"]:
         """`name` is as in `open_generator`. A run is prompted as it was trained."""
-        chosen = ModelSettings(**{**trained_with(name, PASSED_TO_SUCCESSORS), **settings})
+        chosen = inherit(ModelSettings, name, settings, "the agent")
         with open_generator(name, chosen) as generator:
             local = isinstance(generator, LocalGenerator)
             trained = trained_with(name, ("think", "max_reply_tokens"))

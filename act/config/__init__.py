@@ -4,12 +4,34 @@ import difflib
 import importlib
 import tomllib
 from collections.abc import Iterable, Mapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from act.errors import InputError
+
+
+class Mark(Enum):
+    """What is true of a setting besides its type. It is declared as `Annotated[type, mark]`."""
+
+    INHERITED = auto()
+    """Unless it is given, it has the value of the run that is loaded."""
+    EVALUATED_AS_TRAINED = auto()
+    """An evaluation inherits it from the run, and a later stage does not."""
+    FROM_CRITIC = auto()
+    """An agent that reranks inherits it from its critic's run."""
+    ADAPTER = auto()
+    """It shapes the LoRA adapter, so a stage that continues an adapter cannot change it."""
+    MAY_CHANGE = auto()
+    """It says how work is done, and not what it is, so it may change when work is resumed."""
+    ADDED = auto()
+    """The first release lacked it. At its default it is left out of the keys of stored work."""
+    NAMES_ARM = auto()
+    """It changes who acts, or how. A report names an arm by it, where it is not the default."""
+    SCOPE = auto()
+    """It says what is measured, so evaluations that differ in it belong to one arm."""
 
 
 class Settings(BaseModel):
@@ -24,6 +46,18 @@ class Settings(BaseModel):
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("it is not a switch, so give it a value")
         return value
+
+    @classmethod
+    def marked(cls, *marks: Mark) -> set[str]:
+        """The names of the settings that have any of `marks`."""
+        fields = cls.model_fields.items()
+        return {name for name, field in fields if any(mark in field.metadata for mark in marks)}
+
+    def require_defaults(self, names: Iterable[str], reason: str) -> None:
+        """For a validator: refuses a change to a setting that would not be read."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} has no effect {reason}")
 
 
 S = TypeVar("S", bound=Settings)

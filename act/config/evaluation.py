@@ -1,10 +1,12 @@
 """What an evaluation measures, and how."""
 
+from typing import Annotated
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from act.config import Mark
 from act.config.settings import (
     CheckSettings,
     DecodingSettings,
@@ -22,31 +24,31 @@ _LAC_ONLY = ("alpha", "prior", "max_imagined_tokens")
 
 
 class EvalSettings(ModelSettings, RepairSettings, CheckSettings, DecodingSettings):
-    split: Literal["dev", "id", "ood"] = "id"
-    measures: tuple[Measure, ...] = Field(("judgment", "action", "live"), min_length=1)
-    episodes: PositiveInt | None = None
-    live_episodes: PositiveInt | None = None
-    judge: Literal["reasoned", "direct"] = "direct"
-    think: bool = False
-    questions: str | None = None
-    max_reply_tokens: PositiveInt = 2048
+    split: Annotated[Literal["dev", "id", "ood"], Mark.SCOPE] = "id"
+    measures: Annotated[tuple[Measure, ...], Mark.SCOPE] = Field(("judgment", "action", "live"), min_length=1)
+    episodes: Annotated[PositiveInt | None, Mark.SCOPE] = None
+    live_episodes: Annotated[PositiveInt | None, Mark.SCOPE] = None
+    judge: Annotated[Literal["reasoned", "direct"], Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC] = "direct"
+    think: Annotated[bool, Mark.EVALUATED_AS_TRAINED] = False
+    questions: Annotated[str | None, Mark.SCOPE] = None
+    max_reply_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC] = 2048
     max_action_tokens: PositiveInt | None = None
     env: str | None = None
     env_options: dict[str, Any] = Field(default_factory=dict)
-    simulators: PositiveInt | None = None
+    simulators: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = None
 
-    agent: Literal["policy", "judged", "lac"] = "policy"
-    critic: ModelName | None = None
-    candidates: int = Field(5, ge=2, le=32)
-    alpha: NonNegativeFloat | tuple[NonNegativeFloat, ...] | None = None
+    agent: Annotated[Literal["policy", "judged", "lac"], Mark.NAMES_ARM] = "policy"
+    critic: Annotated[ModelName | None, Mark.NAMES_ARM] = None
+    candidates: Annotated[int, Mark.NAMES_ARM] = Field(5, ge=2, le=32)
+    alpha: Annotated[NonNegativeFloat | tuple[NonNegativeFloat, ...] | None, Mark.NAMES_ARM] = None
     dev_episodes: PositiveInt = 32
-    prior: bool = True
-    reflection: bool = True
-    imagined_steps: NonNegativeInt = 4
+    prior: Annotated[bool, Mark.NAMES_ARM] = True
+    reflection: Annotated[bool, Mark.NAMES_ARM, Mark.FROM_CRITIC] = True
+    imagined_steps: Annotated[NonNegativeInt, Mark.NAMES_ARM, Mark.FROM_CRITIC] = 4
     max_imagined_tokens: PositiveInt = 128
 
-    feedback: Literal["writer", "none", "self", "retrieved", "gold"] = "writer"
-    rounds: NonNegativeInt = 1
+    feedback: Annotated[Literal["writer", "none", "self", "retrieved", "gold"], Mark.NAMES_ARM] = "writer"
+    rounds: Annotated[NonNegativeInt, Mark.NAMES_ARM] = 1
 
     @model_validator(mode="after")
     def _takes_effect(self) -> Self:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from act.config import Mark
 from act.config import Settings, split_commas
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -25,8 +26,8 @@ ModelName = Annotated[
     AfterValidator(lambda name: str(Path(name).resolve()) if Path(name).is_dir() else name),
 ]
 """A model, run or endpoint. A folder is stored so that it is found from any other."""
+Simulators = Annotated[PositiveInt, Mark.MAY_CHANGE]
 
-_ADDED = ("repeat_observations", "decoding", "avoid_repeats", "avoid_loops")
 _SMALL_MODEL_WEIGHTS = 10**9
 _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
 
@@ -34,17 +35,17 @@ _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
 class PromptSettings(Settings):
     """How states are shown. A run passes these on to its evaluations and its successors."""
 
-    max_prompt_tokens: PositiveInt = 4096
-    show_admissible: bool = True
-    repeat_observations: bool = True
+    max_prompt_tokens: Annotated[PositiveInt, Mark.INHERITED] = 4096
+    show_admissible: Annotated[bool, Mark.INHERITED] = True
+    repeat_observations: Annotated[bool, Mark.INHERITED, Mark.ADDED] = True
 
 
 class DecodingSettings(Settings):
     """Which actions an agent may take when it is measured."""
 
-    decoding: Literal["free", "valid"] = "free"
-    avoid_repeats: bool = False
-    avoid_loops: bool = False
+    decoding: Annotated[Literal["free", "valid"], Mark.NAMES_ARM, Mark.ADDED] = "free"
+    avoid_repeats: Annotated[bool, Mark.NAMES_ARM, Mark.ADDED] = False
+    avoid_loops: Annotated[bool, Mark.NAMES_ARM, Mark.ADDED] = False
 
     @model_validator(mode="after")
     def _acts_at_once(self) -> Self:
@@ -67,67 +68,47 @@ class ValidationSettings(DecodingSettings):
 
     @model_validator(mode="after")
     def _is_measured(self) -> Self:
-        for name, field in ValidationSettings.model_fields.items():
-            if not self.eval_every and getattr(self, name) != field.default:
-                raise ValueError(f"{name} has no effect on training without eval_every")
+        if not self.eval_every:
+            self.require_defaults(ValidationSettings.model_fields, "on training without eval_every")
         return self
 
 
 class CheckSettings(Settings):
-    checker_seconds: PositiveFloat = 10
+    checker_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 10
 
 
 class RepairSettings(Settings):
     """How a frozen task model answers and revises. A run passes these on to its evaluations."""
 
-    task_model: ModelName | None = None
-    first_answers: Literal["model", "given"] = "model"
-    shots: NonNegativeInt = 6
-    max_answer_tokens: PositiveInt = 256
-    max_critique_tokens: PositiveInt = 64
+    task_model: Annotated[ModelName | None, Mark.EVALUATED_AS_TRAINED] = None
+    first_answers: Annotated[Literal["model", "given"], Mark.EVALUATED_AS_TRAINED] = "model"
+    shots: Annotated[NonNegativeInt, Mark.EVALUATED_AS_TRAINED] = 6
+    max_answer_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 256
+    max_critique_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 64
 
 
 class RequestSettings(Settings):
     """How a server is asked."""
 
-    concurrent_requests: int = Field(16, ge=1, le=1000)
-    request_timeout_seconds: PositiveFloat = 600
-    request_retries: NonNegativeInt = 4
-
-
-FREE_TO_CHANGE = {
-    *RequestSettings.model_fields,
-    "checker_seconds",
-    "checkpoint_activations",
-    "checkpoint_every",
-    "device",
-    "keep_checkpoints",
-    "max_requests",
-    "samples_per_batch",
-    "server",
-    "simulators",
-    "tokens_per_microbatch",
-    "track",
-}
-"""These say how work is done, and not what it is. They may change when it is taken up again."""
+    concurrent_requests: Annotated[int, Mark.MAY_CHANGE] = Field(16, ge=1, le=1000)
+    request_timeout_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 600
+    request_retries: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 4
 
 
 class ModelSettings(PromptSettings, RequestSettings):
     seed: Seed = 0
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], Mark.MAY_CHANGE] = "auto"
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
-    load_in_4bit: bool = False
-    tokens_per_microbatch: PositiveInt | None = None
-    samples_per_batch: PositiveInt = 64
+    load_in_4bit: Annotated[bool, Mark.INHERITED] = False
+    tokens_per_microbatch: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = None
+    samples_per_batch: Annotated[PositiveInt, Mark.MAY_CHANGE] = 64
 
     def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
-        """What decides a result, as the key of a journal or cache. By default, every such setting.
-
-        Settings that the first release lacked count only once changed, so that its files are found.
-        """
+        """What decides a result, as the key of a journal or cache. By default, all that does."""
         fields = type(self).model_fields
-        unchanged = {k for k in _ADDED if k in fields and getattr(self, k) == fields[k].default}
-        return self.model_dump(include=set(names or fields) - FREE_TO_CHANGE - unchanged)
+        unchanged = {k for k in self.marked(Mark.ADDED) if getattr(self, k) == fields[k].default}
+        left_out = self.marked(Mark.MAY_CHANGE) | unchanged
+        return self.model_dump(include=set(names or fields) - left_out)
 
     def microbatch(self, device_type: str) -> int:
         """By default, the longest prompt with room for the replies that share it."""
@@ -146,15 +127,15 @@ class TrainSettings(ModelSettings):
     warmup_steps: NonNegativeInt = 5
     weight_decay: NonNegativeFloat = 0.0
     max_gradient_norm: PositiveFloat = 1.0
-    lora_rank: NonNegativeInt = 16
-    lora_alpha: PositiveFloat = 32
-    lora_targets: tuple[str, ...] | str = "all-linear"
-    lora_depth: float = Field(1.0, gt=0, le=1)
-    checkpoint_activations: bool = False
-    checkpoint_every: NonNegativeInt = 50
-    keep_checkpoints: PositiveInt = 2
-    server: str | None = None
-    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    lora_rank: Annotated[NonNegativeInt, Mark.INHERITED, Mark.ADAPTER] = 16
+    lora_alpha: Annotated[PositiveFloat, Mark.INHERITED, Mark.ADAPTER] = 32
+    lora_targets: Annotated[tuple[str, ...] | str, Mark.INHERITED, Mark.ADAPTER] = "all-linear"
+    lora_depth: Annotated[float, Mark.INHERITED, Mark.ADAPTER] = Field(1.0, gt=0, le=1)
+    checkpoint_activations: Annotated[bool, Mark.MAY_CHANGE] = False
+    checkpoint_every: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 50
+    keep_checkpoints: Annotated[PositiveInt, Mark.MAY_CHANGE] = 2
+    server: Annotated[str | None, Mark.MAY_CHANGE] = None
+    track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Mark.MAY_CHANGE] = ()
 
     _split_commas = field_validator("track", mode="before")(split_commas)
 

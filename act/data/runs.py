@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import takewhile
@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from act.config.settings import PromptSettings, RepairSettings
+from act.config import Mark, S, merge, validate
 from act.errors import DISTRIBUTION, InputError
 from act.runtime.files import append_jsonl, flush_to_disk, new_folder, read_versioned, write_json
 
@@ -23,12 +23,6 @@ ENDPOINT = "openai:"
 """Begins the name of a model behind an OpenAI-compatible endpoint."""
 DEV = "dev"
 """The `role` of the rows in a run's metrics that hold measurements on dev."""
-PASSED_TO_SUCCESSORS = (*PromptSettings.model_fields, "load_in_4bit")
-PASSED_TO_EVALUATION = (
-    *PASSED_TO_SUCCESSORS,
-    *RepairSettings.model_fields,
-    *("judge", "think", "max_reply_tokens"),
-)
 _PACKAGES = (DISTRIBUTION, "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
 
@@ -187,7 +181,12 @@ def model_stamp(name: str | Path | None) -> list[Any]:
     return [folder, sorted((p.name, p.stat().st_mtime_ns) for p in folder.glob("*.*"))]
 
 
-def trained_with(name: str | Path, keys: Sequence[str]) -> dict[str, Any]:
+def trained_with(name: str | Path, keys: Collection[str]) -> dict[str, Any]:
     """Those of `keys` that are settings of the run `name`. A plain model has none."""
     settings = Run.open(Path(name)).config.settings if kind_of(name) == "run" else {}
-    return {key: settings[key] for key in keys if key in settings}
+    return {key: value for key, value in settings.items() if key in keys}
+
+
+def inherit(kind: type[S], name: str | Path, given: Mapping[str, Any], where: str) -> S:
+    """Settings with which to load the run or model `name`: those given, over those inherited."""
+    return validate(kind, merge(trained_with(name, kind.marked(Mark.INHERITED)), given), where)

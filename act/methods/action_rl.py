@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
-from act.config.settings import ValidationSettings
+from act.config.settings import Simulators, ValidationSettings
 from act.data.records import Episode, State
 from act.errors import SimulatorError
 from act.inference.protocol import Sample, SamplingParams
@@ -41,7 +41,7 @@ Turn = tuple[Tokens, Sample]
 class ActionRlSettings(SampledSettings, ValidationSettings):
     mode: Literal["offline", "online"] = "offline"
     think: bool = False
-    simulators: PositiveInt = 8
+    simulators: Simulators = 8
 
     @model_validator(mode="after")
     def _critiques_need_an_expert(self) -> Self:

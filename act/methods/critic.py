@@ -37,10 +37,10 @@ class CriticSettings(SampledSettings):
 
     @model_validator(mode="after")
     def _direct_samples_nothing(self) -> Self:
-        for name, field in CriticSettings.model_fields.items():
-            sampling = name != "judge" and name not in TrainSettings.model_fields
-            if self.judge == "direct" and sampling and getattr(self, name) != field.default:
-                raise ValueError(f"{name} has no effect on the direct judge. Add --judge reasoned")
+        if self.judge == "direct":
+            shared = {"judge", *TrainSettings.model_fields}
+            sampling = [name for name in CriticSettings.model_fields if name not in shared]
+            self.require_defaults(sampling, "on the direct judge. Add --judge reasoned")
         return self
 
     def _defaults(self, small: bool) -> dict[str, Any]:

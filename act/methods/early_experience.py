@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from act.config.settings import ModelName, TrainSettings
+from act.config.settings import Simulators, ModelName, TrainSettings
 from act.data.records import Pair, State
 from act.envs import Env
 from act.envs.replay import replay, tasks_of
@@ -33,7 +33,7 @@ _LOGGED_PER_STEP = 2
 class EarlyExperienceSettings(TrainSettings):
     teacher: ModelName | None = None
     max_reply_tokens: PositiveInt = 512
-    simulators: PositiveInt = 8
+    simulators: Simulators = 8
 
 
 class EarlyExperience:

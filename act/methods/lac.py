@@ -25,7 +25,7 @@ from act.agents.reranking.transcript import (
     Transcript,
     readable,
 )
-from act.config.settings import TrainSettings
+from act.config.settings import Simulators, TrainSettings
 from act.data.records import Episode
 from act.envs import Env, Observation, Task
 from act.envs.replay import carry_on, replay, tasks_of
@@ -45,7 +45,7 @@ class LacSettings(TrainSettings):
     reflection: bool = True
     imagined_steps: NonNegativeInt = 4
     detours: Literal["unknown", "bad"] = "unknown"
-    simulators: PositiveInt = 8
+    simulators: Simulators = 8
 
 
 class Labelled(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from typing import Annotated
+from act.config import Mark
 from act.agents.repair import Attempt, TaskModel, critiqued, writer_chat
 from act.config.settings import CheckSettings, ModelName, RepairSettings, TrainSettings
 from act.data.chats import after_thought
@@ -45,7 +47,7 @@ class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
     kl_target: PositiveFloat = 2.0
     max_gradient_norm: PositiveFloat = 0.5
     weight_decay: float = Field(0.01, ge=0)
-    max_requests: PositiveInt = 100_000
+    max_requests: Annotated[PositiveInt, Mark.MAY_CHANGE] = 100_000
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:

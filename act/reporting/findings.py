@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from act.config.evaluation import QUESTIONS, EvalSettings
-from act.config.settings import FREE_TO_CHANGE
+from act.config import Mark
 from act.data.runs import Run, kind_of
 from act.errors import InputError
 from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
@@ -27,11 +27,6 @@ METRIC_NAMES = {
     "answer_score": "Score of the answers",
     "accuracy": "General reasoning",
 }
-_WAYS_OF_ACTING = {
-    *("agent", "critic", "candidates", "alpha", "prior", "reflection", "imagined_steps"),
-    *("feedback", "rounds", "decoding", "avoid_repeats", "avoid_loops"),
-}
-_NO_NEW_ARM = {*FREE_TO_CHANGE, "split", "measures", "episodes", "live_episodes", "questions"}
 
 
 @dataclass(frozen=True)
@@ -130,7 +125,9 @@ def _arms_in(folder: Path) -> Iterator[ArmResults]:
     stored = [Stored.open(folder)] if single else stored_in(folder / "eval" if chain else folder)
     if not (stored or chain):
         raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
-    usual = EvalSettings.model_validate({}).model_dump(mode="json", include=_WAYS_OF_ACTING)
+    blank = EvalSettings.model_validate({})
+    usual = blank.model_dump(mode="json", include=blank.marked(Mark.NAMES_ARM))
+    same_arm = blank.marked(Mark.MAY_CHANGE, Mark.SCOPE)
     ways = [{k: one.settings.get(k, usual[k]) for k in usual} for one in stored]
     groups: dict[str, list[Stored]] = {}
     for one, way in zip(stored, ways, strict=True):
@@ -139,7 +136,7 @@ def _arms_in(folder: Path) -> Iterator[ArmResults]:
         shown += [
             f"{k}={v}"
             for k, v in one.settings.items()
-            if k not in _NO_NEW_ARM and any(o.settings.get(k, v) != v for o in rivals)
+            if k not in same_arm and any(o.settings.get(k, v) != v for o in rivals)
         ]
         groups.setdefault(f" ({', '.join(shown)})" if shown else "", []).append(one)
     for label, group in (groups or {"": []}).items():

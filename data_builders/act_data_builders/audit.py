@@ -1,5 +1,6 @@
 """Whether a pairs folder can teach anything, found before any training."""
 
+from typing import Annotated
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,12 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from act.config import Mark
 from act.config import validate
 from act.config.settings import ModelSettings
 from act.data.pairs import PairSet, read_pairs
 from act.data.records import SPLITS, Episode, Pair, normalise
-from act.data.runs import PASSED_TO_SUCCESSORS, trained_with
+from act.data.runs import inherit
 from act.evaluation.blind import SHORTCUTS, blind_outcomes
 from act.evaluation.summary import Outcome, summarise
 from act.inference.protocol import SamplingParams
@@ -38,7 +40,7 @@ class InspectSettings(ModelSettings):
     samples: NonNegativeInt = 3
     groups: PositiveInt = 16
     samples_per_prompt: int = Field(8, ge=2)
-    max_reply_tokens: PositiveInt = 512
+    max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 512
 
 
 @dataclass
@@ -58,8 +60,7 @@ class Audit:
 def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None) -> Audit:
     """Scores the shortcuts, and looks for leaks, repeats, long prompts and dead groups."""
     given = dict(settings or {})
-    inherited = trained_with(str(given.get("model")), (*PASSED_TO_SUCCESSORS, "max_reply_tokens"))
-    chosen = validate(InspectSettings, inherited | given, "inspect")
+    chosen = inherit(InspectSettings, str(given.get("model")), given, "inspect")
     data = read_pairs(Path(folder))
     audit = Audit()
     _shortcuts(audit, data, chosen.seed)

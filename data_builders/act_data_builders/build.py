@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from act.config import validate
-from act.config.settings import FREE_TO_CHANGE, RequestSettings
+from act.config import Mark
+from act.config.settings import RequestSettings
 from act.data.pairs import PairSet, read_pairs, write_pairs
 from act.data.records import SPLITS, Episode, Pair
 from act.data.runs import model_stamp
@@ -36,7 +37,8 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any]) -> 
     out, settings = Path(out), validate(PairSettings, settings, "build-pairs")
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
-    definition = out.name, settings.model_dump(exclude=FREE_TO_CHANGE), model_stamp(settings.model)
+    asked = settings.model_dump(exclude=settings.marked(Mark.MAY_CHANGE))
+    definition = out.name, asked, model_stamp(settings.model)
     if settings.env == "alfworld" and not settings.sources:
         # The first release's searcher counted upwards, and one data set must not mix the two.
         definition = out.name, definition[1] | {"searcher": 2}, definition[2]

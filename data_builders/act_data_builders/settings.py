@@ -1,9 +1,11 @@
 """What `build_pairs` can be asked for."""
 
+from typing import Annotated
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from act.config import Mark
 from act.config import split_commas
 from act.config.settings import RequestSettings, Seed
 from act.data.records import Split
@@ -25,7 +27,7 @@ class PairSettings(RequestSettings):
     """The paper's K, for each kind."""
     temperature: float = Field(default=1.0, gt=0)
     max_prompt_tokens: int = Field(default=4096, ge=1)
-    simulators: int = Field(default=2, ge=1, le=256)
+    simulators: Annotated[int, Mark.MAY_CHANGE] = Field(default=2, ge=1, le=256)
     seed: Seed = 0
     verify: bool = False
     """Plays each alternative, and drops its pair if it is as good as the expert's action."""

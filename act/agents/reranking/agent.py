@@ -10,14 +10,16 @@ from act.agents.reranking.decision import Assessor, Options, choose
 from act.agents.reranking.lac_critic import LacCritic
 from act.agents.reranking.proposals import Proposer
 from act.agents.reranking.tournament import Tournament
+from act.config import Mark
 from act.config.evaluation import EvalSettings
 from act.config.settings import DecodingSettings
 from act.data.records import State
-from act.data.runs import PASSED_TO_SUCCESSORS, model_source, model_stamp, trained_with
+from act.data.runs import model_source, model_stamp, trained_with
 from act.inference.generators import LocalGenerator, TextGenerator, open_generator
 from act.runtime.journal import Cache
 
-_LOADED_BY = {"dtype", *PASSED_TO_SUCCESSORS}
+_INHERITED = EvalSettings.marked(Mark.INHERITED)
+_LOADED_BY = {"dtype", *_INHERITED}
 _PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think", *DecodingSettings.model_fields}
 _ASSESSED_BY = {
     "lac": {*_LOADED_BY, "agent", "imagined_steps", "reflection", "max_imagined_tokens"},
@@ -66,7 +68,7 @@ def open_choosing(
     proposing = model_stamp(target), settings.definition(_PROPOSED_BY), policy.max_tokens
     name = settings.critic or target
     own = settings.model_copy(
-        update=trained_with(name, PASSED_TO_SUCCESSORS) if settings.critic else {}
+        update=trained_with(name, _INHERITED) if settings.critic else {}
     )
     assessing = model_stamp(name), own.definition(_ASSESSED_BY[settings.agent])
     assessed = Cache(cache, assessing)

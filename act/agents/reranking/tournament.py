@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
 from act.agents.judges import Judgment, make_judge
 from act.agents.reranking.decision import Candidate, Options
-from act.config import merge, validate
+from act.config import Mark
 from act.config.settings import ModelSettings
 from act.data.records import Pair, State, normalise
-from act.data.runs import ENDPOINT, PASSED_TO_SUCCESSORS, trained_with
+from act.data.runs import ENDPOINT, inherit
 from act.errors import InputError
 from act.inference.generators import LocalGenerator, TextGenerator, open_generator
 from act.models.tree import Continuation
@@ -77,8 +77,8 @@ class Tournament:
 
 
 class _CriticSettings(ModelSettings):
-    judge: Judge = "direct"
-    max_reply_tokens: PositiveInt = 2048
+    judge: Annotated[Judge, Mark.INHERITED] = "direct"
+    max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 2048
 
 
 class Critic(ExitStack):
@@ -86,7 +86,7 @@ class Critic(ExitStack):
 
     def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        chosen = validate(_CriticSettings, merge(judging(run), settings or {}), "the critic")
+        chosen = inherit(_CriticSettings, run, {**endpoint_judge(run), **(settings or {})}, "the critic")
         generator = self.enter_context(open_generator(run, chosen))
         self._tournament = Tournament(generator, chosen.judge, chosen.max_reply_tokens, chosen)
 
@@ -109,8 +109,6 @@ class Critic(ExitStack):
         return self.rank(state, candidates)[0][0]
 
 
-def judging(name: str | Path) -> dict[str, Any]:
-    """The settings under which a run was trained to judge."""
-    if str(name).startswith(ENDPOINT):
-        return {"judge": "reasoned"}
-    return trained_with(name, (*PASSED_TO_SUCCESSORS, "judge", "max_reply_tokens"))
+def endpoint_judge(name: str | Path) -> dict[str, Any]:
+    """An endpoint gives only text, so by default it judges by reasoning."""
+    return {"judge": "reasoned"} if str(name).startswith(ENDPOINT) else {}

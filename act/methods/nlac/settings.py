@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from act.config.settings import CheckSettings, ModelName, TrainSettings
+from act.config.settings import Simulators, CheckSettings, ModelName, TrainSettings
 from act.inference.protocol import SamplingParams
 
 
@@ -32,7 +32,7 @@ class NlacSettings(TrainSettings, CheckSettings):
     max_reply_tokens: PositiveInt = 512
     dev_every: PositiveInt = 50
     dev_episodes: PositiveInt = 32
-    simulators: PositiveInt = 8
+    simulators: Simulators = 8
 
     @model_validator(mode="after")
     def _does_not_think(self) -> Self:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import act
-from act.config import merge, validate
+from act.config import Mark, Settings, merge, validate
 from act.config.evaluation import EvalSettings
 from act.data.folders import QUESTIONS
-from act.data.runs import PASSED_TO_EVALUATION, kind_of, trained_with
+from act.data.runs import kind_of, trained_with
 from act.envs import BUILT_IN
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
@@ -30,7 +30,7 @@ class Job:
     """Writes one folder, and is finished once `marker` exists.
 
     `definition` is what decides its result, and its `inputs` name the jobs that it stands on. Jobs
-    of one `kind` take about as long.
+    of one `kind` take about as long. `settings` is the class that its settings belong to.
     """
 
     description: str
@@ -38,6 +38,7 @@ class Job:
     definition: dict[str, Any]
     marker: Path
     work: Callable[[], object]
+    settings: type[Settings]
 
     @property
     def inputs(self) -> list[str]:
@@ -129,6 +130,7 @@ def _building(plan: Plan) -> Job:
     values.pop("kind", None)
     folder, where = plan.out / plan.data, "the recipe's [data]"
     work: Callable[[], object]
+    kind = PairSettings if plan.data == _PAIRS else QuestionSettings
     if plan.data == _PAIRS:
         pairs = validate(PairSettings, values, where)
         if pairs.env and ":" not in pairs.env and pairs.env not in BUILT_IN:
@@ -142,7 +144,7 @@ def _building(plan: Plan) -> Job:
         work = partial(build_questions, folder, questions)
     else:
         raise InputError(f"The `kind` of {where} must be {_PAIRS} or {QUESTIONS}.")
-    return Job(f"Build {plan.data} from {origin}", (plan.data,), values, folder, work)
+    return Job(f"Build {plan.data} from {origin}", (plan.data,), values, folder, work, kind)
 
 
 def _named_runs(plan: Plan, settings: Mapping[str, Any], seed: int) -> dict[str, str]:
@@ -184,8 +186,9 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
     mine, rival = settings.pop("mine", False), settings.pop("tokens_of", None)
     data = plan.data if mine is False else _mining(plan, name, source, before, mine, seed)
     matched = [] if rival is None else _chain(plan, _rival(plan, rival, where).stages, seed)
-    validate(method_for(stage).settings, settings | ({"tokens": 1} if matched else {}), where)
-    if plan.data not in method_for(stage).kinds or (mine and plan.data != _PAIRS):
+    method = method_for(stage)
+    validate(method.settings, settings | ({"tokens": 1} if matched else {}), where)
+    if plan.data not in method.kinds or (mine and plan.data != _PAIRS):
         raise InputError(f"The recipe's [data] gives {plan.data}, which {where} cannot use.")
     named = _named_runs(plan, settings, seed)
     given = settings | {key: str(out / run) for key, run in named.items()}
@@ -201,7 +204,7 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
     definition = {"stage": stage, "model": plan.recipe.model, **settings}
     definition["inputs"] = [data, *before, *matched, *named.values()]
     description = f"Train {name} from {before[0] if before else source}"
-    return Job(description, ("train", entry), definition, out / name / "model", work)
+    return Job(description, ("train", entry), definition, out / name / "model", work, method.settings)
 
 
 def _of_other_seeds(out: Path, name: str) -> dict[str, Any]:
@@ -228,7 +231,8 @@ def _mining(plan: Plan, run: str, model: str, before: list[str], given: Any, see
     name = f"{run}.{_PAIRS}"
     definition = values | {"model": plan.recipe.model, "inputs": [_PAIRS, *before]}
     work = partial(build_pairs, plan.out / name, settings)
-    plan.jobs[name] = Job(f"Mine pairs for {run}", ("mine",), definition, plan.out / name, work)
+    description = f"Mine pairs for {run}"
+    plan.jobs[name] = Job(description, ("mine",), definition, plan.out / name, work, PairSettings)
     return name
 
 
@@ -246,7 +250,7 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
     target = plan.out / runs[-1] if runs else recipe.model
     suffix = _suffix(recipe, seed)
     last = recipe.stages[arm.stages[-1]] if runs else {}
-    inherited = {key: last[key] for key in PASSED_TO_EVALUATION if key in last}
+    inherited = _passed_on(last)
     for place, values in asked.items():
         settings = {"seed": recipe.seed} | values
         validate(EvalSettings, inherited | settings, f"the evaluation of {label!r}")
@@ -258,7 +262,7 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
         work = partial(_evaluate, target, plan.out / plan.data, settings, label, plan.out / name)
         kind = ("evaluate", label, place)
         description = f"Evaluate {label}{suffix} on {place}"
-        plan.jobs[name] = Job(description, kind, definition, plan.out / name, work)
+        plan.jobs[name] = Job(description, kind, definition, plan.out / name, work, EvalSettings)
         yield name
 
 
@@ -270,6 +274,12 @@ def _evaluate(
     measure(target, data, settings, arm, folder.parent, folder.name, folder.parents[1] / CACHE)
 
 
+def _passed_on(table: Mapping[str, Any]) -> dict[str, Any]:
+    """What an evaluation inherits of a stage's settings."""
+    names = EvalSettings.marked(Mark.INHERITED, Mark.EVALUATED_AS_TRAINED)
+    return {key: value for key, value in table.items() if key in names}
+
+
 def _as_trained(recipe: Recipe) -> dict[str, Any]:
     """The untrained control is prompted and asked as the recipe's first stages are."""
     own = "max_reply_tokens" if recipe.data.get("kind") == QUESTIONS else "think"
@@ -277,6 +287,5 @@ def _as_trained(recipe: Recipe) -> dict[str, Any]:
     for name, table in recipe.stages.items():
         fields = method_for(table.get("stage", name)).settings.model_fields
         layers.append({"judge": fields["judge"].default} if "judge" in fields else {})
-        passed = (key for key in PASSED_TO_EVALUATION if key in table and key != own)
-        layers[-1] |= {key: table[key] for key in passed}
+        layers[-1] |= {key: value for key, value in _passed_on(table).items() if key != own}
     return merge(*reversed(layers))

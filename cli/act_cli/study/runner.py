@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from act.config.settings import FREE_TO_CHANGE
+from act.config import Mark
 from act.data.runs import kind_of
 from act.envs.pool import keeping_simulators
 from act.errors import InputError
@@ -73,7 +73,7 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
         faults = [
             f"its {key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key) and key not in FREE_TO_CHANGE
+            if before.get(key) != now.get(key) and key not in job.settings.marked(Mark.MAY_CHANGE)
         ]
         faults += [f"the work before it, {n}, is gone" for n in job.inputs if n not in kept]
         if faults:
