@@ -7,10 +7,10 @@ from act.data.records import State, Step
 from act.errors import ActError, InputError, SimulatorError
 
 if TYPE_CHECKING:
-    from act.agents.critique_writer import CritiqueWriter
     from act.agents.reranking.tournament import Critic
     from act.evaluator import evaluate
     from act.exporter import export
+    from act.methods.rl4f.critique_writer import CritiqueWriter
     from act.reporting import report
     from act.runtime.ranks import join_ranks
     from act.trainer import train
@@ -33,7 +33,7 @@ __all__ = [
 # These import PyTorch or pandas, which `act --help` must not wait for.
 _LAZY = {
     "Critic": "act.agents.reranking.tournament",
-    "CritiqueWriter": "act.agents.critique_writer",
+    "CritiqueWriter": "act.methods.rl4f.critique_writer",
     "evaluate": "act.evaluator",
     "export": "act.exporter",
     "join_ranks": "act.runtime.ranks",

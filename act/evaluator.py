@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from act.agents.decoding import Decoding
+from act.agents.reranking.agent import open_judged
 from act.agents.reranking.tournament import endpoint_judge
 from act.config import Mark, merge, validate
 from act.config.evaluation import QUESTIONS, EvalSettings
@@ -16,11 +17,11 @@ from act.data.questions.folder import QuestionSet
 from act.data.questions.reading import label_of, read_questions
 from act.data.runs import Run, kind_of, model_stamp, trained_with
 from act.errors import InputError
-from act.evaluation.answers import measure_answers, measure_repairs
+from act.evaluation.answers import measure_answers
 from act.evaluation.splits import measure_split, with_simulator, with_true_decoding
 from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
-from act.methods import method_for
+from act.methods import eval_settings, measures_of, part_of
 from act.recipes import folder_name
 from act.runtime import ranks
 from act.runtime.console import notice
@@ -63,7 +64,7 @@ def measure(
     run = Run.open(Path(target)) if kind_of(target) == "run" else None
     dataset = None if settings.get("questions") else _data_for(target, run, data)
     defaults = _defaults(target, run, dataset, settings)
-    chosen = validate(EvalSettings, merge(defaults, settings), "evaluation")
+    chosen = validate(eval_settings(), merge(defaults, settings), "evaluation")
     work: Callable[[Journal], Measured]
     if dataset is None:
         assert chosen.questions is not None
@@ -76,7 +77,9 @@ def measure(
     else:
         if isinstance(dataset, PairSet):
             chosen = with_true_decoding(with_simulator(chosen, dataset), target, dataset)
-            work = partial(measure_split, target, chosen, dataset, cache)
+            own = part_of(chosen.agent, "agent")
+            open_agent = own.open_agent if own else open_judged
+            work = partial(measure_split, target, chosen, dataset, open_agent, cache)
         else:
             work = partial(_on_questions, target, chosen, dataset, cache)
         items = dataset.held_out_digest
@@ -125,8 +128,8 @@ def _on_questions(
     notice(
         f"Evaluating {target} on {len(questions):,} {settings.split} questions of {data.folder}."
     )
-    if settings.task_model:
-        return measure_repairs(target, settings, data, cache)
+    if own := part_of(settings.measured_by, "evaluation"):
+        return own.measure(target, settings, data, cache)
     return measure_answers(target, settings, questions, data.checker, journal)
 
 
@@ -136,18 +139,20 @@ def _defaults(
     # Every model answers questions under the same limit, whatever it was trained under.
     if data is None:
         return {"think": True} | trained_with(target, ("load_in_4bit",))
-    inherited = EvalSettings.marked(Mark.INHERITED, Mark.EVALUATED_AS_TRAINED)
+    inherited = eval_settings().marked(Mark.INHERITED, Mark.EVALUATED_AS_TRAINED)
     values = endpoint_judge(target) | trained_with(target, inherited)
     if isinstance(data, QuestionSet):
         values.pop("max_reply_tokens", None)
         return {"think": True} | values
-    if run and (measures := method_for(run.stage).measures):
+    if run and (measures := measures_of(run)):
         values["measures"] = measures
     if given.get("agent", "policy") != "policy":
         critic = str(given.get("critic") or target)
         thought = values.get("max_reply_tokens", 0) if values.get("think") else 0
         values["measures"] = ("action", "live")
-        values |= endpoint_judge(critic) | trained_with(critic, EvalSettings.marked(Mark.FROM_CRITIC))
+        values |= endpoint_judge(critic) | trained_with(
+            critic, eval_settings().marked(Mark.FROM_CRITIC)
+        )
         if thought > values.get("max_reply_tokens", thought):
             values["max_reply_tokens"] = thought
     return values
@@ -155,5 +160,4 @@ def _defaults(
 
 def _label(target: str | Path, run: Run | None, settings: EvalSettings) -> str:
     label = "+".join(run.config.stages) if run else str(target)
-    variant = settings.feedback if settings.task_model else settings.agent
-    return label if variant in ("policy", "writer") else f"{label} ({variant})"
+    return f"{label} ({settings.variant})" if settings.variant else label

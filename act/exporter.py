@@ -9,7 +9,6 @@ import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers import GenerationConfig
 
-from act.agents.repair import writer_chat
 from act.config import Settings, validate
 from act.config.settings import Seed
 from act.data.chats import turns
@@ -19,7 +18,7 @@ from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
 from act.data.records import State
 from act.data.runs import Run
-from act.methods import method_for
+from act.methods import measures_of, part_of
 from act.models.chat import END_OF_THOUGHT
 from act.models.language_model import LanguageModel
 from act.models.loading import load_model
@@ -89,7 +88,7 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
     blank = State(
         "", "", system=state.system if own else "{system}", tools=state.tools and "{tools}"
     )
-    judges = "judgment" in method_for(run.stage).measures
+    judges = "judgment" in measures_of(run)
     judge = settings.get("judge", "direct")
     return {
         "format_version": FORMAT_VERSION,
@@ -111,12 +110,9 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
 def _single_turn_format(run: Run, data: QuestionSet) -> dict[str, Any]:
     listed = all(question.choices for question in data.splits["train"])
     asked = Question("{question}", "", ("{first}", "{second}") * listed).asked(data.checker)
-    writes = "task_model" in run.config.settings
-    return {
-        "format_version": FORMAT_VERSION,
-        "messages": writer_chat(asked, "{answer}") if writes else turns(asked),
-        "enable_thinking": run.config.settings.get("think", not writes),
-    }
+    usual = {"messages": turns(asked), "enable_thinking": run.config.settings.get("think", True)}
+    own = part_of(run.stage, "export")
+    return {"format_version": FORMAT_VERSION, **(own.prompt_format(asked) if own else usual)}
 
 
 def _card(run: Run, data: Data, prompt_format: Mapping[str, Any]) -> str:

@@ -126,6 +126,7 @@ def _describe(
         data_digest=dataset.digest,
         held_out_digest=dataset.held_out_digest,
         checker=dataset.manifest.get("checker"),
+        measures=method_for(stage).measures,
         settings={},
     )
 
@@ -202,7 +203,9 @@ def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
 
 
 def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:
-    for key, value in settings.model_dump(mode="json", include=settings.marked(Mark.ADAPTER)).items():
+    for key, value in settings.model_dump(
+        mode="json", include=settings.marked(Mark.ADAPTER)
+    ).items():
         if value != parent.config.settings.get(key, value):
             raise InputError(
                 f"This run continues the adapter of {parent.folder}, whose {key} is "

@@ -15,7 +15,7 @@ from act.config.settings import ModelSettings
 from act.data.records import State, Step
 from act.envs.pool import open_pool
 from act.inference import constrained, kv_cache, local
-from act.inference.generators import open_generator
+from act.inference.loading import open_generator
 from act.inference.local import LocalSampler
 from act.inference.protocol import Constraint, SamplingParams
 from act.models.tree import Continuation

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM
 
 import act
 from act.agents.reranking.decision import Candidate, Options, choose
-from act.agents.reranking.lac_critic import LacCritic
 from act.agents.reranking.proposals import Proposer
-from act.agents.reranking.transcript import Transcript
 from act.config.evaluation import EvalSettings
 from act.data.pairs import read_pairs
-from act.inference.generators import open_generator
+from act.inference.loading import open_generator
+from act.methods.lac.critic import LacCritic
+from act.methods.lac.transcript import Transcript
 from act.models.tree import Continuation
 from act.reporting.findings import gather
 from act.runtime.files import read_jsonl
@@ -141,7 +141,7 @@ def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields,
 def test_a_future_goes_on_only_while_its_verdict_is_unknown(tiny_model, monkeypatch):
     settings = EvalSettings(agent="lac", imagined_steps=3, max_imagined_tokens=2, reflection=False)
     verdicts = iter([[0, -1, -9, -9, -8, 0], [-9, -8, 0], [-3, -8, 0]])
-    monkeypatch.setattr("act.agents.reranking.lac_critic.total_logprobs", lambda *_: next(verdicts))
+    monkeypatch.setattr("act.methods.lac.critic.total_logprobs", lambda *_: next(verdicts))
     options = Options((Candidate("go", -1), Candidate("stay", -2)))
     with open_generator(tiny_model, settings) as generator:
         critic = LacCritic(generator, settings, Cache(None, ""))

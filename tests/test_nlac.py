@@ -17,7 +17,7 @@ from act.data.chats import turns
 from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
 from act.data.records import Episode, State, Step
-from act.inference.generators import open_generator
+from act.inference.loading import open_generator
 from act.inference.protocol import SamplingParams
 from act.methods.nlac import episodes
 from act.methods.nlac.replay_buffer import ReplayBuffer

@@ -12,7 +12,7 @@ from act.agents import repair
 from act.data.chats import turns
 from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
-from act.methods.rl4f import gain
+from act.methods.rl4f.stage import gain
 from act.models.loading import Tuning
 from act.models.tree import Continuation
 from act.rewards import sorting

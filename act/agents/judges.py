@@ -9,7 +9,6 @@ from scipy.special import expit
 
 from act.config.settings import ModelSettings
 from act.data.records import Pair, State, normalise
-from act.errors import InputError
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.protocol import SamplingParams
 from act.inference.split import total_logprobs
@@ -78,9 +77,8 @@ def make_judge(
 ) -> PairJudge:
     if kind == "reasoned":
         return ReasonedJudge(generator.reserving(max_reply_tokens), max_reply_tokens)
-    if isinstance(generator, LocalGenerator):
-        return DirectJudge(generator, settings.microbatch(generator.model.device.type))
-    raise InputError("The direct judge needs a model's weights. Use --set judge=reasoned.")
+    scorer = generator.require_scorer("The direct judge", "Use --set judge=reasoned.")
+    return DirectJudge(scorer, settings.microbatch(scorer.model.device.type))
 
 
 def _pick(margin: float) -> float:

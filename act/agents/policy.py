@@ -12,8 +12,8 @@ from act.agents.decoding import Decoding
 from act.config.settings import ModelSettings
 from act.data.records import State
 from act.data.runs import inherit, trained_with
-from act.errors import InputError
-from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.inference.generators import TextGenerator
+from act.inference.loading import open_generator
 from act.inference.protocol import Constraint, SamplingParams
 from act.prompts.messages import CLOSE
 from act.prompts.renderer import MAX_ACTION_TOKENS
@@ -39,12 +39,9 @@ class PolicyAgent:
         decoding: Decoding | None = None,
     ) -> None:
         self.decoding, self._live = decoding or Decoding(), False
-        if not (self.decoding.is_free or isinstance(generator, LocalGenerator)):
-            raise InputError(
-                "An endpoint gives only text, so it cannot decode among valid actions or avoid "
-                "repeats. Use --decoding free without avoid_repeats or avoid_loops, or a model's "
-                "weights."
-            )
+        if not self.decoding.is_free:
+            remedy = "Use --decoding free, without avoid_repeats or avoid_loops."
+            self._renderer = generator.require_scorer("Constrained decoding", remedy).renderer
         self._generator, self.max_tokens = generator, max_action_tokens
         self._seed, self._think = seed, think
 
@@ -54,10 +51,9 @@ class PolicyAgent:
         """`name` is as in `open_generator`. A run is prompted as it was trained."""
         chosen = inherit(ModelSettings, name, settings, "the agent")
         with open_generator(name, chosen) as generator:
-            local = isinstance(generator, LocalGenerator)
             trained = trained_with(name, ("think", "max_reply_tokens"))
             think = bool(trained.get("think"))
-            tokens = MAX_ACTION_TOKENS if local else _ENDPOINT_REPLY_TOKENS
+            tokens = MAX_ACTION_TOKENS if generator.scorer else _ENDPOINT_REPLY_TOKENS
             tokens += trained["max_reply_tokens"] if think else 0
             yield cls(generator.reserving(tokens), tokens, chosen.seed, think)
 
@@ -93,8 +89,7 @@ class PolicyAgent:
         ]
 
     def _constraint(self, state: State) -> Constraint:
-        assert isinstance(self._generator, LocalGenerator)
-        reply = partial(self._generator.renderer.answer, state)
+        reply = partial(self._renderer.answer, state)
         if allowed := self.decoding.allowed(state):
             return Constraint(allowed=tuple(map(reply, allowed)))
         return Constraint(barred=tuple(map(reply, self.decoding.barred(state))))

@@ -16,8 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from act.config import Mark
-from act.config import Settings, split_commas
+from act.config import Mark, Settings, split_commas
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 ModelName = Annotated[
@@ -75,16 +74,6 @@ class ValidationSettings(DecodingSettings):
 
 class CheckSettings(Settings):
     checker_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 10
-
-
-class RepairSettings(Settings):
-    """How a frozen task model answers and revises. A run passes these on to its evaluations."""
-
-    task_model: Annotated[ModelName | None, Mark.EVALUATED_AS_TRAINED] = None
-    first_answers: Annotated[Literal["model", "given"], Mark.EVALUATED_AS_TRAINED] = "model"
-    shots: Annotated[NonNegativeInt, Mark.EVALUATED_AS_TRAINED] = 6
-    max_answer_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 256
-    max_critique_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 64
 
 
 class RequestSettings(Settings):

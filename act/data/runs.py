@@ -31,7 +31,8 @@ class RunConfig(BaseModel):
     """`config.json`. `data` and `parent` are relative to the run, so a project can be moved.
 
     `stages` is the chain that led here, this run's last. `model` is the base that it began from.
-    `checker` is that of a questions folder.
+    `checker` is that of a questions folder. `measures` are the method's, so that a run can be
+    evaluated and exported without the code that trained it.
     """
 
     format_version: int = FORMAT_VERSION
@@ -43,6 +44,7 @@ class RunConfig(BaseModel):
     data_digest: str
     held_out_digest: str
     checker: str | None = None
+    measures: tuple[str, ...] | None = None
     settings: dict[str, Any]
 
 

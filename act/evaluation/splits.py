@@ -1,13 +1,13 @@
 """Measures a critic or an agent on one split of a pairs folder."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from act.agents.decoding import Decoding
 from act.agents.judges import make_judge
 from act.agents.policy import Agent, PolicyAgent
-from act.agents.reranking.agent import open_choosing
+from act.agents.reranking.agent import Actor, OpenAgent
 from act.agents.reranking.proposals import SHORT_LIST
 from act.config import merge
 from act.config.evaluation import EvalSettings
@@ -16,16 +16,14 @@ from act.data.records import Episode
 from act.data.runs import ENDPOINT
 from act.envs import open_env
 from act.errors import InputError
-from act.evaluation.decisions import choose_alpha, decision_rows
+from act.evaluation.decisions import decision_rows
 from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import action_outcomes, judge_pairs, judgment_outcomes
 from act.evaluation.stored import Measured
-from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.inference.generators import TextGenerator
+from act.inference.loading import open_generator
 from act.runtime.console import notice
 from act.runtime.journal import Journal
-
-# By default a reply may be this much longer than the expert's longest.
-_SPARE_ACTION_TOKENS = 16
 
 
 def with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
@@ -63,8 +61,14 @@ def with_true_decoding(settings: EvalSettings, target: str | Path, pairs: PairSe
 
 
 def measure_split(
-    target: str | Path, settings: EvalSettings, data: PairSet, cache: Path | None, journal: Journal
+    target: str | Path,
+    settings: EvalSettings,
+    data: PairSet,
+    open_agent: OpenAgent[EvalSettings],
+    cache: Path | None,
+    journal: Journal,
 ) -> Measured:
+    """`open_agent` is used unless the policy acts alone."""
     episodes = data.episodes_in(settings.split)[: settings.episodes]
     if not episodes:
         raise InputError(
@@ -77,25 +81,23 @@ def measure_split(
         f"{', '.join(settings.measures)}{how}."
     )
     measured = Measured()
-    with open_generator(target, settings) as generator:
+    with ExitStack() as held:
+        generator = held.enter_context(open_generator(target, settings))
         policy = _policy(generator, settings, episodes)
         if "judgment" in settings.measures:
             measured = _judged(generator, settings, data, episodes, journal)
-        if "action" in settings.measures and isinstance(generator, LocalGenerator):
-            generator.renderer.reserving(policy.max_tokens).require_steps_fit(
-                episodes, settings.think
-            )
+        generator = generator.reserving(policy.max_tokens)
+        if "action" in settings.measures:
+            generator.require_steps_fit(episodes, settings.think)
         if settings.agent == "policy":
             _act(policy, settings, episodes, journal, measured)
             return measured
-        generator = generator.reserving(policy.max_tokens)
-        with open_choosing(target, generator, policy, settings, cache) as agent:
-            agent.alpha = choose_alpha(agent, settings, data)
-            measured.alpha = agent.alpha if agent.prior else None
-            _act(agent, settings, episodes, journal, measured)
-            predicted = episodes if "action" in settings.measures else []
-            measured.decisions += decision_rows(agent, predicted, live=False)
-            measured.decisions += decision_rows(agent, measured.episodes, live=True)
+        agent = open_agent(Actor(target, generator, policy, settings, cache), data, held)
+        measured.alpha = agent.alpha if agent.prior else None
+        _act(agent, settings, episodes, journal, measured)
+        predicted = episodes if "action" in settings.measures else []
+        measured.decisions += decision_rows(agent, predicted, live=False)
+        measured.decisions += decision_rows(agent, measured.episodes, live=True)
     return measured
 
 
@@ -126,19 +128,12 @@ def _report_unlisted(episodes: Sequence[Episode]) -> None:
         notice(f"{unlisted} of {len(steps)} states list no valid actions, and were decoded freely.")
 
 
-def action_tokens(generator: LocalGenerator, episodes: Sequence[Episode]) -> int:
-    answer = generator.renderer.answer
-    longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
-    return longest + _SPARE_ACTION_TOKENS
-
-
 def _policy(
     generator: TextGenerator, settings: EvalSettings, episodes: Sequence[Episode]
 ) -> PolicyAgent:
-    # An endpoint may think before it acts, whatever the prompt says.
-    tokens = settings.max_action_tokens or settings.max_reply_tokens
-    if isinstance(generator, LocalGenerator) and not settings.max_action_tokens:
-        tokens = action_tokens(generator, episodes)
+    tokens = settings.max_action_tokens or generator.action_tokens(
+        episodes, settings.max_reply_tokens
+    )
     tokens += settings.think * settings.max_reply_tokens
     generator = generator.reserving(tokens)
     return PolicyAgent(
@@ -159,11 +154,8 @@ def _judged(
         notice(f"These {len(episodes)} episodes have no pairs: judgment is not measured.")
         return Measured()
     judge = make_judge(generator, settings.judge, settings.max_reply_tokens, settings)
-    if isinstance(generator, LocalGenerator):
-        reply_tokens = settings.max_reply_tokens * (settings.judge == "reasoned")
-        generator.renderer.reserving(reply_tokens).require_pairs_fit(
-            data.episodes, pairs, settings.judge
-        )
+    reply_tokens = settings.max_reply_tokens * (settings.judge == "reasoned")
+    generator.reserving(reply_tokens).require_pairs_fit(data.episodes, pairs, settings.judge)
     judgments = judge_pairs(judge, data, pairs, journal)
     outcomes = list(judgment_outcomes(data, pairs, [one.verdicts for one in judgments]))
     values = [outcome.value for outcome in outcomes if outcome.metric == "judgment_accuracy"]

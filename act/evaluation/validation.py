@@ -13,7 +13,6 @@ from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.live import live_outcomes
 from act.evaluation.offline import action_outcomes
-from act.evaluation.splits import action_tokens
 from act.inference.generators import LocalGenerator
 from act.inference.split import SplitSampler
 from act.models.language_model import LanguageModel
@@ -35,7 +34,7 @@ class DevEvaluation:
         if not self._episodes:
             raise InputError(f"eval_every needs a dev split, and {data.folder} has none.")
         think = getattr(settings, "think", False)
-        tokens = action_tokens(policy, self._episodes)
+        tokens = policy.action_tokens(self._episodes)
         tokens += getattr(settings, "max_reply_tokens", 0) * think
         policy = policy.reserving(tokens)
         self._agent = PolicyAgent(policy, tokens, 0, think, Decoding.of(dict(settings)))

@@ -16,6 +16,7 @@ from act.data.records import State
 from act.data.tool_calls import format_calls
 from act.errors import ActError
 from act.inference.client import Client, RefusedError
+from act.inference.generators import TextGenerator
 from act.inference.protocol import Reply, SamplingParams
 from act.prompts.messages import THINK_FIRST, messages, parse_action
 from act.runtime.console import notice
@@ -52,8 +53,8 @@ class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
 
 
-class Endpoint:
-    """A `TextGenerator` without a tokenizer, so it shortens only a history that the server refuses.
+class Endpoint(TextGenerator):
+    """It has no tokenizer, so it shortens only a history that the server refuses.
 
     Each reply is a request of its own, and `stop` is applied here, since many servers ignore or
     refuse `n` and `stop`.
@@ -68,10 +69,6 @@ class Endpoint:
         self._client.close()
         if self._shortened:
             notice(f"{self._shortened} prompts lost their oldest steps to fit {self._name}.")
-
-    def reserving(self, reply_tokens: int) -> "Endpoint":
-        """The context is the server's to manage."""
-        return self
 
     def act(
         self, states: Sequence[State], sampling: SamplingParams, think: bool

@@ -1,51 +1,96 @@
 """Frozen models, asked in text. One runs in this job or behind an endpoint."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Protocol
+from typing import Self
 
-from act.config.settings import ModelSettings
 from act.data.chats import Chat
-from act.data.records import State
-from act.data.runs import ENDPOINT, model_source
+from act.data.records import Episode, Pair, State
 from act.errors import InputError
-from act.inference.loading import load, renderer_for
 from act.inference.protocol import Reply, Sampler, SamplingParams
-from act.inference.split import SplitSampler
 from act.models.language_model import LanguageModel
 from act.models.tree import Tokens
+from act.prompts.messages import Judge
 from act.prompts.renderer import Renderer
-from act.runtime import ranks
+
+# By default a reply may be this much longer than the expert's longest.
+_SPARE_ACTION_TOKENS = 16
 
 
-class TextGenerator(Protocol):
-    def reserving(self, reply_tokens: int) -> "TextGenerator":
-        """One that leaves room in the context for replies this long."""
+class TextGenerator(ABC):
+    """The defaults are those of a model that gives only text, and whose server keeps its limits."""
 
+    @abstractmethod
     def act(
         self, states: Sequence[State], sampling: SamplingParams, think: bool
     ) -> list[list[str | None]]:
         """`sampling.count` actions a state; None for a reply that names none."""
 
+    @abstractmethod
     def ask(
         self, cases: Sequence[tuple[State, str]], sampling: SamplingParams, think: bool
     ) -> list[Reply]:
         """One reply to each question about a state."""
 
+    @abstractmethod
     def answer(self, chats: Sequence[Chat], sampling: SamplingParams, think: bool) -> list[Reply]:
         """One reply to each chat that is about no state."""
 
+    @property
+    def scorer(self) -> "LocalGenerator | None":
+        """The same model, if it has logits to give."""
+        return None
+
+    def require_scorer(self, user: str, remedy: str) -> "LocalGenerator":
+        if self.scorer is None:
+            raise InputError(
+                f"{user} needs a model's weights, and an endpoint gives only text. {remedy}"
+            )
+        return self.scorer
+
+    def reserving(self, reply_tokens: int) -> Self:
+        """One that leaves room in the context for replies this long."""
+        return self
+
+    def action_tokens(self, episodes: Sequence[Episode], most: int = 0) -> int:
+        """How long a reply may be. An endpoint may think before it acts, so it gets the `most`."""
+        return most
+
+    def require_chats_fit(self, chats: Iterable[Chat], think: bool, spare: int = 0) -> None:
+        """Like the two below, it refuses what is too long before anything is answered."""
+        if scorer := self.scorer:
+            for chat in chats:
+                scorer.renderer.alone(chat, think, spare)
+
+    def require_steps_fit(self, episodes: Iterable[Episode], think: bool) -> None:
+        if scorer := self.scorer:
+            scorer.renderer.require_steps_fit(episodes, think)
+
+    def require_pairs_fit(
+        self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
+    ) -> None:
+        if scorer := self.scorer:
+            scorer.renderer.require_pairs_fit(episodes, pairs, judge)
+
 
 @dataclass(frozen=True)
-class LocalGenerator:
+class LocalGenerator(TextGenerator):
     model: LanguageModel
     sampler: Sampler
     renderer: Renderer
 
-    def reserving(self, reply_tokens: int) -> "LocalGenerator":
+    @property
+    def scorer(self) -> Self:
+        return self
+
+    def reserving(self, reply_tokens: int) -> Self:
         return replace(self, renderer=self.renderer.reserving(reply_tokens))
+
+    def action_tokens(self, episodes: Sequence[Episode], most: int = 0) -> int:
+        answer = self.renderer.answer
+        longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
+        return longest + _SPARE_ACTION_TOKENS
 
     def act(
         self, states: Sequence[State], sampling: SamplingParams, think: bool
@@ -70,37 +115,3 @@ class LocalGenerator:
         opening = "<think>" if think and self.renderer.chat.opens_thought else ""
         drawn = self.sampler.sample(prompts, sampling)
         return [Reply(opening + sample.text, sample.truncated) for (sample,) in drawn]
-
-
-@contextmanager
-def open_generator(name: str | Path, settings: ModelSettings) -> Iterator[TextGenerator]:
-    """`name` is a run, a model, or `openai:` and the name that an endpoint serves."""
-    if not str(name).startswith(ENDPOINT):
-        model, sampler = _load(model_source(name), settings)
-        generator = LocalGenerator(model, sampler, renderer_for(model, settings))
-        yield generator
-        generator.renderer.report()
-        return
-    if name == ENDPOINT:
-        raise InputError(f"{ENDPOINT} names no model. Write {ENDPOINT}NAME.")
-    # OpenAI's client takes a second to import.
-    from act.inference.endpoint import Endpoint
-
-    with closing(Endpoint(str(name).removeprefix(ENDPOINT), settings)) as endpoint:
-        yield endpoint
-
-
-@ranks.together
-def _load(source: str | Path, settings: ModelSettings) -> tuple[LanguageModel, Sampler]:
-    """Each rank holds the whole model."""
-    model = ranks.mirror(load(source, settings))
-    return model, SplitSampler(model, settings.samples_per_batch)
-
-
-def require_fit(
-    generator: TextGenerator, chats: Iterable[Chat], think: bool, spare: int = 0
-) -> None:
-    """Refuses a chat that is too long before any is answered. An endpoint's limit is unknown."""
-    if isinstance(generator, LocalGenerator):
-        for chat in chats:
-            generator.renderer.alone(chat, think, spare)

@@ -1,30 +1,89 @@
-"""The stages. A new method adds a module and a row here."""
+"""The registry of methods. Each lives whole in one module or package, and has one row here.
+
+A method's package may also hold these files, which the core finds by their names:
+
+- `eval_settings.py` has `SETTINGS`, a subclass of `EvalSettings` with the method's own settings.
+- `agent.py` has `open_agent`, which `act eval --agent STAGE` plays.
+- `evaluation.py` has `measure`, for questions that the method's runs do not answer themselves.
+- `export.py` has `prompt_format`, for a run that is not prompted with the question alone.
+- Each `.toml` file is a recipe.
+"""
 
 import importlib
-from typing import TYPE_CHECKING
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from act.errors import InputError
 
 if TYPE_CHECKING:
+    from act.config.evaluation import EvalSettings
+    from act.data.runs import Run
     from act.training.method import Method
 
-# Each module has a `METHOD`. They load on demand, because they import PyTorch.
+# The module that has each stage's `METHOD`. They load on demand, because they import PyTorch.
 STAGES = {
-    "critic": "act.methods.critic",
-    "imitation": "act.methods.imitation",
-    "action-rl": "act.methods.action_rl",
-    "early-experience": "act.methods.early_experience",
-    "dpo": "act.methods.dpo",
-    "choice": "act.methods.choice",
-    "lac": "act.methods.lac",
-    "nlac": "act.methods.nlac",
-    "critique-grpo": "act.methods.critique_grpo",
-    "rl4f": "act.methods.rl4f",
+    "critic": "critic",
+    "imitation": "imitation",
+    "action-rl": "action_rl",
+    "early-experience": "early_experience",
+    "dpo": "dpo",
+    "choice": "choice",
+    "lac": "lac.stage",
+    "nlac": "nlac",
+    "critique-grpo": "critique_grpo",
+    "rl4f": "rl4f.stage",
 }
 
 
 def method_for(stage: str) -> "Method":
-    if stage not in STAGES:
-        raise InputError(f"Unknown stage {stage!r}. Use one of: {', '.join(STAGES)}.")
-    method: Method = importlib.import_module(STAGES[stage]).METHOD
+    """`stage` is a row of the registry, or `package.module:METHOD`."""
+    from act.config import import_named
+    from act.training.method import Method
+
+    name = f"{__name__}.{STAGES[stage]}:METHOD" if stage in STAGES else stage
+    method = import_named(name, "stage", STAGES, "METHOD")
+    if not isinstance(method, Method):
+        raise InputError(f"The stage {stage!r} is no act.extend.Method. Name one that is.")
     return method
+
+
+def measures_of(run: "Run") -> tuple[str, ...]:
+    """What a run is measured on by default. Runs of the first release do not record it."""
+    recorded = run.config.measures
+    return method_for(run.stage).measures if recorded is None else recorded
+
+
+def stages_with(part: str) -> dict[str, str]:
+    """The name of the module `part` in each method's package that has one."""
+    packages = {stage: module.partition(".")[0] for stage, module in STAGES.items()}
+    return {
+        stage: f"{__name__}.{package}.{part}"
+        for stage, package in packages.items()
+        if (Path(__file__).parent / package / f"{part}.py").exists()
+    }
+
+
+def part_of(stage: str | None, part: str) -> ModuleType | None:
+    name = stages_with(part).get(stage or "")
+    return importlib.import_module(name) if name else None
+
+
+def agents() -> tuple[str, ...]:
+    return ("policy", "judged", *stages_with("agent"))
+
+
+@cache
+def eval_settings() -> "type[EvalSettings]":
+    """The settings of `act eval`: the core's, and those that each method adds."""
+    from pydantic import create_model
+
+    from act.config import Mark
+    from act.config.evaluation import EvalSettings
+
+    # Stored work is keyed by the settings in their order, which follows from that of these bases.
+    added = [importlib.import_module(n).SETTINGS for n in stages_with("eval_settings").values()]
+    bases: Any = (*reversed(added), EvalSettings)
+    agent = Annotated[Literal[agents()], Mark.NAMES_ARM]  # type: ignore[valid-type]
+    return create_model("EvalSettings", __base__=bases, agent=(agent, "policy"))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
 from act.config.settings import Simulators, ValidationSettings

@@ -12,12 +12,13 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from act.config.settings import Simulators, ModelName, TrainSettings
+from act.config.settings import ModelName, Simulators, TrainSettings
 from act.data.records import Pair, State
 from act.envs import Env
 from act.envs.replay import replay, tasks_of
 from act.errors import ActError, SimulatorError
-from act.inference.generators import TextGenerator, open_generator
+from act.inference.generators import TextGenerator
+from act.inference.loading import open_generator
 from act.inference.protocol import SamplingParams
 from act.models.tree import Continuation
 from act.prompts.messages import OPEN, explanation_request

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from act.data.folders import Data
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SHIPPED = Path(__file__).parent
+_SHIPPED = {
+    path.stem: path
+    for pattern in ("recipes/*.toml", "methods/*/*.toml")
+    for path in Path(__file__).parents[1].glob(pattern)
+}
 
 # Names become folders.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]
@@ -85,12 +89,12 @@ def folder_name(label: str) -> str:
 
 
 def shipped_recipes() -> list[str]:
-    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+    return sorted(_SHIPPED)
 
 
 def load_recipe(name: str | Path, overrides: dict[str, Any] | None = None) -> Recipe:
     """`name` is a shipped recipe or a TOML file."""
-    path = _SHIPPED / f"{name}.toml" if name in shipped_recipes() else Path(name)
+    path = _SHIPPED[name] if name in _SHIPPED else Path(name)
     if not path.exists():
         raise InputError(
             f"No recipe {str(name)!r}. Give a TOML file or one of: {', '.join(shipped_recipes())}."

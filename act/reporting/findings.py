@@ -7,13 +7,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from act.config.evaluation import QUESTIONS, EvalSettings
 from act.config import Mark
+from act.config.evaluation import QUESTIONS
 from act.data.runs import Run, kind_of
 from act.errors import InputError
 from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
 from act.evaluation.stored import Stored, stored_in
 from act.evaluation.studies import Study
+from act.methods import eval_settings
 from act.runtime.files import read_jsonl
 
 METRIC_NAMES = {
@@ -125,7 +126,7 @@ def _arms_in(folder: Path) -> Iterator[ArmResults]:
     stored = [Stored.open(folder)] if single else stored_in(folder / "eval" if chain else folder)
     if not (stored or chain):
         raise InputError(f"{folder} is no study, run or evaluation. Name a folder in runs/.")
-    blank = EvalSettings.model_validate({})
+    blank = eval_settings().model_validate({})
     usual = blank.model_dump(mode="json", include=blank.marked(Mark.NAMES_ARM))
     same_arm = blank.marked(Mark.MAY_CHANGE, Mark.SCOPE)
     ways = [{k: one.settings.get(k, usual[k]) for k in usual} for one in stored]

@@ -9,7 +9,6 @@ from typing import Any
 from act.data.chats import after_thought, paragraphs, turns
 from act.data.records import State
 from act.errors import InputError
-from act.inference.generators import LocalGenerator
 from act.inference.protocol import Sample, SamplingParams
 from act.models.tree import Tokens
 from act.rewards.actions import CORRECT
@@ -124,8 +123,8 @@ class GroupSampler:
         return reviews
 
     def _fits(self, state: State | None, text: str) -> bool:
-        if isinstance(self._writer, LocalGenerator):
-            renderer = self._writer.renderer
+        if scorer := self._writer.scorer:
+            renderer = scorer.renderer
             try:
                 renderer.asking(state, text, False) if state else renderer.alone(turns(text), False)
             except InputError:

@@ -16,7 +16,8 @@ from act.data.records import Episode, Pair
 from act.envs import Task
 from act.envs.pool import EnvPool, open_pool
 from act.errors import InputError
-from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.inference.generators import LocalGenerator, TextGenerator
+from act.inference.loading import open_generator
 from act.inference.protocol import Sampler
 from act.prompts.messages import Judge
 from act.prompts.renderer import Renderer

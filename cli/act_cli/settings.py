@@ -16,8 +16,7 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
 
     A setting that must be given has `...` for both.
     """
-    from act.config.evaluation import EvalSettings
-    from act.methods import method_for
+    from act.methods import eval_settings, method_for
     from act_data_builders import PairSettings, QuestionSettings
 
     if name in STAGES:
@@ -25,7 +24,9 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
         large, small = (blank.suited(weights).model_dump() for weights in (10**10, 1))
         fields = type(blank).model_fields
     elif name in COMMANDS:
-        fields = (PairSettings, QuestionSettings, EvalSettings)[COMMANDS.index(name)].model_fields
+        fields = (PairSettings, QuestionSettings, eval_settings())[
+            COMMANDS.index(name)
+        ].model_fields
         large = small = {k: one.get_default(call_default_factory=True) for k, one in fields.items()}
     else:
         raise InputError(

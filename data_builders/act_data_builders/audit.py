@@ -1,17 +1,15 @@
 """Whether a pairs folder can teach anything, found before any training."""
 
-from typing import Annotated
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from act.config import Mark
-from act.config import validate
 from act.config.settings import ModelSettings
 from act.data.pairs import PairSet, read_pairs
 from act.data.records import SPLITS, Episode, Pair, normalise

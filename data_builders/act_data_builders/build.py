@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from act.config import validate
-from act.config import Mark
+from act.config import Mark, validate
 from act.config.settings import RequestSettings
 from act.data.pairs import PairSet, read_pairs, write_pairs
 from act.data.records import SPLITS, Episode, Pair

@@ -1,12 +1,10 @@
 """What `build_pairs` can be asked for."""
 
-from typing import Annotated
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from act.config import Mark
-from act.config import split_commas
+from act.config import Mark, split_commas
 from act.config.settings import RequestSettings, Seed
 from act.data.records import Split
 

@@ -1,42 +1,41 @@
-"""The `lac` and `judged` agents."""
+"""An agent that has a critic rerank its policy's likeliest actions."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from act.agents.policy import PolicyAgent
 from act.agents.reranking.decision import Assessor, Options, choose
-from act.agents.reranking.lac_critic import LacCritic
 from act.agents.reranking.proposals import Proposer
 from act.agents.reranking.tournament import Tournament
 from act.config import Mark
 from act.config.evaluation import EvalSettings
 from act.config.settings import DecodingSettings
+from act.data.pairs import PairSet
 from act.data.records import State
-from act.data.runs import model_source, model_stamp, trained_with
-from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.data.runs import model_stamp, trained_with
+from act.inference.generators import TextGenerator
+from act.inference.loading import open_generator
 from act.runtime.journal import Cache
 
 _INHERITED = EvalSettings.marked(Mark.INHERITED)
 _LOADED_BY = {"dtype", *_INHERITED}
 _PROPOSED_BY = {*_LOADED_BY, "seed", "candidates", "think", *DecodingSettings.model_fields}
-_ASSESSED_BY = {
-    "lac": {*_LOADED_BY, "agent", "imagined_steps", "reflection", "max_imagined_tokens"},
-    "judged": {*_LOADED_BY, "agent", "judge", "max_reply_tokens"},
-}
+E = TypeVar("E", bound=EvalSettings)
 
 
 @dataclass
-class ChoosingAgent:
+class RerankingAgent:
     """Proposals and their Q are cached, so another `alpha` or `prior` costs nothing."""
 
     proposer: Proposer
-    assessor: Assessor | None
     proposed: Cache
     assessed: Cache
+    assessor: Assessor | None = None
     alpha: float = 1.0
-    prior: bool = True
+    prior: bool = False
 
     def act(self, states: Sequence[State]) -> list[str | None]:
         return [choose(one.candidates, self.alpha, self.prior) for one in self.weigh(states)]
@@ -53,36 +52,47 @@ class ChoosingAgent:
         return found
 
 
-@contextmanager
-def open_choosing(
-    target: str | Path,
-    generator: TextGenerator,
-    policy: PolicyAgent,
-    settings: EvalSettings,
-    cache: Path | None,
-) -> Iterator[ChoosingAgent]:
-    """`generator` and `policy` are the actor `target`, which is the critic too if none is named."""
-    scorer = generator if isinstance(generator, LocalGenerator) and not settings.think else None
-    tokens = settings.microbatch(scorer.model.device.type) if scorer else 0
-    proposer = Proposer(policy, scorer, settings.candidates, tokens)
-    proposing = model_stamp(target), settings.definition(_PROPOSED_BY), policy.max_tokens
-    name = settings.critic or target
-    own = settings.model_copy(
-        update=trained_with(name, _INHERITED) if settings.critic else {}
-    )
-    assessing = model_stamp(name), own.definition(_ASSESSED_BY[settings.agent])
-    assessed = Cache(cache, assessing)
-    with ExitStack() as held:
-        assessor: Assessor | None = None
-        if any(settings.alphas):
-            if settings.agent == "lac":
-                model_source(name)
-            critic = held.enter_context(open_generator(name, own)) if settings.critic else generator
-            if settings.agent == "judged":
-                assessor = Tournament(critic, own.judge, own.max_reply_tokens, own)
-            else:
-                assert isinstance(critic, LocalGenerator)
-                assessor = held.enter_context(closing(LacCritic(critic, own, assessed)))
-        prior = settings.prior and settings.agent == "lac"
-        proposed = Cache(cache, proposing)
-        yield ChoosingAgent(proposer, assessor, proposed, assessed, settings.alphas[0], prior)
+@dataclass(frozen=True)
+class Actor(Generic[E]):
+    """The run or model `name`, loaded. It is the critic too, if the settings name none."""
+
+    name: str | Path
+    generator: TextGenerator
+    policy: PolicyAgent
+    settings: E
+    cache: Path | None
+
+    @property
+    def critic_settings(self) -> E:
+        critic = self.settings.critic
+        return self.settings.model_copy(update=trained_with(critic, _INHERITED) if critic else {})
+
+    def open_critic(self, held: ExitStack) -> TextGenerator:
+        if not self.settings.critic:
+            return self.generator
+        return held.enter_context(open_generator(self.settings.critic, self.critic_settings))
+
+    def reranking(self, *critic_reads: str) -> RerankingAgent:
+        """An agent with no assessor yet. `critic_reads` names the settings that decide its Q."""
+        settings, critic = self.settings, self.critic_settings
+        scorer = None if settings.think else self.generator.scorer
+        tokens = settings.microbatch(scorer.model.device.type) if scorer else 0
+        proposer = Proposer(self.policy, scorer, settings.candidates, tokens)
+        proposing = (
+            model_stamp(self.name),
+            settings.definition(_PROPOSED_BY),
+            self.policy.max_tokens,
+        )
+        asked = critic.definition({*_LOADED_BY, "agent", *critic_reads})
+        assessing = model_stamp(settings.critic or self.name), asked
+        return RerankingAgent(proposer, Cache(self.cache, proposing), Cache(self.cache, assessing))
+
+
+def open_judged(actor: Actor[EvalSettings], data: PairSet, held: ExitStack) -> RerankingAgent:
+    """The agent whose critic is one of ACT's judges."""
+    agent, own = actor.reranking("judge", "max_reply_tokens"), actor.critic_settings
+    agent.assessor = Tournament(actor.open_critic(held), own.judge, own.max_reply_tokens, own)
+    return agent
+
+
+OpenAgent = Callable[[Actor[E], PairSet, ExitStack], RerankingAgent]

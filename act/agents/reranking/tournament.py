@@ -18,7 +18,8 @@ from act.config.settings import ModelSettings
 from act.data.records import Pair, State, normalise
 from act.data.runs import ENDPOINT, inherit
 from act.errors import InputError
-from act.inference.generators import LocalGenerator, TextGenerator, open_generator
+from act.inference.generators import TextGenerator
+from act.inference.loading import open_generator
 from act.models.tree import Continuation
 from act.prompts.messages import Judge, both_orders
 
@@ -63,17 +64,18 @@ class Tournament:
         return Options(tuple(candidates), options.tokens + self._cost(state, judged))
 
     def _cost(self, state: State, judged: Mapping[Pair, Judgment]) -> int:
-        if not (judged and isinstance(self.generator, LocalGenerator)):
+        scorer = self.generator.scorer
+        if not (judged and scorer):
             return 0
         # A copy, so that these prompts are not counted twice.
-        renderer = replace(self.generator.renderer, counts=self.generator.renderer.counts.copy())
+        renderer = replace(scorer.renderer, counts=scorer.renderer.counts.copy())
         read: list[Continuation] = []
         for pair, judgment in judged.items():
             read += renderer.verdicts(state, pair) if self.kind == "direct" else ()
             for order, reply in zip(both_orders(pair), judgment.replies, strict=False):
                 prompt = renderer.judging(state, order, self.kind)
                 read.append(Continuation(prompt, renderer.chat.reply(reply)))
-        return self.generator.model.cost(read)
+        return scorer.model.cost(read)
 
 
 class _CriticSettings(ModelSettings):
@@ -86,7 +88,9 @@ class Critic(ExitStack):
 
     def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        chosen = inherit(_CriticSettings, run, {**endpoint_judge(run), **(settings or {})}, "the critic")
+        chosen = inherit(
+            _CriticSettings, run, {**endpoint_judge(run), **(settings or {})}, "the critic"
+        )
         generator = self.enter_context(open_generator(run, chosen))
         self._tournament = Tournament(generator, chosen.judge, chosen.max_reply_tokens, chosen)
 

@@ -37,6 +37,12 @@ class Question:
         return paragraphs(self.solution, boxed)
 
 
+@dataclass(frozen=True)
+class Attempt:
+    question: Question
+    text: str
+
+
 def final_answer(reply: str) -> str | None:
     """A box inside a thought is no answer."""
     return last_boxed(after_thought(reply))

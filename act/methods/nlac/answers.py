@@ -7,7 +7,7 @@ from act.data.chats import after_thought, paragraphs, turns
 from act.data.questions.question import Question
 from act.data.records import Episode, State, Step
 from act.errors import ActError
-from act.inference.generators import TextGenerator, require_fit
+from act.inference.generators import TextGenerator
 from act.inference.protocol import Reply, SamplingParams
 from act.methods.nlac.replay_buffer import Transition
 from act.methods.nlac.settings import NlacSettings
@@ -48,7 +48,7 @@ class Answers:
                 turns(paragraphs(q.asked(self._kind), _REFINE, q.solution))
                 for q in (*self._train, *self._dev)
             )
-            require_fit(generator, longest, think=False, spare=2 * settings.max_reply_tokens)
+            generator.require_chats_fit(longest, think=False, spare=2 * settings.max_reply_tokens)
 
     def collect(self, step: int, seed: int) -> list[Episode]:
         indices = self._batches.at(step)

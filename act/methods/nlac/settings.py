@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from act.config.settings import Simulators, CheckSettings, ModelName, TrainSettings
+from act.config.settings import CheckSettings, ModelName, Simulators, TrainSettings
 from act.inference.protocol import SamplingParams
 
 

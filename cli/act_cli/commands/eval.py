@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from act.errors import InputError
+from act.methods import agents
 from act_cli.commands.options import PATH, gather, setting_options
 
 
@@ -16,15 +17,13 @@ from act_cli.commands.options import PATH, gather, setting_options
 @click.option("--env", metavar="ENV", help="The simulator.  [default: that of the pairs]")
 @click.option("--data", type=PATH, metavar="DIR", help="Pairs or questions.  [default: the run's]")
 @click.option("--episodes", type=int, metavar="N", help="[default: as many as the pairs have]")
-@click.option(
-    "--agent", type=click.Choice(["policy", "judged", "lac"]), help="Who acts.  [default: policy]"
-)
+@click.option("--agent", type=click.Choice(agents()), help="Who acts.  [default: policy]")
 @click.option(
     "--decoding",
     type=click.Choice(["free", "valid"]),
     help="`valid` decodes among the environment's valid actions.  [default: free]",
 )
-@click.option("--critic", metavar="RUN", help="For judged or lac.  [default: the actor itself]")
+@click.option("--critic", metavar="RUN", help="For an agent that reranks.  [default: the actor]")
 @click.option(
     "--questions",
     metavar="FILE",

@@ -8,14 +8,13 @@ from typing import Any
 
 import act
 from act.config import Mark, Settings, merge, validate
-from act.config.evaluation import EvalSettings
 from act.data.folders import QUESTIONS
 from act.data.runs import kind_of, trained_with
 from act.envs import BUILT_IN
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
 from act.evaluation.studies import Replicate, Study, StudyArm
-from act.methods import method_for
+from act.methods import eval_settings, method_for
 from act.recipes import Arm, Recipe, folder_name, load_recipe
 from act.runtime.files import read_jsonl
 from act_data_builders import PairSettings, QuestionSettings, build_pairs, build_questions
@@ -204,7 +203,9 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
     definition = {"stage": stage, "model": plan.recipe.model, **settings}
     definition["inputs"] = [data, *before, *matched, *named.values()]
     description = f"Train {name} from {before[0] if before else source}"
-    return Job(description, ("train", entry), definition, out / name / "model", work, method.settings)
+    return Job(
+        description, ("train", entry), definition, out / name / "model", work, method.settings
+    )
 
 
 def _of_other_seeds(out: Path, name: str) -> dict[str, Any]:
@@ -253,7 +254,7 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
     inherited = _passed_on(last)
     for place, values in asked.items():
         settings = {"seed": recipe.seed} | values
-        validate(EvalSettings, inherited | settings, f"the evaluation of {label!r}")
+        validate(eval_settings(), inherited | settings, f"the evaluation of {label!r}")
         name = f"eval/{folder_name(label)}{suffix}/{place}"
         named = _named_runs(plan, settings, seed)
         inputs = [plan.data, *runs, *named.values()]
@@ -262,7 +263,7 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
         work = partial(_evaluate, target, plan.out / plan.data, settings, label, plan.out / name)
         kind = ("evaluate", label, place)
         description = f"Evaluate {label}{suffix} on {place}"
-        plan.jobs[name] = Job(description, kind, definition, plan.out / name, work, EvalSettings)
+        plan.jobs[name] = Job(description, kind, definition, plan.out / name, work, eval_settings())
         yield name
 
 
@@ -276,7 +277,7 @@ def _evaluate(
 
 def _passed_on(table: Mapping[str, Any]) -> dict[str, Any]:
     """What an evaluation inherits of a stage's settings."""
-    names = EvalSettings.marked(Mark.INHERITED, Mark.EVALUATED_AS_TRAINED)
+    names = eval_settings().marked(Mark.INHERITED, Mark.EVALUATED_AS_TRAINED)
     return {key: value for key, value in table.items() if key in names}
 
 

@@ -1,4 +1,4 @@
-"""LAC's critic (arXiv 2506.06376): reflect, imagine each candidate's future, and read Q.
+"""LAC's critic: reflect, imagine each candidate's future, and read Q.
 
 Unlike the paper, only the critic sees the reflections. The actor keeps the prompt that it was
 trained on.
@@ -8,7 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from act.agents.reranking.decision import Options
-from act.agents.reranking.transcript import (
+from act.data.records import State
+from act.inference.generators import LocalGenerator
+from act.inference.protocol import SamplingParams
+from act.inference.split import total_logprobs
+from act.methods.lac.eval_settings import LacEvalSettings
+from act.methods.lac.transcript import (
     ACTION,
     BAD,
     GOOD,
@@ -22,11 +27,6 @@ from act.agents.reranking.transcript import (
     readable,
     real_steps,
 )
-from act.config.evaluation import EvalSettings
-from act.data.records import State
-from act.inference.generators import LocalGenerator
-from act.inference.protocol import SamplingParams
-from act.inference.split import total_logprobs
 from act.models.tree import Continuation, Tokens
 from act.runtime.console import notice
 from act.runtime.journal import Cache
@@ -44,7 +44,7 @@ class _Future:
 
 class LacCritic:
     def __init__(
-        self, generator: LocalGenerator, settings: EvalSettings, reflections: Cache
+        self, generator: LocalGenerator, settings: LacEvalSettings, reflections: Cache
     ) -> None:
         self._line_tokens = settings.max_imagined_tokens + _TOKENS_BESIDE_A_LINE
         generator = generator.reserving(self._line_tokens)

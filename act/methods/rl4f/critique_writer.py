@@ -1,22 +1,20 @@
 """A trained critique writer, for a program that has its own task model."""
 
-from typing import Annotated
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
 from act.config import Mark
-from act.agents.repair import writer_chat
-from act.config import merge, validate
 from act.config.settings import ModelSettings
 from act.data.chats import after_thought
 from act.data.questions.question import Question
 from act.data.runs import Run, inherit
-from act.inference.generators import open_generator
+from act.inference.loading import open_generator
 from act.inference.protocol import SamplingParams
+from act.methods.rl4f.task_model import writer_chat
 from act.runtime.console import notice
 
 

@@ -14,7 +14,6 @@ from act.config.settings import CheckSettings
 from act.data.chats import turns
 from act.data.folders import QUESTIONS
 from act.data.questions.question import Question
-from act.inference.generators import require_fit
 from act.inference.protocol import Sample
 from act.training.group_sampler import Case, GroupSampler
 from act.training.method import Method, Stateless, TrainContext, plan_questions
@@ -38,7 +37,7 @@ class CritiqueGrpo(Stateless):
         self._settings, self._context, data = settings, context, context.questions
         self._batches, self.steps = plan_questions(settings, context)
         chats = (turns(question.asked(data.checker)) for question in data.questions_in("train"))
-        require_fit(context.policy, chats, think=True)
+        context.policy.require_chats_fit(chats, think=True)
         self._checker, self._groups = context.checker(settings), GroupSampler(settings, context)
 
     def updates(self, step: int) -> Iterator[Update]:

@@ -1,4 +1,4 @@
-"""LAC's optional fine-tune (arXiv 2506.06376) of reflection, world model and critic.
+"""LAC's optional fine-tune of reflection, world model and critic.
 
 The paper trains on episodes that were annotated by hand. Here the simulator labels them. Each
 step of the expert's won episode is GOOD. A pair's alternative is played in that step's place, and
@@ -11,9 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 
-from act.agents.reranking.transcript import (
+from act.config.settings import Simulators, TrainSettings
+from act.data.records import Episode
+from act.envs import Env, Observation, Task
+from act.envs.replay import carry_on, replay, tasks_of
+from act.errors import SimulatorError
+from act.methods.lac.transcript import (
     ACTION,
     BAD,
     GOOD,
@@ -25,11 +30,6 @@ from act.agents.reranking.transcript import (
     Transcript,
     readable,
 )
-from act.config.settings import Simulators, TrainSettings
-from act.data.records import Episode
-from act.envs import Env, Observation, Task
-from act.envs.replay import carry_on, replay, tasks_of
-from act.errors import SimulatorError
 from act.models.tree import Continuation
 from act.runtime.console import notice
 from act.training.example import Example

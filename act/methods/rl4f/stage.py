@@ -1,4 +1,4 @@
-"""RL4F (arXiv 2305.08844): a small model learns critiques that repair a frozen model's answers.
+"""RL4F's training: supervised fine-tuning on example critiques, then PPO.
 
 Unlike the paper's T5, the writer is a causal chat model. It samples from the plain softmax, and
 there is no entropy bonus.
@@ -6,19 +6,19 @@ there is no entropy bonus.
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from typing import Annotated
 from act.config import Mark
-from act.agents.repair import Attempt, TaskModel, critiqued, writer_chat
-from act.config.settings import CheckSettings, ModelName, RepairSettings, TrainSettings
+from act.config.settings import CheckSettings, ModelName, TrainSettings
 from act.data.chats import after_thought
 from act.data.folders import QUESTIONS
-from act.inference.generators import require_fit
+from act.data.questions.question import Attempt
 from act.inference.protocol import Sample, SamplingParams
+from act.methods.rl4f.eval_settings import RepairSettings
+from act.methods.rl4f.task_model import TaskModel, critiqued, writer_chat
 from act.models.tree import Continuation, Tokens
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext, plan_questions
@@ -75,7 +75,7 @@ class Rl4f:
         self._beta = settings.kl_beta
         questions = data.questions_in("train")
         chats = (writer_chat(q.asked(data.checker), q.attempt) for q in questions)
-        require_fit(context.policy, chats, think=False, spare=settings.max_answer_tokens)
+        context.policy.require_chats_fit(chats, think=False, spare=settings.max_answer_tokens)
         examples = ([q] for q in critiqued(data)) if settings.warm_start_steps != 0 else ()
         self._examples = Batches(examples, 1, settings.episodes_per_step, settings.seed)
         self.steps = self._warm_steps = settings.warm_start_steps or self._examples.steps_per_epoch

@@ -1,17 +1,16 @@
 """A frozen task model that answers and revises, and the prompt of the critic that advises it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from act.config.settings import RepairSettings
 from act.data.chats import Chat, after_thought, turns
 from act.data.questions.folder import QuestionSet
-from act.data.questions.question import Question
+from act.data.questions.question import Attempt, Question
 from act.data.runs import model_stamp
 from act.errors import ActError, InputError
-from act.inference.generators import TextGenerator, require_fit
+from act.inference.generators import TextGenerator
 from act.inference.protocol import Reply, SamplingParams
+from act.methods.rl4f.eval_settings import RepairSettings
 from act.runtime.journal import Cache
 
 CRITIQUE_REQUEST = "Say briefly what to change in the attempt."
@@ -25,12 +24,6 @@ def shown(asked: str, attempt: str, critique: str = "") -> str:
 
 def writer_chat(asked: str, attempt: str) -> Chat:
     return [{"role": "system", "content": CRITIQUE_REQUEST}, *turns(shown(asked, attempt))]
-
-
-@dataclass(frozen=True)
-class Attempt:
-    question: Question
-    text: str
 
 
 class TaskModel:
@@ -67,7 +60,7 @@ class TaskModel:
             )
         chats = (self._revision(Attempt(q, q.attempt * given), " ") for q in questions)
         spare = settings.max_answer_tokens + settings.max_critique_tokens
-        require_fit(self._generator, chats, think=False, spare=spare)
+        self._generator.require_chats_fit(chats, think=False, spare=spare)
 
     def first(self, questions: Sequence[Question]) -> list[Attempt]:
         texts = [question.attempt for question in questions]

@@ -1,0 +1,37 @@
+"""The settings of `act eval --agent lac`."""
+
+from typing import Annotated, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from act.config import Mark
+from act.config.evaluation import EvalSettings
+
+_ALPHAS = (0.1, 0.5, 1.0, 2.0, 5.0, 10.0)
+
+
+class LacEvalSettings(EvalSettings):
+    alpha: Annotated[NonNegativeFloat | tuple[NonNegativeFloat, ...] | None, Mark.NAMES_ARM] = None
+    dev_episodes: PositiveInt = 32
+    prior: Annotated[bool, Mark.NAMES_ARM] = True
+    reflection: Annotated[bool, Mark.NAMES_ARM, Mark.FROM_CRITIC] = True
+    imagined_steps: Annotated[NonNegativeInt, Mark.NAMES_ARM, Mark.FROM_CRITIC] = 4
+    max_imagined_tokens: PositiveInt = 128
+
+    @model_validator(mode="after")
+    def _lac_reads_them(self) -> Self:
+        if self.agent != "lac":
+            self.require_defaults(("alpha", "prior", "max_imagined_tokens"), "without --agent lac")
+        if not self.alphas or not (self.prior or any(self.alphas)):
+            raise ValueError("nothing is left to choose by. Give alpha above 0")
+        return self
+
+    @property
+    def alphas(self) -> tuple[float, ...]:
+        """Those to choose among. Without a prior to outweigh, any is as good as another."""
+        if self.alpha is None:
+            return _ALPHAS if self.prior else (1.0,)
+        return self.alpha if isinstance(self.alpha, tuple) else (self.alpha,)
+
+
+SETTINGS = LacEvalSettings

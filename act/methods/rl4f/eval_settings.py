@@ -1,0 +1,43 @@
+"""How the frozen task model answers and revises, in training and in `act eval`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from act.config import Mark, Settings
+from act.config.evaluation import EvalSettings
+from act.config.settings import ModelName
+
+
+class RepairSettings(Settings):
+    """How a frozen task model answers and revises. A run passes these on to its evaluations."""
+
+    task_model: Annotated[ModelName | None, Mark.EVALUATED_AS_TRAINED] = None
+    first_answers: Annotated[Literal["model", "given"], Mark.EVALUATED_AS_TRAINED] = "model"
+    shots: Annotated[NonNegativeInt, Mark.EVALUATED_AS_TRAINED] = 6
+    max_answer_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 256
+    max_critique_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 64
+
+
+class Rl4fEvalSettings(EvalSettings, RepairSettings):
+    feedback: Annotated[Literal["writer", "none", "self", "retrieved", "gold"], Mark.NAMES_ARM] = (
+        "writer"
+    )
+    rounds: Annotated[NonNegativeInt, Mark.NAMES_ARM] = 1
+
+    @model_validator(mode="after")
+    def _rl4f_reads_them(self) -> Self:
+        if not self.task_model:
+            self.require_defaults(("feedback", "rounds"), "without a task_model")
+        return self
+
+    @property
+    def measured_by(self) -> str | None:
+        return "rl4f" if self.task_model else super().measured_by
+
+    @property
+    def variant(self) -> str | None:
+        return super().variant if self.feedback == "writer" else self.feedback
+
+
+SETTINGS = Rl4fEvalSettings
