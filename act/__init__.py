@@ -1,4 +1,4 @@
-"""Agentic Critical Training. `__all__` is the public API; the modules beneath it are internal."""
+"""Agentic Critical Training. The public API is `__all__`, here and in `act.extend`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

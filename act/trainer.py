@@ -192,7 +192,9 @@ def _load(
 
 def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
     fixed = {"stages", "model", "parent", "data_digest"}
-    before = run.config.model_dump(include=fixed) | run.config.settings
+    # A setting that is newer than the run had its default there.
+    stored = validate(type(settings), run.config.settings, str(run.folder))
+    before = run.config.model_dump(include=fixed) | stored.model_dump(mode="json")
     now = config.model_dump(include=fixed) | settings.model_dump(mode="json")
     for key in sorted(before.keys() - settings.marked(Mark.MAY_CHANGE)):
         if before[key] != now.get(key):

@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -70,13 +70,12 @@ def split_commas(names: Any) -> Any:
     return names
 
 
-def import_named(name: str, kind: str, built_in: Iterable[str], form: str) -> Any:
+def import_named(name: str, kind: str, built_in: Collection[str], form: str) -> Any:
     """What `package.module:attribute` names. The other arguments are for the message."""
     module, colon, attribute = name.partition(":")
     if not (module and colon and attribute) or module.startswith("."):
-        raise InputError(
-            f"Unknown {kind} {name!r}. Use {', '.join(built_in)} or package.module:{form}."
-        )
+        known = f"{', '.join(built_in)} or " if built_in else ""
+        raise InputError(f"Unknown {kind} {name!r}. Use {known}package.module:{form}.")
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError) as error:

@@ -22,20 +22,21 @@ from act.models.tree import Tokens
 from act.prompts.messages import CLOSE, THINK_FIRST
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.rewards.actions import action_reward
+from act.rewards.custom import Completion, load_reward
 from act.training.advantages import group_advantages
 from act.training.group_sampler import Case, GroupSampler
 from act.training.grpo import Credit, clipped_examples
-from act.training.method import Method, Stateless, TrainContext, plan_states, plan_tasks
+from act.training.method import Method, Stateless, TrainContext, Trajectory, plan_states, plan_tasks
 from act.training.on_policy import (
     GROUPS_LOGGED_PER_STEP,
     SampledSettings,
     grpo_update,
+    mean,
     prepare,
     sample_metrics,
 )
 from act.training.stage import Stage, Update
 
-Turn = tuple[Tokens, Sample]
 
 
 class ActionRlSettings(SampledSettings, ValidationSettings):
@@ -49,9 +50,9 @@ class ActionRlSettings(SampledSettings, ValidationSettings):
             raise ValueError("a critique needs the expert's action. Remove it, or use mode=offline")
         return self
 
-    def action_sampling(self, step: int, turn: int = 0) -> SamplingParams:
+    def action_sampling(self, step: int) -> SamplingParams:
         # A thought may mention the closing tag.
-        draws = random.Random(f"{self.seed}/act/{step}/{turn}")
+        draws = random.Random(f"{self.seed}/act/{step}/0")
         return self.sampling(draws, None if self.think else CLOSE)
 
     def _defaults(self, small: bool) -> dict[str, Any]:
@@ -72,14 +73,16 @@ class OfflineActionRl(Stateless):
 
     def _case(self, episode: Episode, step: int) -> Case:
         state, expert, think = episode.state(step), episode.steps[step].action, self._settings.think
-        read = self._context.renderer.read
+
+        def action(sample: Sample) -> str | None:
+            return self._context.renderer.read(state, sample.text, sample.truncated, think)
 
         def rewards(group: Sequence[Sample]) -> list[float | None]:
-            actions = (read(state, sample.text, sample.truncated, think) for sample in group)
-            return [action_reward(action, expert, state.admissible or ()) for action in actions]
+            return [action_reward(action(one), expert, state.admissible or ()) for one in group]
 
         about = {"episode_id": episode.id, "step": step, "expert": expert}
-        return Case(state, THINK_FIRST if think else "", think, expert, rewards, about)
+        request = THINK_FIRST if think else ""
+        return Case(state, request, think, expert, rewards, about, action=action)
 
 
 class OnlineActionRl(Stateless):
@@ -87,6 +90,7 @@ class OnlineActionRl(Stateless):
 
     def __init__(self, settings: ActionRlSettings, context: TrainContext) -> None:
         self._settings, self._context = settings, context
+        self._reward = load_reward(settings.reward)
         self._pool = context.simulators(settings.simulators, "Online action-rl")
         self._batches, self.steps = plan_tasks(settings, context, self._pool)
 
@@ -95,14 +99,14 @@ class OnlineActionRl(Stateless):
         groups = self._play(step)
         credits, scores = [], []
         for group in groups:
-            scores.append([episode.score for episode, _ in group])
+            scores.append([self._score(played) for played in group])
             for (_, turns), advantage in zip(group, group_advantages(scores[-1]), strict=True):
                 credits += [Credit(*turn, advantage, 1 / len(turns)) for turn in turns]
         episodes = [episode for group in groups for episode, _ in group]
         asked = len(self._batches.at(step)) * settings.samples_per_prompt
         metrics = {
-            "reward": fmean(episode.score for episode in episodes),
-            "dead_groups": fmean(len(set(group)) == 1 for group in scores),
+            "reward": mean([score for group in scores for score in group if score is not None]),
+            "dead_groups": fmean(len(set(group) - {None}) <= 1 for group in scores),
             "success": fmean(episode.success for episode in episodes),
             "environment_failures": asked - len(episodes),
             **sample_metrics([credit.sample for credit in credits]),
@@ -119,30 +123,23 @@ class OnlineActionRl(Stateless):
         examples = clipped_examples(learner, credits, settings.clip_epsilon, settings.kl_beta)
         yield Update(examples, metrics=metrics, samples=logged)
 
-    def _play(self, step: int) -> list[list[tuple[Episode, list[Turn]]]]:
-        """Episodes by task, without those that the simulator broke."""
-        settings, renderer = self._settings, self._context.renderer
-        turn = 0
+    def _score(self, played: Trajectory) -> float | None:
+        text = "\n".join(sample.text for _, sample in played.turns)
+        return self._reward(Completion(text, played.episode.score, episode=played.episode))
 
-        def decide(states: Sequence[State]) -> list[tuple[str | None, Turn]]:
-            nonlocal turn
-            turn += 1
-            prompts = [renderer.acting(state, settings.think) for state in states]
-            sampling = replace(settings.action_sampling(step, turn), count=1, live=True)
-            drawn = self._context.sampler.sample(prompts, sampling)
-            return [
-                (renderer.read(state, one.text, one.truncated, settings.think), (prompt, one))
-                for state, prompt, (one,) in zip(states, prompts, drawn, strict=True)
-            ]
-
-        count = settings.samples_per_prompt
-        tasks = [task for task in self._batches.at(step) for _ in range(count)]
+    def _play(self, step: int) -> list[list[Trajectory]]:
+        settings = self._settings
+        tasks = [t for t in self._batches.at(step) for _ in range(settings.samples_per_prompt)]
         groups = defaultdict(list)
-        for episode, turns in collect_rollouts(decide, self._pool, tasks, "train"):
-            if turns and episode.end_reason != ENVIRONMENT_FAILURE:
-                groups[episode.id].append((episode, turns))
-        if not groups:
-            raise SimulatorError(f"The simulator failed in every episode of step {step + 1}.")
+        for played in self._context.play(
+            self._pool,
+            tasks,
+            seed=f"{settings.seed}/act/{step}",
+            max_tokens=settings.max_reply_tokens,
+            temperature=settings.temperature,
+            think=settings.think,
+        ):
+            groups[played.episode.id].append(played)
         return list(groups.values())
 
 

@@ -85,7 +85,7 @@ class ReasonedCritic:
         if step < self._format_steps:
             yield Update(self._warmup(self._batches.at(step)), metrics={"format_warmup": 1})
         else:
-            yield self._reinforce(step - self._format_steps)
+            yield self._grpo_update(step - self._format_steps)
 
     def _warmup(self, pairs: Sequence[Pair]) -> list[Example]:
         """Each candidate is the answer equally often in each place, so no label leaks."""
@@ -112,7 +112,7 @@ class ReasonedCritic:
         )
         return _WARMUP_STEPS
 
-    def _reinforce(self, step: int) -> Update:
+    def _grpo_update(self, step: int) -> Update:
         cases, sampling = self._cases(self._batches.at(step), step)
         return grpo_update(self._settings, self._context, *self._groups.groups(cases, sampling))
 
@@ -124,11 +124,15 @@ class ReasonedCritic:
     def _case(self, pair: Pair, order: tuple[str, str]) -> Case:
         state = self._context.data.state(pair)
 
+        def action(sample: Sample) -> str | None:
+            return self._read(sample.text)
+
         def rewards(group: Sequence[Sample]) -> list[float | None]:
-            return [judgment_reward(self._read(sample.text), pair, state) for sample in group]
+            return [judgment_reward(action(sample), pair, state) for sample in group]
 
         about = {"episode_id": pair.episode_id, "step": pair.step, "expert": pair.expert}
-        return Case(state, question_about(order, "reasoned"), True, pair.expert, rewards, about)
+        request = question_about(order, "reasoned")
+        return Case(state, request, True, pair.expert, rewards, about, action=action)
 
     def _prompt(self, pair: Pair, order: tuple[str, str]) -> Tokens:
         return self._context.renderer.judging(self._context.data.state(pair), order, "reasoned")

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from act.data.chats import after_thought, paragraphs, turns
+from act.data.questions.question import Question
 from act.data.records import State
 from act.errors import InputError
 from act.inference.protocol import Sample, SamplingParams
 from act.models.tree import Tokens
 from act.rewards.actions import CORRECT
+from act.rewards.custom import Completion, load_reward
 from act.training.grpo import Group
 from act.training.method import TrainContext
 from act.training.on_policy import SampledSettings
@@ -29,7 +31,7 @@ _COUNTED = ("failed_groups", "rescued_groups", "unusable_critiques", "critiques_
 
 @dataclass(frozen=True)
 class Case:
-    """A request, about a state or alone. `truth` and `solution` are for critiques only."""
+    """A request, about a state or a question. `truth` and `solution` are for critiques."""
 
     state: State | None
     request: str
@@ -38,11 +40,14 @@ class Case:
     rewards: Callable[[Sequence[Sample]], list[float | None]]
     about: Mapping[str, Any]
     solution: str = ""
+    question: Question | None = None
+    action: Callable[[Sample], str | None] = lambda _sample: None
 
 
 class GroupSampler:
     def __init__(self, settings: SampledSettings, context: TrainContext) -> None:
         self._settings, self._context = settings, context
+        self._reward = load_reward(settings.reward)
         writer = context.generator(settings.teacher, settings)
         self._writer = writer.reserving(settings.max_reply_tokens)
 
@@ -59,8 +64,26 @@ class GroupSampler:
     ) -> tuple[list[Group], dict[str, float]]:
         """With the best refinement of each group that failed, and the counts of that work."""
         groups = self.first(cases, sampling)
-        if self._settings.critique == "none":
-            return groups, {}
+        counts = {} if self._settings.critique == "none" else self._refine(groups, cases, sampling)
+        return list(map(self._rescored, groups, cases)), counts
+
+    def _rescored(self, group: Group, case: Case) -> Group:
+        """The user's reward comes last, so it has no say in which groups get a critique."""
+
+        def score(sample: Sample, reward: float | None) -> float | None:
+            action = case.action(sample)
+            seen = Completion(sample.text, reward, case.truth, action, case.state, case.question)
+            return self._reward(seen)
+
+        refinement = None
+        if group.refinement and (reward := score(*group.refinement)) is not None:
+            refinement = (group.refinement[0], reward)
+        rewards = list(map(score, group.samples, group.rewards))
+        return replace(group, rewards=rewards, built_in=group.rewards, refinement=refinement)
+
+    def _refine(
+        self, groups: list[Group], cases: Sequence[Case], sampling: SamplingParams
+    ) -> dict[str, float]:
         counts = Counter(dict.fromkeys(_COUNTED, 0))
         # A reply whose check failed may have been right.
         failed = [
@@ -85,7 +108,7 @@ class GroupSampler:
                 groups[i] = replace(groups[i], about=about, refinement=(sample, reward))
         kept = [group.refinement[1] for group in groups if group.refinement]
         counts.update(failed_groups=len(failed), rescued_groups=kept.count(CORRECT))
-        return groups, dict(counts)
+        return dict(counts)
 
     def _critiques(
         self, tries: Sequence[tuple[Case, str]], draws: random.Random, counts: Counter[str]

@@ -29,7 +29,8 @@ class Group:
     """The samples of one prompt. A reward is None where it could not be found.
 
     `about` says, for the log, where the prompt is from. `refinement` is a reply that was drawn
-    after a critique, with its reward.
+    after a critique, with its reward. `built_in` has the stage's own rewards, whatever a user's
+    function made of them.
     """
 
     prompt: Tokens
@@ -37,6 +38,7 @@ class Group:
     rewards: Sequence[float | None]
     about: Mapping[str, Any] = field(default_factory=dict)
     refinement: tuple[Sample, float] | None = None
+    built_in: Sequence[float | None] = ()
 
 
 def grpo_examples(

@@ -3,30 +3,40 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import count, groupby
+from random import Random
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
+from act.models.tree import Continuation, Tokens
 from act.config.settings import CheckSettings, TrainSettings
 from act.data.folders import PAIRS, Data
 from act.data.pairs import PairSet
 from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
-from act.data.records import Episode, Pair
+from act.data.records import Episode, Pair, State
 from act.envs import Task
 from act.envs.pool import EnvPool, open_pool
-from act.errors import InputError
+from act.errors import InputError, SimulatorError
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.loading import open_generator
-from act.inference.protocol import Sampler
-from act.prompts.messages import Judge
-from act.prompts.renderer import Renderer
+from act.inference.protocol import Sample, Sampler, SamplingParams
+from act.prompts.messages import CLOSE, Judge
+from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
 from act.rewards.verifier import Verifier
 from act.training.learner import Learner
 from act.training.schedule import Batches
 from act.training.stage import POLICY, VALUE, Stage
 
 T = TypeVar("T")
+
+
+class Trajectory(NamedTuple):
+    """An episode that the policy played, with the prompt and the sampled reply of each step."""
+
+    episode: Episode
+    turns: list[tuple[Tokens, Sample]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,50 @@ class TrainContext:
         checker = Verifier(self.questions.checker, settings.checker_seconds)
         return self.held.enter_context(closing(checker))
 
-    def simulators(self, count: int, user: str) -> EnvPool:
+    def demonstration(self, state: State, action: str) -> Continuation:
+        """The tokens of the prompt for `state`, and of the reply that takes `action`."""
+        return self.renderer.demonstration(state, action)
+
+    def play(
+        self,
+        pool: EnvPool,
+        tasks: Sequence[Task],
+        *,
+        seed: str,
+        max_tokens: int = MAX_ACTION_TOKENS,
+        temperature: float = 1.0,
+        think: bool = False,
+    ) -> list[Trajectory]:
+        """Samples one episode of each task. One in which the simulator fails twice is left out.
+
+        The same `seed` and weights give the same episodes, so make it of the run's seed and step.
+        """
+        renderer, turns = self.renderer.reserving(max_tokens), count(1)
+
+        def decide(states: Sequence[State]) -> list[tuple[str | None, tuple[Tokens, Sample]]]:
+            prompts = [renderer.acting(state, think) for state in states]
+            bits = Random(f"{seed}/{next(turns)}").getrandbits(63)
+            # A thought may mention the closing tag.
+            stop = None if think else CLOSE
+            drawn = self.sampler.sample(
+                prompts, SamplingParams(max_tokens, 1, temperature, stop, bits, live=True)
+            )
+            return [
+                (renderer.read(state, one.text, one.truncated, think), (prompt, one))
+                for state, prompt, (one,) in zip(states, prompts, drawn, strict=True)
+            ]
+
+        played = [
+            Trajectory(episode, replies)
+            for episode, replies in collect_rollouts(decide, pool, tasks, "train")
+            if replies and episode.end_reason != ENVIRONMENT_FAILURE
+        ]
+        if tasks and not played:
+            raise SimulatorError("The simulator failed in every episode of this step.")
+        return played
+
+    def simulators(self, count: int, user: str = "This stage") -> EnvPool:
+        """Opens `count` copies of the environment that the data was built from."""
         if self.data.env is None:
             raise InputError(
                 f"{user} needs a simulator, and {self.data.folder} names none. "

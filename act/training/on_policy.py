@@ -4,10 +4,11 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from act.config import Mark
 from act.config.settings import ModelName, TrainSettings
 from act.inference.protocol import Sample, SamplingParams
 from act.rewards.actions import CORRECT, MALFORMED
@@ -27,6 +28,7 @@ class SampledSettings(TrainSettings):
     critique: Literal["none", "indicative", "answer", "steps"] = "none"
     teacher: ModelName | None = None
     shaping_gamma: PositiveFloat = 0.1
+    reward: Annotated[str | None, Mark.ADDED] = None
 
     @model_validator(mode="after")
     def _teacher_has_work(self) -> Self:
@@ -79,9 +81,9 @@ def grpo_update(
 ) -> Update:
     epsilon, beta, gamma = settings.clip_epsilon, settings.kl_beta, settings.shaping_gamma
     examples = grpo_examples(context.learner, groups, epsilon, beta, standardise, by_token, gamma)
-    known = [reward for group in groups for reward in group.rewards if reward is not None]
+    known = [r for group in groups for r in group.built_in or group.rewards if r is not None]
     measured = {
-        "reward": mean(known),
+        "reward": mean([r for group in groups for r in group.rewards if r is not None]),
         "dead_groups": fmean(len(set(group.rewards) - {None}) <= 1 for group in groups),
         "correct": mean([reward == CORRECT for reward in known]),
         "malformed": mean([reward == MALFORMED for reward in known]),

@@ -7,6 +7,7 @@ import click
 
 from act.errors import InputError
 from act.methods import STAGES
+from act_cli.commands.options import ChoiceOrImport
 
 COMMANDS = ("build-pairs", "build-questions", "eval")
 
@@ -19,7 +20,7 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
     from act.methods import eval_settings, method_for
     from act_data_builders import PairSettings, QuestionSettings
 
-    if name in STAGES:
+    if name in STAGES or ":" in name:
         blank = method_for(name).settings.model_construct()
         large, small = (blank.suited(weights).model_dump() for weights in (10**10, 1))
         fields = type(blank).model_fields
@@ -39,7 +40,7 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
 
 
 @click.command()
-@click.argument("name", metavar="STAGE", type=click.Choice([*STAGES, *COMMANDS]))
+@click.argument("name", metavar="STAGE", type=ChoiceOrImport([*STAGES, *COMMANDS]))
 def settings(name: str) -> None:
     """List what --set can change, with the defaults, as TOML.
 

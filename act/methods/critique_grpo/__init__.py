@@ -45,7 +45,7 @@ class CritiqueGrpo(Stateless):
         sampling = settings.sampling(random.Random(f"{settings.seed}/answer/{step}"))
         cases = [self._case(question) for question in self._batches.at(step)]
         groups, counts = self._groups.groups(cases, sampling)
-        counts["checker_failures"] = sum(r is None for group in groups for r in group.rewards)
+        counts["checker_failures"] = sum(r is None for group in groups for r in group.built_in)
         yield grpo_update(
             settings, self._context, groups, counts, settings.standardise, by_token=True
         )
@@ -58,7 +58,8 @@ class CritiqueGrpo(Stateless):
             return self._checker.scores([(question, opening + sample.text) for sample in group])
 
         asked, about = question.asked(checker), {"answer": question.answer}
-        return Case(None, asked, True, question.answer, rewards, about, question.reply(checker))
+        solution = question.reply(checker)
+        return Case(None, asked, True, question.answer, rewards, about, solution, question)
 
 
 METHOD = Method(CritiqueGrpoSettings, CritiqueGrpo, kinds=(QUESTIONS,))

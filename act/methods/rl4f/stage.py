@@ -6,7 +6,7 @@ there is no entropy bonus.
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -20,6 +20,7 @@ from act.inference.protocol import Sample, SamplingParams
 from act.methods.rl4f.eval_settings import RepairSettings
 from act.methods.rl4f.task_model import TaskModel, critiqued, writer_chat
 from act.models.tree import Continuation, Tokens
+from act.rewards.custom import Completion, load_reward
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext, plan_questions
 from act.training.on_policy import GROUPS_LOGGED_PER_STEP, mean, sample_metrics
@@ -28,6 +29,7 @@ from act.training.schedule import Batches, learning_rate
 from act.training.stage import VALUE, Update
 
 _WARM = "warm"
+_REWARDS = ("score", "gain")
 
 
 class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
@@ -35,7 +37,7 @@ class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
     warm_start_steps: NonNegativeInt | None = None
     warm_start_learning_rate: PositiveFloat = 1e-4
     ppo: bool = True
-    reward: Literal["score", "gain"] | None = None
+    reward: str | None = None
     ppo_epochs: PositiveInt = 2
     critiques_per_update: PositiveInt = 32
     value_learning_rate: PositiveFloat = 1e-4
@@ -73,6 +75,8 @@ class Rl4f:
         context = context.reserving(settings.max_critique_tokens)
         self._settings, self._context, data = settings, context, context.questions
         self._beta = settings.kl_beta
+        own = None if settings.reward in _REWARDS else settings.reward
+        self._reward = load_reward(own, _REWARDS)
         questions = data.questions_in("train")
         chats = (writer_chat(q.asked(data.checker), q.attempt) for q in questions)
         context.policy.require_chats_fit(chats, think=False, spare=settings.max_answer_tokens)
@@ -148,13 +152,18 @@ class Rl4f:
     ) -> tuple[list[Rollout], dict[str, float], list[dict[str, Any]]]:
         settings, model = self._settings, self._task_model
         model.truncated = 0
-        attempts = model.first(self._batches.at(step))
+        questions = self._batches.at(step)
+        attempts = model.first(questions)
         prompts = [self._prompt(attempt) for attempt in attempts]
         seed = draws.getrandbits(63)
         sampling = SamplingParams(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
         samples = [sample for (sample,) in self._context.sampler.sample(prompts, sampling)]
         revised = model.revise(attempts, [after_thought(sample.text) for sample in samples])
-        rewards = self._rewards(attempts, revised)
+        built_in, texts = self._rewards(attempts, revised), [one.text for one in revised]
+        rewards = [
+            self._reward(Completion(sample.text, reward, q.answer, question=q, revision=text))
+            for sample, q, text, reward in zip(samples, questions, texts, built_in, strict=True)
+        ]
         scored = [one for one in zip(prompts, samples, rewards, strict=True) if one[2] is not None]
         rollouts = self._rollouts(scored)
         metrics = {
@@ -186,7 +195,7 @@ class Rl4f:
     def _rewards(self, first: Sequence[Attempt], revised: Sequence[Attempt]) -> list[float | None]:
         after = self._checker.scores([(one.question, one.text) for one in revised])
         usual = "gain" if self._context.questions.checker == "edit" else "score"
-        if (self._settings.reward or usual) == "score":
+        if (self._settings.reward if self._settings.reward in _REWARDS else usual) == "score":
             return after
         before = self._checker.scores([(one.question, one.text) for one in first])
         return list(map(gain, before, after))

@@ -11,6 +11,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 
 
+class ChoiceOrImport(click.Choice[str]):
+    """One of the choices, or `package.module:name`, which is checked when it is imported."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value) if ":" in value else super().convert(value, param, ctx)
+
+
 def setting_options(command: F) -> F:
     options = [
         click.option("--seed", type=int, help="Seed of every random choice.  [default: 0]"),

@@ -7,11 +7,11 @@ import click
 
 from act.errors import InputError
 from act.methods import STAGES, method_for
-from act_cli.commands.options import PATH, gather, setting_options
+from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_options
 
 
 @click.command()
-@click.option("--stage", required=True, type=click.Choice(list(STAGES)))
+@click.option("--stage", required=True, type=ChoiceOrImport(list(STAGES)), help="Or package.module:METHOD, for a method of your own.")
 @click.option("--data", type=PATH, metavar="DIR", help="Pairs or questions.  [default: the latest]")
 @click.option("--model", metavar="MODEL", help="Start from this Hugging Face name or folder.")
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
@@ -64,7 +64,7 @@ def train(
         else:
             init = critic.folder
     data = data or (Run.open(init).data if init else latest_data(method_for(stage).kinds))
-    out = out or new_output(stage)
+    out = out or new_output(stage.partition(":")[0])
     click.echo(
         act.train(stage, data, out, model=model, init=init, settings=settings, resume=resume)
     )
