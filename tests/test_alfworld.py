@@ -112,7 +112,7 @@ def test_a_hung_worker_is_killed_and_replaced(opened):
     assert not any("libtorch" in one.path for one in psutil.Process(pid).memory_maps())
     os.kill(pid, signal.SIGSTOP)
     with pytest.raises(SimulatorError, match="no answer within"):
-        env.worker.call("step", "look", seconds=0.1)
+        env.worker.ask("step", "look", seconds=0.1)
     assert not psutil.pid_exists(pid)
     assert env.reset(task) == first
     os.kill(env.worker.pid, signal.SIGKILL)

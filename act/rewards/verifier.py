@@ -1,20 +1,15 @@
 """Runs a checker in a process of its own, which can be ended at a deadline."""
 
-import signal
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-
-from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from act.data.questions.question import Question
 from act.errors import ActError
 from act.rewards.checkers import load_check
 from act.runtime.console import notice
+from act.runtime.workers import PythonWorker, WorkerError, WorkerTimeout
 
-_SECONDS_TO_START = 300
-# A worker whose parent was killed leaves after this long.
-_IDLE_SECONDS = 120
 # So many failures in a row mean a broken checker, and not an unlucky reply.
 _FAILURES_IN_A_ROW = 20
 _SHOWN_CHARS = 100
@@ -25,16 +20,16 @@ class Verifier:
 
     def __init__(self, name: str, seconds: float) -> None:
         self._name, self._seconds = name, seconds
-        self._worker: ProcessPoolExecutor | None = None
+        self._worker = PythonWorker(partial(_load, name))
         self._failures, self._in_a_row = Counter[str](), 0
-        self._started()
+        self._start()
 
     def scores(self, cases: Sequence[tuple[Question, str]]) -> list[float | None]:
         found = {case: self._score(*case) for case in dict.fromkeys(cases)}
         return [found[case] for case in cases]
 
     def close(self) -> None:
-        self._stop()
+        self._worker.close()
         if self._failures:
             reasons = "; ".join(f"{n} by {why}" for why, n in self._failures.most_common(3))
             notice(
@@ -43,13 +38,13 @@ class Verifier:
             )
 
     def _score(self, question: Question, reply: str) -> float | None:
+        self._start()
         try:
-            asked = self._started().submit(_check, self._name, question, reply)
-            result = asked.result(self._seconds)
-        except (TimeoutError, BrokenProcessPool) as error:
-            self._stop()
-            late = isinstance(error, TimeoutError)
-            result = f"taking over {self._seconds:g} s (checker_seconds)" if late else "a crash"
+            result = self._worker.call(_check, self._name, question, reply, seconds=self._seconds)
+        except WorkerTimeout:
+            result = f"taking over {self._seconds:g} s (checker_seconds)"
+        except WorkerError:
+            result = "a crash"
         if isinstance(result, float):
             self._in_a_row = 0
             return result
@@ -62,23 +57,15 @@ class Verifier:
             )
         return None
 
-    def _started(self) -> ProcessPoolExecutor:
-        """Imports are done before the deadline begins, also by a worker that had gone idle."""
-        if self._worker is None:
-            self._worker = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, initializer=_deafen)
-        self._worker.submit(partial(_load, self._name)).result(_SECONDS_TO_START)
-        return self._worker
-
-    def _stop(self) -> None:
-        if self._worker is not None:
-            self._worker.shutdown(kill_workers=True)
-            self._worker = None
-
-
-def _deafen() -> None:
-    """Ctrl-C and Slurm signal every process, and the step under way still needs its scores."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    def _start(self) -> None:
+        """The checker's imports are done here, before any deadline begins."""
+        try:
+            self._worker.start()
+        except BaseException as error:
+            self._worker.kill()
+            if isinstance(error, WorkerError):
+                raise ActError(f"The checker {self._name} did not load: {error}.") from error
+            raise
 
 
 def _load(name: str) -> None:

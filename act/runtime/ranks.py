@@ -127,7 +127,10 @@ def split(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]
 @together
 def stop_signal() -> int:
     """A signal that any rank is holding back, or 0."""
-    return max(gather(signals.received()))
+    held = torch.tensor(signals.received(), device="cpu")
+    if size() > 1:
+        dist.all_reduce(held, dist.ReduceOp.MAX)
+    return int(held)
 
 
 def _serve() -> NoReturn:

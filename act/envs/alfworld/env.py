@@ -18,7 +18,7 @@ from act.envs.alfworld.grammar import (
     translate_action,
     translate_episode,
 )
-from act.envs.alfworld.process import Worker
+from act.envs.alfworld.worker import OfficialEngine
 from act.envs.alfworld.scene import read_scene
 from act.envs.alfworld.searcher import Searcher
 from act.envs.alfworld.world import World
@@ -61,7 +61,7 @@ class AlfWorld:
         self.system = describe(settings.grammar)
         self.max_steps = settings.max_steps
         self.lightweight = self._native
-        self.worker = Worker(self.data)
+        self.worker = OfficialEngine(self.data)
         self._tasks: dict[Split, tuple[Task, ...]] = {}
         self._path: Path | None = None
         self._world: World | None = None
@@ -80,7 +80,6 @@ class AlfWorld:
             self._world = self._new_world(path)
             seen = self._world.opening()
         else:
-            self.worker.start()
             seen = self._call("reset", path, self._settings.grammar)
         self._path, self._history = path, [("", seen)]
         return seen
@@ -99,7 +98,7 @@ class AlfWorld:
             raise InputError("Only the native engine can copy a state. Leave `engine` unset.")
         other = copy.copy(self)
         other._world, other._history = self._world.copy(), list(self._history)
-        other.worker = Worker(self.data)
+        other.worker = OfficialEngine(self.data)
         return other
 
     def advise(self) -> str | None:
@@ -120,7 +119,6 @@ class AlfWorld:
         """Ends any episode in progress, since the expert plays in the same engine."""
         path, expert = self._prepare(task), self._settings.expert
         if expert in _OFFICIAL_EXPERTS:
-            self.worker.start()
             actions = self._call("expert", path, expert)
         elif expert == "walkthrough":
             actions = _walkthrough(path)
@@ -174,7 +172,7 @@ class AlfWorld:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return self.worker.call(method, *arguments, seconds=self._settings.timeout_seconds)
+            return self.worker.ask(method, *arguments, seconds=self._settings.timeout_seconds)
         except BaseException:
             self._path = None
             raise

@@ -1,46 +1,46 @@
-"""The worker process: answers `start`, `reset`, `step`, `plan` and `expert` for its owner."""
+"""The official engine, in a process of its own, since TextWorld's parser is not thread-safe."""
 
-import os
-import sys
-import threading
-from collections.abc import Callable
-from functools import partial
-from multiprocessing.connection import Connection
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from act.errors import InputError, SimulatorError
+from act.errors import SimulatorError
+from act.runtime.workers import PythonWorker, WorkerError
 
 
-def serve(connection: Connection) -> None:
-    methods: dict[str, Callable[..., Any]] = {}
+class OfficialEngine(PythonWorker):
+    def __init__(self, data: Path) -> None:
+        # Importing alfworld creates ALFWORLD_DATA, and the engine iterates over sets of strings.
+        super().__init__(
+            _load, quiet=True, ALFWORLD_DATA=str(data), PYTHONHASHSEED="0", OMP_NUM_THREADS="1"
+        )
 
-    def start() -> None:
-        # Imported here so that the owner hears why a broken installation does not load.
-        from act.envs.alfworld.experts import demonstrate
-        from act.envs.alfworld.game import Game
-
-        game = Game()
-        methods.update(reset=game.begin, step=game.play, plan=game.plan)
-        methods.update(expert=partial(demonstrate, game))
-
-    methods["start"] = start
-    while True:
-        method, arguments = connection.recv()
+    def ask(self, request: str, *arguments: Any, seconds: float) -> Any:
+        """`request` is `reset`, `step`, `plan` or `expert`. The first and last begin a game."""
         try:
-            result = methods[method](*arguments)
-        except InputError as error:
-            result = error
-        except Exception as error:
-            result = SimulatorError(f"{type(error).__name__}: {error}")
-        connection.send(result)
+            if request in ("reset", "expert"):
+                self.start()
+            return self.call(_answer, request, *arguments, seconds=seconds)
+        except (WorkerError, SimulatorError) as error:
+            self.kill()
+            raise SimulatorError(f"ALFWorld failed in {request}: {error}.") from error
 
 
-def _exit_with_owner() -> None:
-    """Runs in a thread, because the planner can search for minutes without reading a request."""
-    os.read(0, 1)
-    os._exit(0)
+@cache
+def _game() -> Any:
+    from act.envs.alfworld.game import Game
+
+    return Game()
 
 
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_owner, daemon=True).start()
-    serve(Connection(int(sys.argv[1])))
+def _load() -> None:
+    _game()
+
+
+def _answer(request: str, *arguments: Any) -> Any:
+    from act.envs.alfworld.experts import demonstrate
+
+    game = _game()
+    if request == "expert":
+        return demonstrate(game, *arguments)
+    return {"reset": game.begin, "step": game.play, "plan": game.plan}[request](*arguments)

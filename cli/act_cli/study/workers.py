@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from act.errors import ActError, InputError
 from act.runtime.console import notice
+from act.runtime.workers import Supervisor, python_environment
 from act_cli.study.plan import Plan
 
 
@@ -21,21 +22,24 @@ class Workers:
 
         self._plan = plan
         threads = str(max(torch.get_num_threads() // count, 1))
-        self._environment = os.environ | {
-            "OMP_NUM_THREADS": threads,
-            "MKL_NUM_THREADS": threads,
-            "PYTHONIOENCODING": "utf-8",
-            # A user's own environment or method must be found there as it is here.
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        }
-        self._processes: list[subprocess.Popen[str]] = []
-        self._stopped = False
-        self._starting = threading.Lock()
+        self._environment = python_environment(
+            {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "PYTHONIOENCODING": "utf-8"}
+        )
+        self._supervisor = Supervisor()
 
     def work(self, name: str) -> None:
         """Passes on what the job says, under its name."""
         recipe = self._plan.recipe.model_dump(mode="json")
-        with self._start() as process:
+        if self._supervisor.closed:
+            raise ActError("The study has stopped.")
+        with self._supervisor.launch(
+            [sys.executable, "-P", "-m", "act_cli.job"],
+            detached=False,
+            stderr=subprocess.STDOUT,
+            env=self._environment,
+            encoding="utf-8",
+            errors="backslashreplace",
+        ) as process:
             assert process.stdin is not None and process.stdout is not None
             with process.stdin:
                 json.dump([recipe, str(self._plan.out), name], process.stdin)
@@ -50,25 +54,4 @@ class Workers:
 
     def stop(self) -> None:
         """Asks every process to end. One that is training saves a checkpoint first."""
-        with self._starting:
-            self._stopped = True
-            for process in self._processes:
-                process.terminate()
-
-    @contextmanager
-    def _start(self) -> Iterator[subprocess.Popen[str]]:
-        with self._starting:
-            if self._stopped:
-                raise ActError("The study has stopped.")
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "act_cli.job"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=self._environment,
-                encoding="utf-8",
-                errors="backslashreplace",
-            )
-            self._processes.append(process)
-        with process:
-            yield process
+        self._supervisor.close(gently=True)
