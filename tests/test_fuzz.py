@@ -11,6 +11,7 @@ import pytest
 from act.data.chats import after_thought
 from act.data.questions.question import Question, final_answer
 from act.data.records import normalise
+from act.data.sources.decoding import BrokenRecord
 from act.envs.scienceworld import text as scienceworld_text
 from act.envs.webshop import actions
 from act.methods.nlac.answers import Answers
@@ -18,7 +19,6 @@ from act.methods.nlac.episodes import Episodes
 from act.prompts.messages import parse_action
 from act.prompts.tool_replies import read_reply
 from act.rewards.checkers import load_check
-from act_data_builders.logs.draft import BrokenRecord
 from act_data_builders.logs.transcripts import read_transcript, split_transcripts
 
 ANY = (" ", "\n", "a", "1", "é\ud800\x00")

@@ -68,7 +68,7 @@ def test_multiple_choice_as_a_spreadsheet_saves_it(tmp_path):
     [
         ('{"question": "a", "answer": "1"}\n{"question": "b"}\n', "question 2: it has no 'answer'"),
         ('{"question": "a", "choices": ["x"], "answer": 4}\n', "must name one choice"),
-        ("\n{broken\n", "line 2 is not JSON"),
+        ("\n{broken\n", "line 2: this is not valid JSON"),
         ("[1]\n", "no JSON object"),
     ],
 )

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import act
-from act.agents import repair
 from act.data.chats import turns
 from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
+from act.methods.rl4f import task_model as repair
 from act.methods.rl4f.stage import gain
 from act.models.loading import Tuning
 from act.models.tree import Continuation

@@ -7,18 +7,14 @@ matching the expert. `online` plays whole episodes, and is rewarded by the envir
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
 from act.config.settings import Simulators, ValidationSettings
-from act.data.records import Episode, State
-from act.errors import SimulatorError
+from act.data.records import Episode
 from act.inference.protocol import Sample, SamplingParams
-from act.models.tree import Tokens
 from act.prompts.messages import CLOSE, THINK_FIRST
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.rewards.actions import action_reward
@@ -36,7 +32,6 @@ from act.training.on_policy import (
     sample_metrics,
 )
 from act.training.stage import Stage, Update
-
 
 
 class ActionRlSettings(SampledSettings, ValidationSettings):

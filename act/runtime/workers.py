@@ -29,7 +29,11 @@ class WorkerTimeout(WorkerError):
 
 def python_environment(variables: Mapping[str, str]) -> dict[str, str]:
     """For a Python child, which must find a user's own modules as this process does."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **variables}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        **variables,
+    }
 
 
 class Supervisor:

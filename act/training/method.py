@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import count, groupby
-from random import Random
 from pathlib import Path
+from random import Random
 from typing import Any, NamedTuple, TypeVar
 
 from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
-from act.models.tree import Continuation, Tokens
 from act.config.settings import CheckSettings, TrainSettings
 from act.data.folders import PAIRS, Data
 from act.data.pairs import PairSet
@@ -22,6 +21,7 @@ from act.errors import InputError, SimulatorError
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.loading import open_generator
 from act.inference.protocol import Sample, Sampler, SamplingParams
+from act.models.tree import Continuation, Tokens
 from act.prompts.messages import CLOSE, Judge
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
 from act.rewards.verifier import Verifier

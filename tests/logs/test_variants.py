@@ -9,9 +9,9 @@ from importlib import import_module
 
 import pytest
 
+from act.data.sources.reader import Item
 from act.envs.alfworld.grammar import translate_episode
 from act.errors import InputError
-from act_data_builders.logs.containers import Item
 from act_data_builders.logs.formats import find_records
 from tests.logs.samples import actions, build, chat, openai, read, write
 

@@ -1,28 +1,23 @@
 """Reads files of questions: GSM8K, MATH, multiple choice, or any table with named columns."""
 
-import csv
-import gzip
 import json
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-import pyarrow.parquet
-
 from act.config import Settings
 from act.data.questions.question import Question, last_boxed
+from act.data.sources.decoding import BrokenRecord, parse_json
+from act.data.sources.reader import HUB_NAME, Reader, read_data_set
 from act.errors import InputError
 
-_HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r"\.(jsonl|json|csv|tsv|parquet)(\.gz)?$", re.I)
 _WRONG_ANSWER = re.compile(r"incorrect answer \d+")
-_COMMA_NUMBER = re.compile(r"-?[\d.]+,\d+")
-_json = partial(json.loads, parse_float=str)
 
 
 class Columns(Settings):
@@ -74,61 +69,23 @@ def read_questions(
     return questions
 
 
-def _rows(source: str, hub_split: str) -> list[Any]:
-    kind, hub = _FILE.search(source), _HUB_NAME.fullmatch(source)
-    if not kind and (not hub or Path(source).exists()):
+def _rows(source: str, hub_split: str) -> Iterator[Any]:
+    """Answers stay as typed: "007" and 2.50 are no numbers, and "None" is not missing."""
+    reader = Reader(as_typed=True)
+    if _FILE.search(source):
+        items = reader.read(source)
+    elif HUB_NAME.fullmatch(source) and not Path(source).exists():
+        items = read_data_set(source, hub_split)
+    else:
         raise InputError(
             f"Cannot read questions from {source}. Name a .jsonl, .json, .csv, .tsv or .parquet "
             "file, or a Hub data set as owner/name:config:split."
         )
-    try:
-        if kind:
-            return _table(Path(source).expanduser(), kind[1].lower())
-        import datasets
-
-        assert hub is not None
-        return list(datasets.load_dataset(hub[1], hub[2] or None, split=hub[3] or hub_split))
-    except UnicodeDecodeError:
-        raise InputError(f"{source} is not UTF-8. Save it again as UTF-8, or CSV UTF-8.") from None
-    # The file, network and Arrow layers beneath these share no base for their errors.
-    except Exception as error:
-        raise InputError(f"Cannot read {source}: {error}. Check it.") from error
-
-
-def _table(path: Path, kind: str) -> list[Any]:
-    """Answers stay as typed: "007" and 2.50 are no numbers, and "None" is not missing."""
-    if kind == "parquet":
-        return list(pyarrow.parquet.read_table(path).to_pylist())
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        if kind in ("csv", "tsv"):
-            return _cells(list(file))
-        if kind == "json":
-            whole = _json(file.read())
-            return whole if isinstance(whole, list) else [whole]
-        rows = []
-        for number, line in enumerate(file, start=1):
-            try:
-                rows += [_json(line)] if line.strip() else []
-            except json.JSONDecodeError as error:
-                raise ValueError(f"line {number} is not JSON: {error.msg}") from None
-        return rows
-
-
-def _cells(lines: list[str]) -> list[dict[str, str]]:
-    """The header shows the separator: a spreadsheet's "CSV" has semicolons in much of Europe."""
-    separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
-    read = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    head, *rows = [row for row in read if any(map(str.strip, row))] or [[]]
-    names = [name.strip().lower() for name in head if name.strip()]
-    if len(set(names)) < len(names):
-        raise ValueError("two of its columns have the same name")
-    for row in rows:
-        if any(row[len(head) :]):
-            raise ValueError(f"the row {row[0][:60]!r} has more cells than there are columns")
-        if separator == ";" and (number := next(filter(_COMMA_NUMBER.fullmatch, row), None)):
-            raise ValueError(f"{number} may have a decimal comma, so write it with a point or none")
-    return [dict(zip(head, row, strict=False)) for row in rows]
+    for item in items:
+        if isinstance(item.value, BrokenRecord):
+            raise InputError(f"{item.where}: {item.value}. Correct it.")
+        whole = item.whole_file or source.lower().removesuffix(".gz").endswith(".json")
+        yield from item.value if whole and isinstance(item.value, list) else [item.value]
 
 
 def _filled(value: Any) -> bool:
@@ -164,8 +121,8 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
         return made(ascii_uppercase[at], (*wrong[:at], right, *wrong[at:]))
     if (listed := fields.get("choices", fields.get("options"))) is not None:
         # A spreadsheet's cell holds the list as text.
-        with suppress(json.JSONDecodeError):
-            listed = _json(listed) if isinstance(listed, str) else listed
+        with suppress(json.JSONDecodeError, BrokenRecord):
+            listed = parse_json(listed, as_typed=True) if isinstance(listed, str) else listed
         if not isinstance(listed, list):
             raise ValueError("""its 'choices' must be a list, such as ["red", "blue"]""")
         choices = tuple(map(str, listed))

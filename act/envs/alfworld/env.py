@@ -18,9 +18,9 @@ from act.envs.alfworld.grammar import (
     translate_action,
     translate_episode,
 )
-from act.envs.alfworld.worker import OfficialEngine
 from act.envs.alfworld.scene import read_scene
 from act.envs.alfworld.searcher import Searcher
+from act.envs.alfworld.worker import OfficialEngine
 from act.envs.alfworld.world import World
 from act.envs.protocol import Observation, Task
 from act.errors import InputError, SimulatorError

@@ -11,7 +11,12 @@ from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_optio
 
 
 @click.command()
-@click.option("--stage", required=True, type=ChoiceOrImport(list(STAGES)), help="Or package.module:METHOD, for a method of your own.")
+@click.option(
+    "--stage",
+    required=True,
+    type=ChoiceOrImport(list(STAGES)),
+    help="Or package.module:METHOD, for a method of your own.",
+)
 @click.option("--data", type=PATH, metavar="DIR", help="Pairs or questions.  [default: the latest]")
 @click.option("--model", metavar="MODEL", help="Start from this Hugging Face name or folder.")
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")

@@ -1,12 +1,8 @@
 """Does a study's jobs in processes of their own, so that several can run at once."""
 
 import json
-import os
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from act.errors import ActError, InputError
 from act.runtime.console import notice

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from act.data.records import Step
+from act.data.sources.decoding import BrokenRecord
 from act.data.tool_calls import format_calls
 from act_data_builders.logs import wording
-from act_data_builders.logs.draft import BrokenRecord, Draft, first_of
+from act_data_builders.logs.draft import Draft, first_of
 from act_data_builders.logs.messages import Turn, dialect, plain_text, read_tools, read_turns
 
 _ASSENT = re.compile(r"(OK|Okay|Sure|Understood|Got it)\b[^\n]{0,120}", re.I)

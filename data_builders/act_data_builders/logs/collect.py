@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from act.data.records import Episode
+from act.data.sources.decoding import BrokenRecord
+from act.data.sources.reader import Reader
 from act.errors import InputError
 from act.runtime.console import notice
-from act_data_builders.logs.containers import read_source
-from act_data_builders.logs.draft import BrokenRecord, Draft, first_of
+from act_data_builders.logs.draft import Draft, first_of
 from act_data_builders.logs.formats import ALFRED, Record, find_records, read_record
 from act_data_builders.logs.outcomes import judge
 from act_data_builders.logs.splits import assign, held_out_values, identify, join_prefixes
@@ -68,7 +69,8 @@ class _Reader:
         logs = self.logs
         formats = logs.formats[source] = Counter()
         start, only_talk = len(logs.episodes), []
-        for item in read_source(source, self.settings):
+        reader = Reader(self.settings.max_line_bytes, self.settings.max_file_bytes)
+        for item in reader.read(source):
             for record in find_records(item):
                 self.records += 1
                 try:

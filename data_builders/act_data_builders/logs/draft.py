@@ -7,14 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from act.data.records import Step
+from act.data.sources.decoding import BrokenRecord, parse_json
 
-MAX_DEPTH = 100
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
-_TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep, which is the limit"
-
-
-class BrokenRecord(Exception):
-    """One record cannot be read. The message is a clause, and the caller adds the place."""
 
 
 @dataclass(slots=True)
@@ -34,35 +29,6 @@ class Draft:
     """A ready-made pair's step and alternative."""
     only_talk: bool = False
     """A chat with neither calls nor labelled actions, which could belong to either kind of log."""
-
-
-def parse_json(text: str) -> Any:
-    """Raises `json.JSONDecodeError` for bad syntax, so that the caller can say where it is."""
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise BrokenRecord(_TOO_DEEP) from None
-    except json.JSONDecodeError:
-        raise
-    except ValueError:
-        raise BrokenRecord("a number has too many digits") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        _check_depth(value)
-    return value
-
-
-def _check_depth(value: Any) -> None:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
-        ]
-        if not level:
-            return
-    raise BrokenRecord(_TOO_DEEP)
 
 
 def decoded(value: Any, subject: str) -> Any:

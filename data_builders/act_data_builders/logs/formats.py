@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from act.data.sources.decoding import BrokenRecord
+from act.data.sources.reader import Item
 from act_data_builders.logs.chats import read_chat
-from act_data_builders.logs.containers import Item
-from act_data_builders.logs.draft import BrokenRecord, Draft, decoded, expect, first_of
+from act_data_builders.logs.draft import Draft, decoded, expect, first_of
 from act_data_builders.logs.messages import is_chat
 from act_data_builders.logs.preferences import read_preference
 from act_data_builders.logs.steps import read_gold_path, read_steps

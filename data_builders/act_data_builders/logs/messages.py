@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from act.data.sources.decoding import BrokenRecord
 from act.data.tool_calls import Call
-from act_data_builders.logs.draft import BrokenRecord, decoded, expect, first_of
+from act_data_builders.logs.draft import decoded, expect, first_of
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

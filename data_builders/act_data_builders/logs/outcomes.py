@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from act.data.sources.decoding import BrokenRecord
 from act.errors import InputError
-from act_data_builders.logs.draft import BrokenRecord, first_of
+from act_data_builders.logs.draft import first_of
 
 _FLAGS = ("success", "is_success", "won", "resolved")
 _SCORES = ("reward", "final_reward", "score")

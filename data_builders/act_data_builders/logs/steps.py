@@ -5,8 +5,9 @@ from typing import Any
 
 from act.data.pairs import tool_fault
 from act.data.records import SPLITS, Split, Step, normalise
+from act.data.sources.decoding import BrokenRecord
 from act_data_builders.logs import wording
-from act_data_builders.logs.draft import BrokenRecord, Draft, decoded, expect, first_of
+from act_data_builders.logs.draft import Draft, decoded, expect, first_of
 
 _FOLDS: dict[str, Split] = {name: name for name in SPLITS}
 _FOLDS |= {"val": "dev", "valid": "dev", "validation": "dev", "test": "id"}

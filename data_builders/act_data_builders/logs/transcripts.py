@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from act.data.sources.decoding import BrokenRecord
 from act_data_builders.logs import wording
 from act_data_builders.logs.chats import add_steps
-from act_data_builders.logs.draft import BrokenRecord, Draft
+from act_data_builders.logs.draft import Draft
 from act_data_builders.logs.messages import Turn
 
 _PROMPT = re.compile(r"^> ?(?=\S)(.*)$", re.M)

@@ -1,0 +1,1 @@
+"""Reads what users bring: files, folders, archives and Hub data sets."""
