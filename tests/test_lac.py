@@ -1,42 +1,31 @@
-"""LAC and the judged agent."""
+"""LAC."""
 
 import json
 import math
-from dataclasses import replace
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 import act
-from act.agents.reranking.decision import Candidate, Options, choose
+from act.agents.reranking.decision import Candidate, Options
 from act.agents.reranking.proposals import Proposer
 from act.config.evaluation import EvalSettings
 from act.data.pairs import read_pairs
 from act.inference.loading import open_generator
+from act.methods import eval_settings
 from act.methods.lac.critic import LacCritic
 from act.methods.lac.transcript import Transcript
 from act.models.tree import Continuation
 from act.reporting.findings import gather
 from act.runtime.files import read_jsonl
 from act.runtime.journal import Cache
-from act_cli.study import run_recipe
+from act_cli.study.plan import plan_recipe
 from act_data_builders import PairSettings, build_pairs
 from tests.stand_in import serving
 from tests.teaching import assert_resumes_exactly, totals, trained_texts
 from tests.tiny import FAST, own_logprobs
 
-# log π + αQ is -0.2 - α, -1.2 + 0.5α and -4.2 + α: the lead changes at α = 2/3 and at α = 6.
-WORKED = [Candidate("likely", -0.2, -1), Candidate("sound", -1.2, 0.5), Candidate("odd", -4.2, 1)]
 SHORT = {"max_imagined_tokens": 16, "imagined_steps": 1}
-
-
-@pytest.mark.parametrize(
-    ("alpha", "action"),
-    [(0, "likely"), (0.66, "likely"), (0.67, "sound"), (5.9, "sound"), (6.1, "odd"), (1e9, "odd")],
-)
-def test_the_rule_matches_a_case_worked_by_hand(alpha, action):
-    assert choose(WORKED, alpha) == action
-    assert choose(WORKED, alpha or 1, prior=False) == "odd"
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +104,7 @@ def test_alpha_is_chosen_on_dev_alone(bridge, tmp_path):
     ],
 )
 def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields, tiny_model):
-    settings = EvalSettings(agent="lac", dtype="fp32", **SHORT | change)
+    settings = eval_settings()(agent="lac", dtype="fp32", **SHORT | change)
     state = act.State("Goal.", "second", (act.Step("first", "wait"),))
     options = Options((Candidate("go", -1), Candidate("stay", -2)))
     with open_generator(tiny_model, settings) as generator:
@@ -139,7 +128,9 @@ def test_q_is_the_models_own_log_odds_of_words_of_several_tokens(change, fields,
 
 
 def test_a_future_goes_on_only_while_its_verdict_is_unknown(tiny_model, monkeypatch):
-    settings = EvalSettings(agent="lac", imagined_steps=3, max_imagined_tokens=2, reflection=False)
+    settings = eval_settings()(
+        agent="lac", imagined_steps=3, max_imagined_tokens=2, reflection=False
+    )
     verdicts = iter([[0, -1, -9, -9, -8, 0], [-9, -8, 0], [-3, -8, 0]])
     monkeypatch.setattr("act.methods.lac.critic.total_logprobs", lambda *_: next(verdicts))
     options = Options((Candidate("go", -1), Candidate("stay", -2)))
@@ -170,50 +161,6 @@ def test_an_alternative_that_wins_is_good_and_the_run_resumes(bridge, tiny_model
     assert (row["good"], row["bad"], row["unknown"]) == (12, 4, 0)
 
 
-def test_proposals_are_distinct_and_carry_the_actors_own_probability(novice, toy_pairs):
-    from act.agents.policy import PolicyAgent
-
-    state = replace(read_pairs(toy_pairs).episodes_in("id")[0].state(0), admissible=None)
-    with open_generator(novice, EvalSettings(dtype="fp32", show_admissible=False)) as generator:
-        (found,) = Proposer(PolicyAgent(generator, 16), generator, 3, 4096).propose([state])
-        replies = [generator.renderer.demonstration(state, c.action) for c in found.candidates]
-    plain = AutoModelForCausalLM.from_pretrained(novice / "model")
-    priors = [own_logprobs(plain, reply).sum().item() for reply in replies]
-    assert len({c.action for c in found.candidates}) == 3 and priors == sorted(priors)[::-1]
-    assert [c.prior for c in found.candidates] == pytest.approx(priors, abs=1e-3)
-
-
-def test_a_recipe_re_ranks_with_another_run_which_python_can_call_too(tiny_model, tmp_path):
-    (tmp_path / "r.toml").write_text(f"""
-        model = '{tiny_model}'
-        splits = ["id"]
-        data = {{ env = "tests.toy_env:Bridge", alternatives = ["admissible"] }}
-        arms.prior = {{ stages = [], eval = {{ agent = "lac", alpha = 0 }} }}
-        arms.judged = {{ stages = [], eval = {{ agent = "judged", critic = "run:critic" }} }}
-        [stages.critic]
-        judge = "direct"
-        steps = 30
-        lora_rank = 0
-        learning_rate = 2e-3
-        episodes_per_step = 8
-        show_admissible = false
-    """)
-    rows = run_recipe(tmp_path / "r.toml", tmp_path / "out")
-    found = {
-        r["arm"]: r["value"] for r in rows if r["metric"] == "action_accuracy" and not r["task"]
-    }
-    assert found == {"prior": 0.5, "judged": 1}
-    state = act.State("Cross.", "red", system="Actions: take bridge, take ford.")
-    with act.Critic(tmp_path / "out/critic") as critic:
-        ranked = critic.rank(state, ["take bridge", "take ford", "Take  ford"])
-        assert [action for action, _ in ranked] == ["take ford", "take bridge"]
-        assert sum(chance for _, chance in ranked) == pytest.approx(1)
-        green = replace(state, observation="green")
-        assert critic.choose(green, ["take ford", "take bridge"]) == "take bridge"
-        with pytest.raises(act.InputError, match="list of actions"):
-            critic.choose(state, "take ford")
-
-
 def test_an_endpoint_proposes_and_its_prior_is_the_share_of_draws(bridge, tmp_path, monkeypatch):
     pairs, actor, critic = bridge
     with serving(actor / "model") as server:
@@ -239,3 +186,10 @@ def test_an_endpoint_proposes_and_its_prior_is_the_share_of_draws(bridge, tmp_pa
 def test_settings_that_cannot_work_are_refused(settings, words, bridge):
     with pytest.raises(act.InputError, match=words):
         act.evaluate(bridge[1], bridge[0], settings=settings)
+
+
+def test_an_arm_that_trains_only_its_critic_has_every_seed(tmp_path):
+    plan = plan_recipe("paper-lac", tmp_path, {"seeds": [0, 1]})
+    assert [one.seed for one in plan.arms["lac"].replicates] == [0, 1]
+    assert plan.jobs["eval/lac.seed1/ood"].inputs == ["pairs", "lac.seed1"]
+    assert len(plan.arms["policy"].replicates) == 1

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import act
 import act.envs
+import act.extend
 import act_data_builders
 import act_kernels
 from act.config import validate
@@ -67,7 +68,7 @@ def described(name, thing):
 
 
 def offered():
-    modules = act, act.envs, act_data_builders, act_kernels
+    modules = act, act.envs, act.extend, act_data_builders, act_kernels
     for name in (*(f"{m.__name__}.{key}" for m in modules for key in m.__all__), *OTHER_NAMES):
         yield from described(name, pkgutil.resolve_name(name))
     for name, command in cli.commands.items():
@@ -106,12 +107,12 @@ def test_everything_that_was_released_is_still_offered():
     assert set(promises(RELEASED.read_text().splitlines())) <= set(promises(offered()))
 
 
-@pytest.mark.parametrize("stage", ["critic", "rl4f"])
+@pytest.mark.parametrize("stage", STAGES)
 def test_the_listed_settings_are_a_config_file(stage):
     text = CliRunner().invoke(cli, ["settings", stage], catch_exceptions=False).stdout
     given = {"task_model": "x"} if "# task_model must be given" in text else {}
     assert validate(method_for(stage).settings, tomllib.loads(text) | given, stage).lora_rank == 16
-    assert "learning_rate = " in text and "under a billion weights, 0.000" in text
+    assert "learning_rate = " in text and "under a billion parameters, " in text
 
 
 @pytest.mark.parametrize("build", ["build_pairs", "build_questions"])

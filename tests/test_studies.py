@@ -156,13 +156,6 @@ def test_work_that_stood_on_a_removed_run_is_not_reused(change, copied):
         run_recipe("r.toml", copied, settings=change)
 
 
-def test_an_arm_that_trains_only_its_critic_has_every_seed(tmp_path):
-    plan = plan_recipe("paper-lac", tmp_path, {"seeds": [0, 1]})
-    assert [one.seed for one in plan.arms["lac"].replicates] == [0, 1]
-    assert plan.jobs["eval/lac.seed1/ood"].inputs == ["pairs", "lac.seed1"]
-    assert len(plan.arms["policy"].replicates) == 1
-
-
 def test_one_arm_is_planned_with_its_control_and_with_what_is_finished(tmp_path):
     def planned(*arms):
         return plan_recipe("alfworld-135m", tmp_path, {}, arms)

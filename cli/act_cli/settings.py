@@ -52,7 +52,7 @@ def settings(name: str) -> None:
     """
     for key, (large, small) in default_settings(name).items():
         if isinstance(large, bool | int | float | str | list | tuple):
-            note = f"  # under a billion weights, {json.dumps(small)}" * (small != large)
+            note = f"  # under a billion parameters, {json.dumps(small)}" * (small != large)
             click.echo(f"{key} = {json.dumps(large)}{note}")
         else:
             click.echo(f"# {key} {'must be given' if large is ... else 'is unset'}")
