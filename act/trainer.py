@@ -51,53 +51,54 @@ def train(
         raise InputError("Both --model and --init were given. Start from one of them.")
     if model is not None and kind_of(model) == "run":
         model, init = None, model
-    unbegun = (model or init) and not (out.is_dir() and any(out.iterdir()))
-    earlier = Run.open(out) if resume and not unbegun else None
-    if earlier is None:
+    is_new = (model or init) and not (out.is_dir() and any(out.iterdir()))
+    resumed = Run.open(out) if resume and not is_new else None
+    if resumed is None:
         require_unused(out)
     elif model is None and init is None:
-        init = earlier.parent
-        model = None if init or earlier.config.default_model else earlier.config.model
+        init = resumed.parent
+        model = None if init or resumed.config.default_model else resumed.config.model
     parent = None if init is None else Run.open(Path(init))
     dataset = read_data(Path(data), method.kinds)
     config = _describe(stage, dataset, out, model, parent)
-    if earlier is not None:
-        inherited = earlier.config.settings
+    if resumed is not None:
+        inherited = resumed.config.settings
     else:
         defaults = default_stage_settings(stage, dataset) if config.default_model else {}
         passed_on = trained_with(init, method.settings.marked(Mark.INHERITED)) if init else {}
         inherited = merge(defaults, passed_on)
-    chosen = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
-    if earlier is not None:
-        _require_same(earlier, config, chosen)
-        if earlier.model.is_dir():
+    resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
+    if resumed is not None:
+        _require_same(resumed, config, resolved)
+        if resumed.model.is_dir():
             notice(f"{out} has already finished.")
             return out
-    if parent is not None and chosen.lora_rank and parent.config.settings.get("lora_rank"):
-        _require_same_adapter(parent, chosen)
+    if parent is not None and resolved.lora_rank and parent.config.settings.get("lora_rank"):
+        _require_same_adapter(parent, resolved)
 
-    require_trackers(chosen.track)
+    require_trackers(resolved.track)
     source = model_source(config.model) if parent is None else parent.finished_model()
-    with ExitStack() as held:
-        if earlier is not None:
-            held.enter_context(sole_writer(out))
-        chosen, context = _set_up(source, chosen, dataset, out, held, method.needs_values(chosen))
-        job = method.build(chosen, context)
-        validation = _validation(chosen, context)
-        config.settings = chosen.model_dump(mode="json")
-        run = earlier or Run.create(out, config)
-        if earlier is None:
-            held.enter_context(sole_writer(out))
+    with ExitStack() as exit_stack:
+        if resumed is not None:
+            exit_stack.enter_context(sole_writer(out))
+        values = bool(method.needs_values and method.needs_values(resolved))
+        resolved, context = _set_up(source, resolved, dataset, out, exit_stack, values)
+        built = method.build(resolved, context)
+        validation = _validation(resolved, context)
+        config.settings = resolved.model_dump(mode="json")
+        run = resumed or Run.create(out, config)
+        if resumed is None:
+            exit_stack.enter_context(sole_writer(out))
         else:
             run.record(config.settings)
         policy = context.learner.model
         spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
-            f"Training {stage} for {job.steps} steps on {dataset.folder}, from "
+            f"Training {stage} for {built.steps} steps on {dataset.folder}, from "
             f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
-            f"{str(policy.dtype).removeprefix('torch.')}, {_summary(chosen)})."
+            f"{str(policy.dtype).removeprefix('torch.')}, {_summary(resolved)})."
         )
-        run_stage(job, context.learners, chosen, run, validation)
+        run_stage(built, context.learners, resolved, run, validation)
     context.renderer.report()
     return out
 
@@ -108,7 +109,7 @@ def _validation(settings: TrainSettings, context: TrainContext) -> Validation | 
     # pandas and scipy take a second to import.
     from act.evaluation.validation import DevEvaluation
 
-    evaluation = DevEvaluation(settings, context.data, context.policy, context.held)
+    evaluation = DevEvaluation(settings, context.data, context.policy, context.exit_stack)
     return Validation(settings, evaluation, context.learner)
 
 
@@ -136,7 +137,7 @@ def _set_up(
     settings: TrainSettings,
     dataset: Data,
     out: Path,
-    held: ExitStack,
+    exit_stack: ExitStack,
     values: bool = False,
 ) -> tuple[TrainSettings, TrainContext]:
     if settings.load_in_4bit and ranks.size() > 1:
@@ -149,11 +150,13 @@ def _set_up(
         folder = out.resolve().with_name(f".{out.resolve().name}.adapters")
         tokens = learner.tokens_per_microbatch
         server = ServerSampler(learner.model, settings.server, folder, settings, tokens)
-        sampler = held.enter_context(closing(server))
+        sampler = exit_stack.enter_context(closing(server))
         server.publish()
     value_learner = _load(source, settings, values=True)[1] if values else None
     renderer = renderer_for(learner.model, settings)
-    return settings, TrainContext(dataset, learner, sampler, renderer, held, out, value_learner)
+    return settings, TrainContext(
+        dataset, learner, sampler, renderer, exit_stack, out, value_learner
+    )
 
 
 @ranks.together

@@ -13,7 +13,7 @@ import importlib
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from act.errors import InputError
 
@@ -85,5 +85,6 @@ def eval_settings() -> "type[EvalSettings]":
     # Stored work is keyed by the settings in their order, which follows from that of these bases.
     added = [importlib.import_module(n).SETTINGS for n in stages_with("eval_settings").values()]
     bases: Any = (*reversed(added), EvalSettings)
-    agent = Annotated[Literal[agents()], Mark.NAMES_ARM]  # type: ignore[valid-type]
-    return create_model("EvalSettings", __base__=bases, agent=(agent, "policy"))
+    agent: Any = Annotated[Literal[agents()], Mark.NAMES_ARM]  # type: ignore[valid-type]
+    model: Any = create_model("EvalSettings", __base__=bases, agent=(agent, "policy"))
+    return cast("type[EvalSettings]", model)

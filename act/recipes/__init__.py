@@ -108,6 +108,6 @@ def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:
     settings = dict(quickstart.stages.get(stage, {}))
     built = data.manifest.get("settings", {})
     # The first release's quickstart had the other expert.
-    experts = ({}, {"env_options": {"expert": "teleporting"}})
+    experts: Any = ({}, {"env_options": {"expert": "teleporting"}})
     own = any(merge(built, quickstart.data, expert) == built for expert in experts)
     return settings if own else {key: value for key, value in settings.items() if key == "judge"}

@@ -41,7 +41,7 @@ class Trajectory(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainContext:
-    """The data, and the policy's learner, sampler and renderer. `held` closes with the run.
+    """The data, and the policy's learner, sampler and renderer. `exit_stack` closes with the run.
 
     `folder` is the run's, and exists from the first update on. `value_learner` is there for a
     method that asks for one.
@@ -51,7 +51,7 @@ class TrainContext:
     learner: Learner
     sampler: Sampler
     renderer: Renderer
-    held: ExitStack
+    exit_stack: ExitStack
     folder: Path
     value_learner: Learner | None = None
 
@@ -80,11 +80,13 @@ class TrainContext:
 
     def generator(self, name: str | None, settings: TrainSettings) -> TextGenerator:
         """A frozen model, or without a name the policy."""
-        return self.held.enter_context(open_generator(name, settings)) if name else self.policy
+        return (
+            self.exit_stack.enter_context(open_generator(name, settings)) if name else self.policy
+        )
 
     def checker(self, settings: CheckSettings) -> Verifier:
         checker = Verifier(self.questions.checker, settings.checker_seconds)
-        return self.held.enter_context(closing(checker))
+        return self.exit_stack.enter_context(closing(checker))
 
     def demonstration(self, state: State, action: str) -> Continuation:
         """The tokens of the prompt for `state`, and of the reply that takes `action`."""
@@ -135,21 +137,22 @@ class TrainContext:
                 f"{user} needs a simulator, and {self.data.folder} names none. "
                 "Build the pairs with --env."
             )
-        return self.held.enter_context(open_pool(self.data.env, self.data.env_options, count))
+        return self.exit_stack.enter_context(open_pool(self.data.env, self.data.env_options, count))
 
 
 @dataclass(frozen=True)
 class Method:
     """`build` gets an instance of `settings`, and a data folder of one of the `kinds`.
 
-    `measures` are what `act eval` reports by default on pairs.
+    `measures` are what `act eval` reports by default on pairs. `needs_values` says from the
+    settings whether the stage also trains a value model.
     """
 
     settings: type[TrainSettings]
     build: Callable[[Any, TrainContext], Stage]
     measures: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (PAIRS,)
-    needs_values: Callable[[Any], bool] = lambda _settings: False
+    needs_values: Callable[[Any], bool] | None = None
 
 
 def plan(
