@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_documented_example_builds_trains_and_evaluates(tmp_path, monkeypatch, tiny_model):
-    page = (ROOT / "docs/environments.md").read_text()
+    page = (ROOT / "docs/guides/environments.md").read_text()
     assert (ROOT / "examples/safe.py").read_text() in page
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("act.trainer.DEFAULT_MODEL", str(tiny_model))

@@ -37,7 +37,9 @@ class Mark(Enum):
 class Settings(BaseModel):
     """Frozen settings in which an unknown key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -52,6 +54,12 @@ class Settings(BaseModel):
         """The names of the settings that have any of `marks`."""
         fields = cls.model_fields.items()
         return {name for name, field in fields if any(mark in field.metadata for mark in marks)}
+
+    @classmethod
+    def describe(cls, name: str) -> str:
+        """A setting's docstring, which a subclass that only changes its default inherits."""
+        fields = (getattr(base, "model_fields", {}).get(name) for base in cls.__mro__)
+        return " ".join(next((f.description for f in fields if f and f.description), "").split())
 
     def require_defaults(self, names: Iterable[str], reason: str) -> None:
         """For a validator: refuses a change to a setting that would not be read."""

@@ -22,25 +22,40 @@ class EvalSettings(ModelSettings, CheckSettings, DecodingSettings):
     """What every evaluation takes. `act.methods.eval_settings` adds the methods' own settings."""
 
     split: Annotated[Literal["dev", "id", "ood"], Mark.SCOPE] = "id"
+    """The split to measure. Choose settings on `dev` alone."""
     measures: Annotated[tuple[Measure, ...], Mark.SCOPE] = Field(
         ("judgment", "action", "live"), min_length=1
     )
+    """What to measure. A run's default depends on its stage."""
     episodes: Annotated[PositiveInt | None, Mark.SCOPE] = None
+    """The most episodes or questions. Unset, it is all that the data folder has."""
     live_episodes: Annotated[PositiveInt | None, Mark.SCOPE] = None
+    """How many episodes are played live. Unset, it is `episodes`."""
     judge: Annotated[Literal["reasoned", "direct"], Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC] = (
         "direct"
     )
+    """How pairs are judged."""
     think: Annotated[bool, Mark.EVALUATED_AS_TRAINED] = False
+    """The model reasons before it acts. On questions, the default is true."""
     questions: Annotated[str | None, Mark.SCOPE] = None
+    """A file or Hub data set of questions, to measure general reasoning instead."""
     max_reply_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC] = 2048
+    """The longest reasoned reply. On questions it is not inherited, so all models have the same."""
     max_action_tokens: PositiveInt | None = None
+    """The longest reply that only acts. Unset, it is the expert's longest plus 16."""
     env: str | None = None
+    """The environment to play. Unset, it is that of the pairs folder."""
     env_options: dict[str, Any] = Field(default_factory=dict)
+    """The environment's options, over those of the pairs folder."""
     simulators: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = None
+    """How many episodes are played at once. Unset, it is 8, or 64 in a lightweight environment."""
 
     agent: Annotated[str, Mark.NAMES_ARM] = "policy"
+    """`policy` acts alone. The others rerank the policy's proposals with a critic."""
     critic: Annotated[ModelName | None, Mark.NAMES_ARM] = None
+    """The run or model that reranks. Unset, the policy is its own critic."""
     candidates: Annotated[int, Mark.NAMES_ARM] = Field(5, ge=2, le=32)
+    """How many of the policy's proposals are reranked."""
 
     @model_validator(mode="after")
     def _a_critic_is_asked(self) -> Self:

@@ -27,7 +27,7 @@ ModelName = Annotated[
 """A model, run or endpoint. A folder is stored so that it is found from any other."""
 Simulators = Annotated[PositiveInt, Mark.MAY_CHANGE]
 
-_SMALL_MODEL_WEIGHTS = 10**9
+_SMALL_MODEL_PARAMETERS = 10**9
 _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
 
 
@@ -35,16 +35,22 @@ class PromptSettings(Settings):
     """How states are shown. A run passes these on to its evaluations and its successors."""
 
     max_prompt_tokens: Annotated[PositiveInt, Mark.INHERITED] = 4096
+    """A longer prompt loses its oldest steps. The model's context may lower it."""
     show_admissible: Annotated[bool, Mark.INHERITED] = True
+    """Lists the valid actions in the prompt, where the environment gives them."""
     repeat_observations: Annotated[bool, Mark.INHERITED, Mark.ADDED] = True
+    """If false, an observation that equals the one before it is shown as a short note."""
 
 
 class DecodingSettings(Settings):
     """Which actions an agent may take when it is measured."""
 
     decoding: Annotated[Literal["free", "valid"], Mark.NAMES_ARM, Mark.ADDED] = "free"
+    """`free` is greedy decoding. `valid` chooses among the environment's valid actions."""
     avoid_repeats: Annotated[bool, Mark.NAMES_ARM, Mark.ADDED] = False
+    """Bars an action that the agent has already taken in the same state."""
     avoid_loops: Annotated[bool, Mark.NAMES_ARM, Mark.ADDED] = False
+    """When the agent comes back to a state, bars every action taken since it was first there."""
 
     @model_validator(mode="after")
     def _acts_at_once(self) -> Self:
@@ -61,9 +67,13 @@ class ValidationSettings(DecodingSettings):
     """How a stage that trains an agent is measured on `dev` along the way."""
 
     eval_every: NonNegativeInt = 0
+    """How many steps lie between measurements on `dev`. With 0 there are none."""
     eval_episodes: PositiveInt = 64
+    """The most `dev` episodes in one measurement."""
     eval_metric: Literal["success", "score", "action_accuracy"] | None = None
+    """Unset, it is `success` with a simulator, and `action_accuracy` without one."""
     keep_best: bool = False
+    """Ends with the weights that did best on `dev`. A tie goes to the later ones."""
 
     @model_validator(mode="after")
     def _is_measured(self) -> Self:
@@ -74,23 +84,34 @@ class ValidationSettings(DecodingSettings):
 
 class CheckSettings(Settings):
     checker_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 10
+    """How long the checker may take over one reply."""
 
 
 class RequestSettings(Settings):
     """How a server is asked."""
 
     concurrent_requests: Annotated[int, Mark.MAY_CHANGE] = Field(16, ge=1, le=1000)
+    """The most requests that a server is sent at once."""
     request_timeout_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 600
+    """How long one try of a request may take."""
     request_retries: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 4
+    """How often a request is repeated after a timeout, a rate limit or a bad answer."""
 
 
 class ModelSettings(PromptSettings, RequestSettings):
     seed: Seed = 0
+    """The seed of every random choice."""
     device: Annotated[Literal["auto", "cpu", "cuda"], Mark.MAY_CHANGE] = "auto"
+    """`auto` is `cuda` where there is a GPU."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is `bf16` where the hardware has it. Trained weights always stay in float32."""
     load_in_4bit: Annotated[bool, Mark.INHERITED] = False
+    """Holds the base model's weights in 4 bits, as in QLoRA."""
     tokens_per_microbatch: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = None
+    """The most distinct tokens in one forward pass. Lower it to save memory. Unset, it is
+    `max_prompt_tokens` plus 1,024 on a CPU, or plus 4,096 on a GPU. One example is never split."""
     samples_per_batch: Annotated[PositiveInt, Mark.MAY_CHANGE] = 64
+    """How many replies are decoded together. One prompt's samples are never split."""
 
     def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
         """What decides a result, as the key of a journal or cache. By default, all that does."""
@@ -106,25 +127,42 @@ class ModelSettings(PromptSettings, RequestSettings):
 
 
 class TrainSettings(ModelSettings):
-    """What every stage takes. The defaults here suit a model of several billion weights."""
+    """What every stage takes. The defaults here suit a model of several billion parameters."""
 
     epochs: PositiveInt = 3
+    """How many passes are made over the `train` split."""
     steps: PositiveInt | None = None
+    """Trains for this many steps, in place of `epochs`."""
     episodes_per_step: PositiveInt = 8
+    """The batch size, in windows of `states_per_episode` steps, in tasks or in questions."""
     states_per_episode: PositiveInt = 16
+    """The most consecutive steps of one episode in a window. They share their tokens."""
     learning_rate: PositiveFloat = 1e-4
+    """AdamW's peak rate, before a cosine decay. Defaults are a tenth with `lora_rank=0`."""
     warmup_steps: NonNegativeInt = 5
+    """The rate rises over this many steps, and over a quarter of the run at most."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
     max_gradient_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this norm. TRL calls it `max_grad_norm`."""
     lora_rank: Annotated[NonNegativeInt, Mark.INHERITED, Mark.ADAPTER] = 16
+    """LoRA's rank. With 0, any adapter is merged and every parameter is trained."""
     lora_alpha: Annotated[PositiveFloat, Mark.INHERITED, Mark.ADAPTER] = 32
+    """LoRA's scaling numerator."""
     lora_targets: Annotated[tuple[str, ...] | str, Mark.INHERITED, Mark.ADAPTER] = "all-linear"
+    """A list of module names, or a regular expression: PEFT's `target_modules`."""
     lora_depth: Annotated[float, Mark.INHERITED, Mark.ADAPTER] = Field(1.0, gt=0, le=1)
+    """The share of layers, from the top, that get an adapter. Backward stops below them."""
     checkpoint_activations: Annotated[bool, Mark.MAY_CHANGE] = False
+    """Gradient checkpointing: recomputes each layer in backward, to save memory."""
     checkpoint_every: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 50
+    """How many steps lie between checkpoints. With 0 there are none."""
     keep_checkpoints: Annotated[PositiveInt, Mark.MAY_CHANGE] = 2
+    """How many checkpoints are kept. With 1, a damaged one has none to fall back on."""
     server: Annotated[str | None, Mark.MAY_CHANGE] = None
+    """The address of a vLLM server that does the sampling."""
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Mark.MAY_CHANGE] = ()
+    """Where the metrics are copied to: `tensorboard`, `wandb` or both."""
 
     _split_commas = field_validator("track", mode="before")(split_commas)
 
@@ -149,9 +187,9 @@ class TrainSettings(ModelSettings):
     def scoring_temperature(self) -> float:
         return 1.0
 
-    def suited(self, weights: int) -> Self:
+    def suited(self, parameters: int) -> Self:
         """These settings, with those that the user left alone fitted to the model's size."""
-        values = self._defaults(small=weights < _SMALL_MODEL_WEIGHTS)
+        values = self._defaults(small=parameters < _SMALL_MODEL_PARAMETERS)
         if self.lora_rank == 0:
             rates = (key for key in type(self).model_fields if key.endswith("learning_rate"))
             values |= {key: values.get(key, getattr(self, key)) / 10 for key in rates}

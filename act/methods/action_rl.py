@@ -36,8 +36,11 @@ from act.training.stage import Stage, Update
 
 class ActionRlSettings(SampledSettings, ValidationSettings):
     mode: Literal["offline", "online"] = "offline"
+    """`offline` samples one action in an expert's state. `online` plays whole episodes."""
     think: bool = False
+    """The policy reasons before it acts. `max_reply_tokens` then defaults as the critic's does."""
     simulators: Simulators = 8
+    """How many episodes are played side by side."""
 
     @model_validator(mode="after")
     def _critiques_need_an_expert(self) -> Self:

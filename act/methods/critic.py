@@ -33,7 +33,10 @@ _WELL_FORMED_ENOUGH = 0.75
 
 class CriticSettings(SampledSettings):
     judge: Judge = "reasoned"
+    """`reasoned` samples a thought and a choice. `direct` scores both choices, and samples
+    nothing."""
     format_steps: NonNegativeInt | None = None
+    """Supervised steps that teach the reply format first. Unset, there are 8 if needed."""
 
     @model_validator(mode="after")
     def _direct_samples_nothing(self) -> Self:

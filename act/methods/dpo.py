@@ -14,6 +14,7 @@ from act.training.stage import Update
 
 class DpoSettings(TrainSettings):
     dpo_beta: PositiveFloat = 0.1
+    """DPO's β. A higher one keeps the policy nearer to the reference."""
 
     def _defaults(self, small: bool) -> dict[str, Any]:
         return super()._defaults(small) | {"learning_rate": 1e-4 if small else 1e-5}

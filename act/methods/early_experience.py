@@ -33,8 +33,11 @@ _LOGGED_PER_STEP = 2
 
 class EarlyExperienceSettings(TrainSettings):
     teacher: ModelName | None = None
+    """The model, run or endpoint that writes the explanations. Unset, it is the policy."""
     max_reply_tokens: PositiveInt = 512
+    """The longest explanation."""
     simulators: Simulators = 8
+    """How many episodes are played side by side."""
 
 
 class EarlyExperience:

@@ -17,6 +17,7 @@ _FEW_STEPS = 100
 
 class ImitationSettings(TrainSettings, ValidationSettings):
     tokens: PositiveInt | None = None
+    """Trains until this many tokens have been computed, in place of `steps`."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -11,7 +11,7 @@ from act.runtime import ranks
 # Zen 3 and Intel Skylake. At 3 rows and at 64 it takes longer on Skylake.
 _ROWS = range(4, 49)
 # Packing saves about 20% to 50% on AMD Zen 4, and nothing at 512 rows.
-_MOST_PACKED_ROWS, _MOST_PACKED_WEIGHTS = 64, 10**9
+_MOST_PACKED_ROWS, _MOST_PACKED_PARAMETERS = 64, 10**9
 _packed: WeakKeyDictionary[torch.nn.Module, Tensor] = WeakKeyDictionary()
 
 
@@ -52,6 +52,6 @@ def suit_few_rows(module: torch.nn.Module, device: torch.device, dtype: torch.dt
 
 def _can_pack(layers: list[torch.nn.Linear]) -> bool:
     """The packed weights are a second copy, which sharding would defeat."""
-    small = sum(layer.weight.numel() for layer in layers) <= _MOST_PACKED_WEIGHTS
+    small = sum(layer.weight.numel() for layer in layers) <= _MOST_PACKED_PARAMETERS
     native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return bool(small and native and torch.backends.mkldnn.is_available() and ranks.size() == 1)

@@ -119,7 +119,7 @@ def gather(value: T) -> list[T]:
 
 
 def split(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
-    """Inside `together`: `work(items)`, each rank doing a stretch, as neighbours share tokens."""
+    """Inside `together`: `work(items)`, each rank doing a slice, as neighbours share tokens."""
     own = items[len(items) * rank() // size() : len(items) * (rank() + 1) // size()]
     return [result for part in gather(work(own) if own else []) for result in part]
 

@@ -21,14 +21,23 @@ GROUPS_LOGGED_PER_STEP = 2
 
 class SampledSettings(TrainSettings):
     samples_per_prompt: int = Field(8, ge=2)
+    """The size of a GRPO group. TRL calls it `num_generations`."""
     max_reply_tokens: PositiveInt = 2048
+    """The longest reply that is sampled. TRL calls it `max_completion_length`."""
     temperature: PositiveFloat = 1.0
+    """The temperature of both sampling and scoring."""
     clip_epsilon: float = Field(0.2, gt=0, lt=1)
+    """The probability ratio is clipped to within this distance of 1."""
     kl_beta: NonNegativeFloat = 0.0
+    """The weight of the KL penalty. Above 0, it costs a reference copy and one more pass."""
     critique: Literal["none", "indicative", "answer", "steps"] = "none"
+    """What a group in which every reply failed is told before it tries again."""
     teacher: ModelName | None = None
+    """The model, run or endpoint that writes `steps` critiques. Unset, it is the policy."""
     shaping_gamma: PositiveFloat = 0.1
+    """The token probability at which a refinement's gradient is largest."""
     reward: Annotated[str | None, Mark.ADDED] = None
+    """Your own reward, as `package.module:function`."""
 
     @model_validator(mode="after")
     def _teacher_has_work(self) -> Self:

@@ -10,28 +10,28 @@ T = TypeVar("T")
 
 
 class Batches(Generic[T]):
-    """Draws stretches of neighbouring items from several episodes, for sharing and for variety.
+    """Draws windows of consecutive items from several episodes, for sharing and for variety.
 
     An epoch holds each item once. A batch depends only on the seed and the step.
     """
 
     def __init__(
-        self, episodes: Iterable[Sequence[T]], stretch: int, per_step: int, seed: int
+        self, episodes: Iterable[Sequence[T]], window: int, per_step: int, seed: int
     ) -> None:
-        self._stretches = [
-            items[start : start + stretch]
+        self._windows = [
+            items[start : start + window]
             for items in episodes
-            for start in range(0, len(items), stretch)
+            for start in range(0, len(items), window)
         ]
         self._per_step, self._seed = per_step, seed
-        self.steps_per_epoch = math.ceil(len(self._stretches) / per_step)
-        self._epoch, self._order = -1, self._stretches
+        self.steps_per_epoch = math.ceil(len(self._windows) / per_step)
+        self._epoch, self._order = -1, self._windows
 
     def at(self, step: int) -> list[T]:
         epoch, index = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             shuffler = random.Random(f"{self._seed}/{epoch}")
-            self._epoch, self._order = epoch, shuffler.sample(self._stretches, len(self._stretches))
+            self._epoch, self._order = epoch, shuffler.sample(self._windows, len(self._windows))
         start = index * self._per_step
         return list(chain.from_iterable(self._order[start : start + self._per_step]))
 

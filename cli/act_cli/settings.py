@@ -1,7 +1,7 @@
 """`act settings`"""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,7 +9,22 @@ from act.errors import InputError
 from act.methods import STAGES
 from act_cli.commands.options import ChoiceOrImport
 
+if TYPE_CHECKING:
+    from act.config import Settings
+
 COMMANDS = ("build-pairs", "build-questions", "eval")
+
+
+def settings_of(name: str) -> "type[Settings]":
+    from act.methods import eval_settings, method_for
+    from act_data_builders import PairSettings, QuestionSettings
+
+    if name in STAGES or ":" in name:
+        return method_for(name).settings
+    if name in COMMANDS:
+        kinds: list[type[Settings]] = [PairSettings, QuestionSettings, eval_settings()]
+        return kinds[COMMANDS.index(name)]
+    raise InputError(f"{name!r} has no settings. Use one of: {', '.join([*STAGES, *COMMANDS])}.")
 
 
 def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
@@ -17,22 +32,12 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
 
     A setting that must be given has `...` for both.
     """
-    from act.methods import eval_settings, method_for
-    from act_data_builders import PairSettings, QuestionSettings
-
-    if name in STAGES or ":" in name:
-        blank = method_for(name).settings.model_construct()
-        large, small = (blank.suited(weights).model_dump() for weights in (10**10, 1))
-        fields = type(blank).model_fields
-    elif name in COMMANDS:
-        fields = (PairSettings, QuestionSettings, eval_settings())[
-            COMMANDS.index(name)
-        ].model_fields
+    kind: Any = settings_of(name)
+    fields = kind.model_fields
+    if name in COMMANDS:
         large = small = {k: one.get_default(call_default_factory=True) for k, one in fields.items()}
     else:
-        raise InputError(
-            f"{name!r} has no settings. Use one of: {', '.join([*STAGES, *COMMANDS])}."
-        )
+        large, small = (kind.model_construct().suited(size).model_dump() for size in (10**10, 1))
     return {
         key: (..., ...) if fields[key].is_required() else (large[key], small[key])
         for key in sorted(fields)
@@ -42,7 +47,7 @@ def default_settings(name: str) -> dict[str, tuple[Any, Any]]:
 @click.command()
 @click.argument("name", metavar="STAGE", type=ChoiceOrImport([*STAGES, *COMMANDS]))
 def settings(name: str) -> None:
-    """List what --set can change, with the defaults, as TOML.
+    """List what --set can change, with meanings and defaults, as TOML.
 
     STAGE is one of `act train`, or build-pairs, build-questions or eval.
 
@@ -51,6 +56,7 @@ def settings(name: str) -> None:
       act settings critic
     """
     for key, (large, small) in default_settings(name).items():
+        click.echo(f"\n# {settings_of(name).describe(key)}")
         if isinstance(large, bool | int | float | str | list | tuple):
             note = f"  # under a billion parameters, {json.dumps(small)}" * (small != large)
             click.echo(f"{key} = {json.dumps(large)}{note}")

@@ -29,18 +29,27 @@ class QuestionSettings(Settings):
     sources: list[str] = Field(default_factory=list)
     """Files or Hub data sets. They give `train` and `dev`, and `id` too unless there is `test`."""
     test: list[str] = Field(default_factory=list)
+    """Files or Hub data sets that give `id`."""
     ood: list[str] = Field(default_factory=list)
+    """Files or Hub data sets that give `ood`."""
     generate: Literal["sorting"] | None = None
+    """Makes up questions of this task, in place of `sources`."""
     checker: str | None = None
-    """Left out, it is `math`, or `edit` for a generated task."""
+    """What scores a reply. Unset, it is `math`, or `edit` for a generated task."""
     columns: Columns = Columns()
+    """The names of a file's columns, as in `columns.question=Goal`."""
     questions: PositiveInt | None = None
-    """At most this many in each held-out split."""
+    """The most questions in each held-out split."""
     train_questions: PositiveInt | None = None
+    """The most questions in `train`."""
     held_out_share: float = Field(default=0.1, ge=0, le=0.4)
+    """The share of the sources that goes to each of `dev` and `id`."""
     min_words: int = Field(default=3, ge=2)
+    """The shortest list that `sorting` makes."""
     max_words: int = Field(default=12, le=100)
+    """The longest list that `sorting` makes."""
     seed: Seed = 0
+    """The seed of the split, and of generated questions."""
 
     @field_validator("sources", "test", "ood", mode="before")
     @classmethod

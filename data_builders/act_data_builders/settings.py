@@ -13,20 +13,27 @@ Kind = Literal["policy", "matched", "admissible"]
 
 class PairSettings(RequestSettings):
     env: str | None = None
-    """Left out, it is ScienceWorld, unless there are `sources`."""
+    """A built-in name or `package.module:Class`. Unset, it is ScienceWorld, or with logs none."""
     env_options: dict[str, Any] = Field(default_factory=dict)
+    """The environment's own options."""
     model: str | None = None
+    """The model, run or endpoint that `policy` alternatives are sampled from."""
     alternatives: list[Kind] = Field(default=["matched"], min_length=1)
-    """Left out, it is `policy` where there is a model and `matched` otherwise."""
+    """The kinds of alternative. With a `model`, the default is `policy`."""
     episodes: int | None = Field(default=None, ge=1)
-    """For each split. None takes every task."""
+    """The most episodes in each split. Unset, every task is played."""
     train_episodes: int | None = Field(default=None, ge=1)
+    """The most episodes in `train`. Unset, it is `episodes`."""
     alternatives_per_state: int = Field(default=1, ge=1)
-    """The paper's K, for each kind."""
+    """How many alternatives of each kind a state gets: the paper's K."""
     temperature: float = Field(default=1.0, gt=0)
+    """The temperature at which `policy` alternatives are sampled."""
     max_prompt_tokens: int = Field(default=4096, ge=1)
+    """The longest prompt that `model` is given."""
     simulators: Annotated[int, Mark.MAY_CHANGE] = Field(default=2, ge=1, le=256)
+    """How many episodes are played side by side."""
     seed: Seed = 0
+    """The seed of the alternatives. It does not change a simulator's tasks."""
     verify: bool = False
     """Plays each alternative, and drops its pair if it is as good as the expert's action."""
     mine: str | None = None
@@ -34,17 +41,23 @@ class PairSettings(RequestSettings):
     sources: list[str] = Field(default_factory=list)
     """Logs to read in place of playing `env`: files, folders or Hub data sets."""
     ood_field: str | None = None
+    """A field of the logs, some of whose values are held out as `ood`."""
     ood_values: list[str] = Field(default_factory=list)
-    """Left out, a fifth of the field's values are drawn."""
+    """The values to hold out. Unset, a fifth of the field's values are drawn."""
     held_out_share: float = Field(default=0.1, ge=0, le=0.4)
-    """For each of `dev` and `id`."""
+    """The share of a log that goes to each of `dev` and `id`."""
     min_score: float | None = None
+    """The lowest score that is a success, whatever a log's flags say. Scores above 1 need it."""
     skip_broken: bool = False
+    """Counts and leaves out a broken record, which otherwise ends the build."""
     max_step_chars: int = Field(default=16_000, ge=1)
+    """A longer step, with its system prompt, tools and goal, is reported. It is never cut."""
     drop_too_long: bool = False
+    """Leaves out an episode that has a step over `max_step_chars`."""
     max_line_bytes: int = Field(default=64 << 20, ge=1, le=1 << 40)
+    """The longest line of a log."""
     max_file_bytes: int = Field(default=512 << 20, ge=1)
-    """For a file that is not read by line or by row."""
+    """The largest file that is read whole, and not by line or by row."""
 
     @model_validator(mode="before")
     @classmethod

@@ -88,7 +88,7 @@ def test_results_that_disagree_with_their_step_are_refused(tmp_path):
 
 
 def test_the_walk_in_the_docs_ends_in_a_trained_adapter(tmp_path, monkeypatch, tiny_model):
-    page = (Path(__file__).parents[2] / "docs/logs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/logs.md").read_text()
     line = json.dumps(json.loads(re.search(r"```json\n(.*?)```", page, re.S)[1]))
     monkeypatch.chdir(tmp_path)
     Path("logs.jsonl").write_text("".join(line.replace("1042", str(n)) + "\n" for n in range(6)))

@@ -25,6 +25,7 @@ class CritiqueGrpoSettings(SampledSettings, CheckSettings):
     samples_per_prompt: int = Field(7, ge=2)
     critique: Literal["none", "indicative", "answer", "steps"] = "answer"
     standardise: bool = False
+    """Divides each advantage by its group's standard deviation."""
 
     def _defaults(self, small: bool) -> dict[str, Any]:
         size = {"episodes_per_step": 4, "max_reply_tokens": 256} if small else {}

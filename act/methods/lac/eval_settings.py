@@ -12,11 +12,18 @@ _ALPHAS = (0.1, 0.5, 1.0, 2.0, 5.0, 10.0)
 
 class LacEvalSettings(EvalSettings):
     alpha: Annotated[NonNegativeFloat | tuple[NonNegativeFloat, ...] | None, Mark.NAMES_ARM] = None
+    """How strongly LAC's critic counts against the policy. Given a list, act picks the value with
+    the best next-action accuracy on `dev`. Unset, the list is 0.1, 0.5, 1, 2, 5 and 10."""
     dev_episodes: PositiveInt = 32
+    """How many `dev` episodes `alpha` is chosen on."""
     prior: Annotated[bool, Mark.NAMES_ARM] = True
+    """If false, LAC ignores the policy's probabilities, and its critic decides alone."""
     reflection: Annotated[bool, Mark.NAMES_ARM, Mark.FROM_CRITIC] = True
+    """LAC's critic writes a reflection before each verdict."""
     imagined_steps: Annotated[NonNegativeInt, Mark.NAMES_ARM, Mark.FROM_CRITIC] = 4
+    """How many steps LAC's critic may imagine after a candidate."""
     max_imagined_tokens: PositiveInt = 128
+    """The longest line that LAC's critic may write. Lines that are cut are counted."""
 
     @model_validator(mode="after")
     def _lac_reads_them(self) -> Self:

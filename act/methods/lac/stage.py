@@ -43,9 +43,13 @@ _FEW_BAD = 0.05
 
 class LacSettings(TrainSettings):
     reflection: bool = True
+    """The critic learns to write a reflection before each verdict."""
     imagined_steps: NonNegativeInt = 4
+    """How many steps the critic may imagine after a candidate. With 0 it imagines none."""
     detours: Literal["unknown", "bad"] = "unknown"
+    """The verdict for an alternative that only wastes a step."""
     simulators: Simulators = 8
+    """How many episodes are played side by side."""
 
 
 class Labelled(NamedTuple):

@@ -78,18 +78,18 @@ class ReplayBuffer:
         while size > self._capacity and len(self._entries) > 1:
             size -= len(self._entries.popleft().priorities)
 
-    def sample(self, count: int, stretch: int, draws: random.Random) -> list[Transition]:
+    def sample(self, count: int, window: int, draws: random.Random) -> list[Transition]:
         """Draws transitions in proportion to priority ** exponent.
 
-        Each brings its stretch of neighbours, which share its tokens. None comes twice.
+        Each brings its window of neighbours, which share its tokens. None comes twice.
         """
         places = [(i, j) for i, e in enumerate(self._entries) for j in range(len(e.priorities))]
         weights = [p**self._exponent for entry in self._entries for p in entry.priorities]
         drawn = draws.choices(places, weights, k=count) if places else []
         return [
             Transition(self._entries[index], step)
-            for index, start in sorted({(i, j - j % stretch) for i, j in drawn})
-            for step in range(len(self._entries[index].priorities))[start : start + stretch]
+            for index, start in sorted({(i, j - j % window) for i, j in drawn})
+            for step in range(len(self._entries[index].priorities))[start : start + window]
         ]
 
     def dump(self) -> Any:

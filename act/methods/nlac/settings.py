@@ -17,22 +17,41 @@ from act.inference.protocol import SamplingParams
 
 class NlacSettings(TrainSettings, CheckSettings):
     teacher: ModelName | None = None
+    """The model, run or endpoint that writes targets, critiques and refinements. Unset, it is the
+    model being trained."""
     think: bool = False
+    """It must be false: NLAC imitates a refinement without its thought."""
     templates: bool = False
+    """Fills targets and critiques into fixed forms. A teacher turns the default off."""
     observation_chars: NonNegativeInt = 80
+    """How much of the next observation a templated target quotes."""
     replays_per_step: PositiveInt = 16
+    """How many windows are drawn from the replay buffer in each update."""
     replay_capacity: PositiveInt = 20_000
+    """How many transitions the replay buffer holds. The oldest episodes leave first."""
     priority_exponent: NonNegativeFloat = 0.6
+    """A transition is drawn in proportion to its last loss to this power."""
     target_rate: float = Field(0.005, gt=0, le=1)
+    """The share by which the target network moves towards the model after a step."""
     critic_only_steps: NonNegativeInt = 0
+    """Steps before the first refinement. In them, the policy imitates its starting weights."""
     refinement_rounds: PositiveInt = 1
+    """How often an action is critiqued and refined: the paper's m."""
     refinements: PositiveInt = 1
+    """How many refinements are drawn in a round. With a teacher the default is 1."""
     check_refinements: bool = False
+    """Keeps a refinement only if its predicted score is higher, or as high and sooner. A teacher
+    turns the default off."""
     temperature: PositiveFloat = 1.0
+    """The sampling temperature."""
     max_reply_tokens: PositiveInt = 512
+    """The longest reply, in any of the model's roles."""
     dev_every: PositiveInt = 50
+    """How many steps lie between measurements on `dev`."""
     dev_episodes: PositiveInt = 32
+    """How many `dev` episodes a measurement plays."""
     simulators: Simulators = 8
+    """How many episodes are played side by side."""
 
     @model_validator(mode="after")
     def _does_not_think(self) -> Self:

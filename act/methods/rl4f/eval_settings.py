@@ -13,17 +13,24 @@ class RepairSettings(Settings):
     """How a frozen task model answers and revises. A run passes these on to its evaluations."""
 
     task_model: Annotated[ModelName | None, Mark.EVALUATED_AS_TRAINED] = None
+    """The frozen model, run or endpoint whose answers are critiqued. It decodes greedily."""
     first_answers: Annotated[Literal["model", "given"], Mark.EVALUATED_AS_TRAINED] = "model"
+    """The first answer comes from the task `model`, or is the `attempt` `given` in the data."""
     shots: Annotated[NonNegativeInt, Mark.EVALUATED_AS_TRAINED] = 6
+    """How many examples from `train` the task model's prompts hold."""
     max_answer_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 256
+    """The task model's longest answer."""
     max_critique_tokens: Annotated[PositiveInt, Mark.EVALUATED_AS_TRAINED] = 64
+    """The longest critique."""
 
 
 class Rl4fEvalSettings(EvalSettings, RepairSettings):
     feedback: Annotated[Literal["writer", "none", "self", "retrieved", "gold"], Mark.NAMES_ARM] = (
         "writer"
     )
+    """Where the critique comes from. `writer` is the model being evaluated."""
     rounds: Annotated[NonNegativeInt, Mark.NAMES_ARM] = 1
+    """How often an answer is critiqued and revised."""
 
     @model_validator(mode="after")
     def _rl4f_reads_them(self) -> Self:

@@ -35,21 +35,35 @@ _REWARDS = ("score", "gain")
 class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
     task_model: ModelName
     warm_start_steps: NonNegativeInt | None = None
+    """Steps of SFT on example critiques, before `steps`. Unset, it is one epoch."""
     warm_start_learning_rate: PositiveFloat = 1e-4
+    """The peak learning rate of the warm start."""
     ppo: bool = True
+    """If false, training stops after the warm start."""
     reward: str | None = None
+    """`score`, `gain` or `package.module:function`. Unset, the checker decides."""
     ppo_epochs: PositiveInt = 2
+    """How many passes are made over one step's critiques."""
     critiques_per_update: PositiveInt = 32
+    """PPO's mini-batch size."""
     value_learning_rate: PositiveFloat = 1e-4
+    """The peak learning rate of the value model."""
     temperature: PositiveFloat = 1.0
+    """The temperature at which critiques are sampled and scored."""
     clip_epsilon: float = Field(0.2, gt=0, lt=1)
+    """The probability ratio is clipped to within this distance of 1."""
     discount: float = Field(0.99, ge=0, le=1)
+    """GAE's γ."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
+    """GAE's λ."""
     kl_beta: PositiveFloat = 0.01
+    """The first weight of the KL penalty, which then adapts."""
     kl_target: PositiveFloat = 2.0
+    """The KL divergence for each token that the penalty's weight aims at."""
     max_gradient_norm: PositiveFloat = 0.5
     weight_decay: float = Field(0.01, ge=0)
     max_requests: Annotated[PositiveInt, Mark.MAY_CHANGE] = 100_000
+    """The run stops before it asks the task model more often. It can resume with more."""
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
