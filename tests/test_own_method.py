@@ -14,6 +14,7 @@ from tests.run_folders import metrics
 from tests.teaching import assert_resumes_exactly
 
 ROOT = Path(__file__).parents[1]
+GUIDE = "docs/guides/extending.md"
 OWN_WINS = "examples.own_wins:METHOD"
 SHORT = {"steps": 1, "max_reply_tokens": 16, "samples_per_prompt": 4, "dtype": "fp32"}
 seen = []
@@ -52,6 +53,7 @@ def test_an_outside_method_learns_and_resumes(novice, toy_pairs, tmp_path):
 
 def test_the_examples_run_from_another_folder(novice, toy_pairs, tmp_path):
     for name in ("own_wins.py", "short_replies.py"):
+        assert (ROOT / "examples" / name).read_text() in (ROOT / GUIDE).read_text()
         shutil.copy(ROOT / "examples" / name, tmp_path)
     common = ["--init", str(novice), "--data", str(toy_pairs), "--steps", "1"]
     script = f"""

@@ -56,7 +56,7 @@ class Audit:
 
 
 def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None) -> Audit:
-    """Scores the shortcuts, and looks for leaks, repeats, long prompts and zero-advantage groups."""
+    """Scores the shortcuts, and finds leaks, repeats, long prompts and zero-advantage groups."""
     given = dict(settings or {})
     chosen = inherit(InspectSettings, str(given.get("model")), given, "inspect")
     data = read_pairs(Path(folder))
