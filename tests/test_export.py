@@ -62,7 +62,7 @@ def test_plain_transformers_takes_the_actions_of_act_eval(novice, toy_pairs, tmp
     lines = next(run.glob("eval/*/episodes.jsonl")).read_text().splitlines()
     played = list(map(TypeAdapter(Episode).validate_json, lines))
     states = [episode.state(i) for episode in played for i in range(len(episode.steps))]
-    taken = [step.action for episode in played for step in episode.steps]
+    taken = [step.action or None for episode in played for step in episode.steps]
     assert len(set(taken)) > 2
     assert actions_by_the_card(tmp_path / "model", states) == taken
     with PolicyAgent.open(str(novice), {"show_admissible": True}) as without_the_adapter:

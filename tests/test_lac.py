@@ -178,7 +178,7 @@ def test_an_endpoint_proposes_and_its_prior_is_the_share_of_draws(bridge, tmp_pa
     ("settings", "words"),
     [
         ({"alpha": 1}, "without --agent lac"),
-        ({"critic": "x"}, "without --agent"),
+        ({"critic": "x"}, "without an --agent"),
         ({"agent": "lac", "alpha": 0, "prior": False}, "nothing is left"),
         ({"agent": "lac", "critic": "openai:x"}, "needs a model's weights"),
     ],

@@ -68,7 +68,7 @@ for words in (
     variables = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables)
     assert b"max_reply_tokens = 64" in said and (tmp_path / "runs/own_wins/model").is_dir()
-    row = read_jsonl(tmp_path / "runs/action-rl/samples.jsonl")[0]
+    row = read_jsonl(next(tmp_path.glob("runs/action-rl/samples/*")))[0]
     for reply, reward in zip(row["replies"], row["rewards"], strict=True):
         assert round(reward + len(reply) / 1000, 6) in (1, 0.1, 0, -0.5)
 

@@ -45,7 +45,7 @@ def test_parquet_and_data_sets_add_no_arguments_to_calls(tmp_path, monkeypatch):
     rows = datasets.Dataset(table)
     rows.save_to_disk(tmp_path / "saved")
     hub = {("someone/logs", "all"): {"train": rows}}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *name: hub[name])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name, split: hub[name])
     for source in ("a.parquet", "a.parquet.gz", "saved", "someone/logs:all"):
         monkeypatch.chdir(tmp_path)
         assert [e.steps for e in read(source).episodes] == [e.steps[:1] for e in expected]

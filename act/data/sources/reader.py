@@ -215,7 +215,7 @@ def read_data_set(
     except Exception as error:
         raise InputError(
             f"{source} is no file, and cannot be loaded as a data set: {error} Check the name "
-            "(owner/name or owner/name:config), the connection and `hf auth login`."
+            "(owner/name:config:split), the connection and `hf auth login`."
         ) from error
     for split, rows in sorted(parts.items()) if isinstance(parts, dict) else [("data", parts)]:
         for number, row in enumerate(rows, start=1):
