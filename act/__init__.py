@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from act.methods.rl4f.critique_writer import CritiqueWriter
     from act.reporting import report
     from act.runtime.ranks import join_ranks
-    from act.trainer import train
+    from act.trainer import preview, train
 
 __all__ = [
     "ActError",
@@ -26,6 +26,7 @@ __all__ = [
     "evaluate",
     "export",
     "join_ranks",
+    "preview",
     "report",
     "train",
 ]
@@ -37,6 +38,7 @@ _LAZY = {
     "evaluate": "act.evaluator",
     "export": "act.exporter",
     "join_ranks": "act.runtime.ranks",
+    "preview": "act.trainer",
     "report": "act.reporting",
     "train": "act.trainer",
 }

@@ -21,6 +21,7 @@ from act.evaluation.answers import measure_answers
 from act.evaluation.splits import measure_split, with_simulator, with_true_decoding
 from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
+from act.inference.loading import with_prompt_limit
 from act.methods import eval_settings, measures_of, part_of
 from act.recipes import folder_name
 from act.runtime import ranks
@@ -76,6 +77,7 @@ def measure(
         env, split = label_of(chosen.questions), QUESTIONS
     else:
         if isinstance(dataset, PairSet):
+            chosen = with_prompt_limit(chosen, target, dataset)
             chosen = with_true_decoding(with_simulator(chosen, dataset), target, dataset)
             own = part_of(chosen.agent, "agent")
             open_agent = own.open_agent if own else open_judged

@@ -19,12 +19,11 @@ from act.data.questions.question import Question
 from act.data.records import State
 from act.data.runs import Run
 from act.methods import measures_of, part_of
-from act.models.chat import END_OF_THOUGHT
 from act.models.language_model import LanguageModel
 from act.models.loading import load_model
+from act.models.template import END_OF_THOUGHT
 from act.prompts.messages import (
     BETWEEN_ACTIONS,
-    THINK_FIRST,
     UNCHANGED,
     VALID_ACTIONS,
     messages,
@@ -83,7 +82,8 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
     """Only a simulator's system prompt is copied: one from a user's logs may be private."""
     settings = run.config.settings
     state = next(iter(pairs.episodes_in("train") or pairs.episodes.values())).state(0)
-    native = Renderer(model.chat, settings["max_prompt_tokens"]).is_native(state)
+    renderer = Renderer(model.chat, settings["max_prompt_tokens"])
+    native = renderer.is_native(state)
     own = pairs.manifest.get("simulated")
     blank = State(
         "", "", system=state.system if own else "{system}", tools=state.tools and "{tools}"
@@ -100,7 +100,7 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
         "valid_actions": VALID_ACTIONS if settings["show_admissible"] else None,
         "between_actions": BETWEEN_ACTIONS,
         "unchanged": None if settings.get("repeat_observations", True) else UNCHANGED,
-        "request": THINK_FIRST if settings.get("think") else None,
+        "request": renderer.request(state, bool(settings.get("think"))) or None,
         "enable_thinking": bool(settings.get("think") or (judges and judge == "reasoned")),
         "question": question_about(("{first}", "{second}"), judge) if judges else None,
         "max_prompt_tokens": settings["max_prompt_tokens"],

@@ -3,6 +3,7 @@
 from act.config.settings import TrainSettings
 from act.data.questions.question import Question
 from act.data.records import Episode, Pair
+from act.inference.protocol import Sample
 from act.models.tree import Continuation
 from act.rewards.custom import Completion
 from act.training.example import Example
@@ -27,6 +28,7 @@ __all__ = [
     "Method",
     "Pair",
     "Question",
+    "Sample",
     "Stateless",
     "TrainContext",
     "TrainSettings",

@@ -1,6 +1,6 @@
 """Trains one stage into a run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ import torch
 from act.config import Mark, merge, validate
 from act.config.settings import TrainSettings, ValidationSettings
 from act.data.folders import Data, read_data
+from act.data.pairs import read_pairs
 from act.data.runs import Run, RunConfig, kind_of, model_source, relative, trained_with
 from act.errors import InputError
-from act.inference.loading import load, renderer_for
+from act.inference.loading import load, load_renderer, renderer_for, with_prompt_limit
 from act.inference.protocol import Sampler
 from act.inference.split import SplitSampler
 from act.methods import method_for
@@ -64,9 +65,7 @@ def train(
     if resumed is not None:
         inherited = resumed.config.settings
     else:
-        defaults = default_stage_settings(stage, dataset) if config.default_model else {}
-        passed_on = trained_with(init, method.settings.marked(Mark.INHERITED)) if init else {}
-        inherited = merge(defaults, passed_on)
+        inherited = _starting_settings(stage, dataset, config.default_model, init)
     resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
     if resumed is not None:
         _require_same(resumed, config, resolved)
@@ -78,6 +77,7 @@ def train(
 
     require_trackers(resolved.track)
     source = model_source(config.model) if parent is None else parent.finished_model()
+    resolved = with_prompt_limit(resolved, source, dataset)
     with ExitStack() as exit_stack:
         if resumed is not None:
             exit_stack.enter_context(sole_writer(out))
@@ -101,6 +101,42 @@ def train(
         run_stage(built, context.learners, resolved, run, validation)
     context.renderer.report()
     return out
+
+
+def preview(
+    stage: str,
+    data: str | Path,
+    *,
+    model: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Yields the exact text of each example that `stage` would train on, without loading weights.
+
+    `model` is a model or a run, as in `train`. A row has `episode_id`, `step`, `prompt` and
+    `reply`. Only the reply is trained on, and it is empty where the stage samples one.
+    """
+    method = method_for(stage)
+    if method.preview is None:
+        raise InputError(
+            f"The {stage} stage makes its examples as it trains. Train it with --steps 1, and read "
+            "the run's samples folder."
+        )
+    dataset, source = read_pairs(Path(data)), model or DEFAULT_MODEL
+    inherited = _starting_settings(stage, dataset, model is None, model)
+    resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
+    renderer = load_renderer(model_source(source), with_prompt_limit(resolved, source, dataset))
+    for episode_id, step, shown in method.preview(resolved, dataset, renderer):
+        prompt, reply = map(renderer.chat.spell, (shown.prompt, shown.tokens))
+        yield {"episode_id": episode_id, "step": step, "prompt": prompt, "reply": reply}
+    renderer.report()
+
+
+def _starting_settings(
+    stage: str, dataset: Data, default_model: bool, init: str | Path | None
+) -> dict[str, Any]:
+    defaults = default_stage_settings(stage, dataset) if default_model else {}
+    inherited = method_for(stage).settings.marked(Mark.INHERITED)
+    return merge(defaults, trained_with(init, inherited) if init else {})
 
 
 def _validation(settings: TrainSettings, context: TrainContext) -> Validation | None:

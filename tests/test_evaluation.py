@@ -6,7 +6,7 @@ from act.agents.rollout import NO_ACTION
 from act.data.pairs import read_pairs
 from act.errors import SimulatorError
 from act.evaluation.live import live_outcomes, play_split
-from act.evaluation.offline import action_outcomes, judgment_outcomes
+from act.evaluation.offline import judgment_outcomes, predict_actions
 from act.evaluation.summary import Outcome, summarise
 from act.runtime.console import printable
 from tests.toy_env import Doors
@@ -86,7 +86,7 @@ def test_judgment_averages_both_orders(verdicts, accuracy, first, toy_pairs):
 def test_action_accuracy_is_agreement_with_the_expert(toy_pairs):
     episodes = read_pairs(toy_pairs).episodes_in("id")
     expected = [float("red" not in e.goal) for e in episodes for _ in e.steps]
-    assert [outcome.value for outcome in action_outcomes(Reader(), episodes)] == expected
+    assert [one.row()["action_accuracy"] for one in predict_actions(Reader(), episodes)] == expected
     assert 0 < sum(expected) < len(expected)
 
 

@@ -98,6 +98,7 @@ def promises(lines):
             yield from ((command, flag, choice) for choice in ("", *choices))
         elif "*, " in line:
             head, _, keywords = line.removesuffix(")").partition("*, ")
+            yield head.removesuffix(", ") + ")"
             yield from ((head, keyword) for keyword in keywords.split(", "))
         else:
             yield line

@@ -78,10 +78,18 @@ def test_a_thought_that_the_template_opened_must_be_closed():
     assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
 
 
-def test_an_action_that_the_template_refuses_is_found_before_training():
-    parallel = Episode("both", "train", "Rain?", (Step("Rain?", f"{CALL}\n{CALL}"),), tools="[]")
-    with pytest.raises(InputError, match="step 0 of episode 'both'"):
-        real_renderer("llama3_1").require_steps_fit([parallel])
+@pytest.mark.parametrize("name", ["llama3_1", "gptoss"])
+def test_parallel_calls_that_a_template_cannot_show_are_counted(name, capsys):
+    steps = (
+        Step("Rain?", f'{CALL}\nclock({{"zone": "CET"}})'),
+        Step("dry\n9", "No.", results=("dry", "9")),
+    )
+    both, made = Episode("both", "train", "Rain?", steps, tools="[]"), real_renderer(name)
+    made.require_steps_fit([both])
+    assert "cannot show parallel calls. In 1 steps" in capsys.readouterr().err
+    assert "clock" not in made.chat.spell(made.logged(both, 0).tokens)
+    history = made.chat.spell(made.logged(both, 1).prompt)
+    assert history.index("Zürich") < history.index("dry") < history.index("CET")
 
 
 def test_a_form_that_cannot_be_read_back_is_refused_not_scored_as_wrong():

@@ -54,7 +54,7 @@ class PolicyAgent:
             trained = trained_with(name, ("think", "max_reply_tokens"))
             think = bool(trained.get("think"))
             tokens = MAX_ACTION_TOKENS if generator.scorer else _ENDPOINT_REPLY_TOKENS
-            tokens += trained["max_reply_tokens"] if think else 0
+            tokens += trained.get("max_reply_tokens", _ENDPOINT_REPLY_TOKENS) if think else 0
             yield cls(generator.reserving(tokens), tokens, chosen.seed, think)
 
     def live(self) -> "PolicyAgent":

@@ -1,6 +1,8 @@
 """Settings shared by training and evaluation."""
 
 from collections.abc import Collection
+from inspect import get_annotations
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -35,11 +37,14 @@ class PromptSettings(Settings):
     """How states are shown. A run passes these on to its evaluations and its successors."""
 
     max_prompt_tokens: Annotated[PositiveInt, Mark.INHERITED] = 4096
-    """A longer prompt loses its oldest steps. The model's context may lower it."""
+    """A longer prompt loses its oldest steps. Unless you set it, it rises as far as the data's
+    longest step needs. The model's context may lower it."""
     show_admissible: Annotated[bool, Mark.INHERITED] = True
     """Lists the valid actions in the prompt, where the environment gives them."""
     repeat_observations: Annotated[bool, Mark.INHERITED, Mark.ADDED] = True
     """If false, an observation that equals the one before it is shown as a short note."""
+    text_beside_calls: Annotated[bool, Mark.INHERITED, Mark.ADDED] = False
+    """Shows what a log's agent said beside a tool call, and has imitation learn it."""
 
 
 class DecodingSettings(Settings):
@@ -193,7 +198,12 @@ class TrainSettings(ModelSettings):
         if self.lora_rank == 0:
             rates = (key for key in type(self).model_fields if key.endswith("learning_rate"))
             values |= {key: values.get(key, getattr(self, key)) / 10 for key in rates}
-        unset = {key: value for key, value in values.items() if key not in self.model_fields_set}
+        # A method that declares one of these settings again has chosen its own default.
+        below = takewhile(lambda kind: kind is not TrainSettings, type(self).__mro__)
+        own = {key for kind in below for key in get_annotations(kind)} & set(
+            TrainSettings.model_fields
+        )
+        unset = {k: value for k, value in values.items() if k not in self.model_fields_set | own}
         return self.model_copy(update=unset)
 
     def _defaults(self, small: bool) -> dict[str, Any]:

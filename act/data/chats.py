@@ -1,10 +1,20 @@
 """Chats as lists of messages, and the text inside them."""
 
+from collections.abc import Iterable, Mapping
 from itertools import cycle
 from typing import Any
 
 Message = dict[str, Any]
 Chat = list[Message]
+
+# For text that comes without its template, as a log's or an endpoint's does.
+_THOUGHT_MARKS = {
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|>",
+    "[THINK]": "[/THINK]",
+    "<thinking>": "</thinking>",
+}
+_AFTER_ANALYSIS = "<|start|>assistant<|channel|>final<|message|>"
 
 
 def turns(*texts: str) -> Chat:
@@ -17,7 +27,32 @@ def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def call_message(
+    calls: Iterable[tuple[str, Mapping[str, Any]]], turn: int = 0, said: str = ""
+) -> Message:
+    """`turn` makes the calls' ids unique within a chat."""
+    # Mistral's templates insist on ids of nine letters or digits.
+    made = [
+        {"id": f"c{turn:05d}{i:03d}", "type": "function", "function": {"name": n, "arguments": a}}
+        for i, (n, a) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": said, "tool_calls": made}
+
+
+def result_message(call: Message, result: str) -> Message:
+    names = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    return {"role": "tool", "content": result, **names}
+
+
+def with_think_tags(reply: str) -> str:
+    """Respells the common marks of a thought as `<think>` and `</think>`."""
+    for opening, closing in _THOUGHT_MARKS.items():
+        if opening in reply:
+            reply = reply.replace(opening, "<think>").replace(closing, "</think>")
+    return reply.replace(f"</think>{_AFTER_ANALYSIS}", "</think>")
+
+
 def after_thought(reply: str) -> str:
     """What a reply says outside its thought. An unfinished thought says nothing."""
-    said = reply.rpartition("</think>")[2]
+    said = with_think_tags(reply).rpartition("</think>")[2]
     return "" if "<think>" in said else said.strip()

@@ -1,16 +1,16 @@
 """The pairs folder: expert episodes, the pairs that point at them, and a manifest."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from act.data.records import Episode, Pair, Split, State, Step, normalise
-from act.data.tool_calls import parse_calls
+from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
 from act.runtime.files import append_jsonl, digest_rows, new_folder, read_records, read_versioned
 
@@ -19,7 +19,6 @@ _REBUILD = "Make a pairs folder with `act build-pairs`."
 _CORRECT = "Correct that line, or make a new folder with `act build-pairs`."
 _EPISODE = TypeAdapter(Episode)
 _PAIR = TypeAdapter(Pair)
-R = TypeVar("R", Episode, Pair)
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,14 @@ class PairSet:
     @cached_property
     def digest(self) -> str:
         """A hash of the episodes and pairs, whatever the layout of the files that held them."""
-        return digest_rows(_rows(_EPISODE, self.episodes.values()), _rows(_PAIR, self.pairs))
+        return _digest(self.episodes.values(), self.pairs)
 
     @cached_property
     def held_out_digest(self) -> str:
         """As `digest`, without `train`, so it stays the same when new alternatives are mined."""
         episodes = (episode for episode in self.episodes.values() if episode.split != "train")
         pairs = (pair for pair in self.pairs if pair.split != "train")
-        return digest_rows(_rows(_EPISODE, episodes), _rows(_PAIR, pairs))
+        return _digest(episodes, pairs)
 
     def episodes_in(self, split: Split) -> list[Episode]:
         """The split's episodes, in the order of the environment's tasks."""
@@ -85,8 +84,9 @@ def write_pairs(
         if fault := _fault(pair, by_id):
             raise InputError(f"Cannot write {folder}: {fault}. Correct that pair.")
     with new_folder(folder) as partial:
-        append_jsonl(partial / "episodes.jsonl", _rows(_EPISODE, by_id.values()))
-        append_jsonl(partial / "pairs.jsonl", _rows(_PAIR, data.pairs))
+        append_jsonl(partial / "episodes.jsonl", map(_stored_episode, by_id.values()))
+        rows = (_stored_pair(pair, by_id[pair.episode_id]) for pair in data.pairs)
+        append_jsonl(partial / "pairs.jsonl", rows)
         # On one line, so that it loads as JSON Lines like the other two.
         append_jsonl(partial / "manifest.json", [data.manifest])
     return data
@@ -98,7 +98,10 @@ def read_pairs(folder: Path) -> PairSet:
         raise InputError(f"There is no pairs folder at {folder}. {_REBUILD}")
     manifest = _read_manifest(folder / "manifest.json")
     episodes: dict[str, Episode] = {}
-    for where, episode in read_records(folder / "episodes.jsonl", _EPISODE, _REBUILD):
+    for where, row in read_records(
+        folder / "episodes.jsonl", TypeAdapter(_StoredEpisode), _REBUILD
+    ):
+        episode = row.read()
         if episode.id in episodes:
             raise InputError(f"{where}: the id {episode.id!r} is used twice. {_CORRECT}")
         if not episode.steps:
@@ -109,7 +112,8 @@ def read_pairs(folder: Path) -> PairSet:
     if not episodes:
         raise InputError(f"{folder / 'episodes.jsonl'} holds no episodes. {_REBUILD}")
     pairs = []
-    for where, pair in read_records(folder / "pairs.jsonl", _PAIR, _REBUILD):
+    for where, stored in read_records(folder / "pairs.jsonl", TypeAdapter(_StoredPair), _REBUILD):
+        pair = stored.read()
         if fault := _fault(pair, episodes):
             raise InputError(f"{where}: {fault}. {_CORRECT}")
         pairs.append(pair)
@@ -140,8 +144,67 @@ def _lists_objects(text: str) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _rows(adapter: TypeAdapter[R], records: Iterable[R]) -> Iterator[dict[str, Any]]:
-    return (adapter.dump_python(record) for record in records)
+def _digest(episodes: Iterable[Episode], pairs: Iterable[Pair]) -> str:
+    """Fields that the first release lacked count only if they are filled."""
+
+    def filled(row: dict[str, Any]) -> dict[str, Any]:
+        return {key: x for key, x in row.items() if x or key not in ("group", "thought", "said")}
+
+    rows = map(filled, map(_EPISODE.dump_python, episodes))
+    whole = (row | {"steps": list(map(filled, row["steps"]))} for row in rows)
+    return digest_rows(whole, map(_PAIR.dump_python, pairs))
+
+
+def _stored_episode(episode: Episode) -> dict[str, Any]:
+    row: dict[str, Any] = _EPISODE.dump_python(episode)
+    return row | {"steps": [step | _sorted(step, "action", episode) for step in row["steps"]]}
+
+
+def _stored_pair(pair: Pair, episode: Episode) -> dict[str, Any]:
+    row: dict[str, Any] = _PAIR.dump_python(pair)
+    return row | _sorted(row, "expert", episode) | _sorted(row, "alternative", episode)
+
+
+def _sorted(row: Mapping[str, Any], key: str, episode: Episode) -> dict[str, str]:
+    """A call is stored with sorted keys, and beside that as the log had it, if that differs."""
+    calls = episode.tools is not None and parse_calls(row[key])
+    in_order = format_calls(calls, sort_keys=True) if calls else row[key]
+    return {key: in_order, f"logged_{key}": row[key] if row[key] != in_order else ""}
+
+
+def _as_logged(stored: str, logged: str) -> str:
+    """An action that was edited in the file no longer means what was logged."""
+    return logged if logged and normalise(logged) == normalise(stored) else stored
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredStep(Step):
+    logged_action: str = ""
+
+    def read(self) -> Step:
+        action = _as_logged(self.action, self.logged_action)
+        seen = self.observation, action, self.admissible, self.results, self.masked
+        return Step(*seen, thought=self.thought, said=self.said)
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredEpisode(Episode):
+    steps: tuple[_StoredStep, ...]
+
+    def read(self) -> Episode:
+        values: dict[str, Any] = {one.name: getattr(self, one.name) for one in fields(self)}
+        return Episode(**values | {"steps": tuple(step.read() for step in self.steps)})
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredPair(Pair):
+    logged_expert: str = ""
+    logged_alternative: str = ""
+
+    def read(self) -> Pair:
+        expert = _as_logged(self.expert, self.logged_expert)
+        alternative = _as_logged(self.alternative, self.logged_alternative)
+        return Pair(self.episode_id, self.step, self.split, expert, alternative, self.origin)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The records that every part of act passes around."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
 
 from act.data.tool_calls import canonical_calls
@@ -15,7 +15,8 @@ class Step:
 
     `admissible` is the complete list of valid actions, or None where that is not known. After
     tool calls, `results` has one text a call, and `observation` begins with them, one a line.
-    A `masked` action is only history: it is not paired, imitated or predicted.
+    A `masked` action is only history: it is not paired, imitated or predicted. A log may also
+    hold the `thought` before the action, and what was `said` beside a tool call.
     """
 
     observation: str
@@ -23,6 +24,10 @@ class Step:
     admissible: tuple[str, ...] | None = None
     results: tuple[str, ...] = ()
     masked: bool = False
+    _: KW_ONLY
+    # Stored work is keyed by a step's repr, which these must not change.
+    thought: str = field(default="", repr=False, compare=False)
+    said: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,7 @@ class Episode:
 
     `task` is the task's type, which results are broken down by. `score` runs from 0 to 1.
     `tools` is None where actions are plain text, and else the JSON of the tools' definitions.
+    Logged episodes that are tries at the same task have the same `group`, where that is known.
     """
 
     id: str
@@ -56,6 +62,7 @@ class Episode:
     success: bool = True
     end_reason: str = "done"
     tools: str | None = None
+    group: str = field(default="", kw_only=True, repr=False, compare=False)
 
     def targets(self) -> list[int]:
         """The steps to learn from."""

@@ -13,9 +13,10 @@ _CLOSING = re.compile(r"\s*\)\s*")
 _DECODER = json.JSONDecoder()
 
 
-def format_calls(calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+def format_calls(calls: Iterable[tuple[str, Mapping[str, Any]]], sort_keys: bool = False) -> str:
+    """A model reads and writes keys in their own order. They are sorted to compare and to store."""
     return "\n".join(
-        f"{name}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})"
+        f"{name}({json.dumps(arguments, sort_keys=sort_keys, ensure_ascii=False)})"
         for name, arguments in calls
     )
 
@@ -43,7 +44,7 @@ def canonical_calls(action: str) -> str | None:
     if calls is None:
         return None
     plain = ((name, json.loads(json.dumps(values), parse_float=_number)) for name, values in calls)
-    return "\n".join(sorted(format_calls([call]) for call in plain))
+    return "\n".join(sorted(format_calls([call], sort_keys=True) for call in plain))
 
 
 def _number(text: str) -> float:

@@ -25,6 +25,7 @@ BETTER, WORSE, UNDECIDED = "better", "worse", "no measurable difference"
 # The others describe the data or a bias, so more of them is not better.
 COMPARED = (
     *("action_accuracy", "success", "score", "judgment_accuracy"),
+    *("call_or_speak_accuracy", "tool_name_accuracy", "argument_accuracy", "prose_likelihood"),
     *("answer_accuracy", "answer_score", "accuracy"),
 )
 UNSEEDED = -1

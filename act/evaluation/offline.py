@@ -1,15 +1,20 @@
 """Metrics that need no simulator: judging pairs, and predicting the expert's next action."""
 
 from collections.abc import Callable, Iterator, Sequence
+from math import exp
 from statistics import fmean
 from typing import Any, TypeVar
 
 from act.agents.judges import Judgment, PairJudge, Verdicts
 from act.agents.policy import Agent
 from act.data.pairs import PairSet
-from act.data.records import Episode, Pair, normalise
+from act.data.records import Episode, Pair
+from act.data.tool_calls import parse_calls
 from act.evaluation.blind import blind_outcomes
+from act.evaluation.predictions import Prediction
 from act.evaluation.summary import Outcome
+from act.inference.generators import LocalGenerator
+from act.inference.split import total_logprobs
 from act.runtime import ranks
 from act.runtime.console import notice, progress
 from act.runtime.journal import UNKEPT, Journal
@@ -46,9 +51,9 @@ def judgment_outcomes(
             yield Outcome(metric, pair.episode_id, task, value, pair.step, pair.origin)
 
 
-def action_outcomes(
+def predict_actions(
     agent: Agent, episodes: Sequence[Episode], journal: Journal = UNKEPT
-) -> Iterator[Outcome]:
+) -> list[Prediction]:
     def work(batch: list[tuple[Episode, int]]) -> list[str | None]:
         return agent.act([episode.state(step) for episode, step in batch])
 
@@ -56,14 +61,35 @@ def action_outcomes(
     actions = in_batches(
         "Predicting actions", steps, work, journal, lambda at: (at[0].id, at[1]), str | None
     )
-    for (episode, step), action in zip(steps, actions, strict=True):
-        right = normalise(action or "") == normalise(episode.steps[step].action)
-        yield Outcome("action_accuracy", episode.id, episode.task, float(right), step)
     if unanswered := actions.count(None):
         notice(
             f"{unanswered} of {len(steps)} replies named no action within max_action_tokens: "
             "counted wrong."
         )
+    return [Prediction(*place, action) for place, action in zip(steps, actions, strict=True)]
+
+
+def prose_outcomes(
+    generator: LocalGenerator, episodes: Sequence[Episode], microbatch: int, journal: Journal
+) -> Iterator[Outcome]:
+    """How likely a tool-calling agent finds what the expert said, by the geometric mean a token."""
+
+    def work(batch: list[tuple[Episode, int]]) -> list[float]:
+        replies = [generator.renderer.logged(*place) for place in batch]
+        totals = total_logprobs(generator.model, replies, microbatch)
+        return [exp(total / len(one.tokens)) for total, one in zip(totals, replies, strict=True)]
+
+    spoken = [
+        (episode, step)
+        for episode in episodes
+        for step in episode.targets()
+        if episode.tools is not None and not parse_calls(episode.steps[step].action)
+    ]
+    values = in_batches(
+        "Scoring prose", spoken, work, journal, lambda at: ("prose", at[0].id, at[1]), float
+    )
+    for (episode, step), value in zip(spoken, values, strict=True):
+        yield Outcome("prose_likelihood", episode.id, episode.task, value, step)
 
 
 def in_batches(

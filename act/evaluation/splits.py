@@ -18,7 +18,7 @@ from act.envs import open_env
 from act.errors import InputError
 from act.evaluation.decisions import decision_rows
 from act.evaluation.live import live_outcomes, play_split
-from act.evaluation.offline import action_outcomes, judge_pairs, judgment_outcomes
+from act.evaluation.offline import judge_pairs, judgment_outcomes, predict_actions, prose_outcomes
 from act.evaluation.stored import Measured
 from act.inference.generators import TextGenerator
 from act.inference.loading import open_generator
@@ -91,6 +91,9 @@ def measure_split(
             generator.require_steps_fit(episodes, settings.think)
         if settings.agent == "policy":
             _act(policy, settings, episodes, journal, measured)
+            if "action" in settings.measures and not settings.think and (own := generator.scorer):
+                tokens = settings.microbatch(own.model.device.type)
+                measured.outcomes += prose_outcomes(own, episodes, tokens, journal)
             return measured
         agent = open_agent(Actor(target, generator, policy, settings, cache), data, held)
         measured.alpha = agent.alpha if agent.prior else None
@@ -109,7 +112,9 @@ def _act(
     measured: Measured,
 ) -> None:
     if "action" in settings.measures:
-        measured.outcomes += action_outcomes(agent, episodes, journal)
+        for prediction in predict_actions(agent, episodes, journal):
+            measured.outcomes += prediction.outcomes()
+            measured.predictions.append(prediction.row())
         if settings.decoding == "valid":
             _report_unlisted(episodes)
     if "live" in settings.measures and settings.env is not None:

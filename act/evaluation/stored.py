@@ -17,7 +17,8 @@ _REMEDY = "Give a folder that `act eval` wrote."
 
 @dataclass
 class Measured:
-    """`replies` has a row for each pair judged or question answered.
+    """`replies` has a row for each pair judged or question answered, and `predictions` one
+    for each next action that was predicted.
 
     An agent that weighs candidates has `decisions`, a row a step, and the `alpha` that it used.
     """
@@ -27,6 +28,7 @@ class Measured:
     replies: list[dict[str, Any]] = field(default_factory=list)
     decisions: list[dict[str, Any]] = field(default_factory=list)
     alpha: float | None = None
+    predictions: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,9 @@ class Evaluation:
             append_jsonl(partial / "outcomes.jsonl", map(asdict, self.measured.outcomes))
             if self.measured.episodes:
                 append_jsonl(partial / "episodes.jsonl", map(asdict, self.measured.episodes))
-            if self.measured.replies:
-                append_jsonl(partial / "replies.jsonl", self.measured.replies)
-            if self.measured.decisions:
-                append_jsonl(partial / "decisions.jsonl", self.measured.decisions)
+            for name in ("replies", "decisions", "predictions"):
+                if rows := getattr(self.measured, name):
+                    append_jsonl(partial / f"{name}.jsonl", rows)
         notice(f"Wrote {folder}.")
 
 
@@ -84,7 +85,7 @@ class Stored:
             raise InputError(f"{path} has a row that is no outcome: {error}. {_REMEDY}") from None
 
     def rows_of(self, name: str) -> list[dict[str, Any]]:
-        """Those of `episodes`, `replies` or `decisions`, which not every evaluation has."""
+        """Those of `episodes`, `replies`, `decisions` or `predictions`, if there are any."""
         path = self.folder / f"{name}.jsonl"
         return read_jsonl(path) if path.exists() else []
 

@@ -12,11 +12,14 @@ from act.data.pairs import PairSet
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.live import live_outcomes
-from act.evaluation.offline import action_outcomes
+from act.evaluation.offline import predict_actions
 from act.inference.generators import LocalGenerator
 from act.inference.split import SplitSampler
 from act.models.language_model import LanguageModel
 from act.runtime import ranks
+
+# As in `act eval`, for a stage that samples nothing itself.
+_THOUGHT_TOKENS = 2048
 
 
 class DevEvaluation:
@@ -35,7 +38,7 @@ class DevEvaluation:
             raise InputError(f"eval_every needs a dev split, and {data.folder} has none.")
         think = getattr(settings, "think", False)
         tokens = policy.action_tokens(self._episodes)
-        tokens += getattr(settings, "max_reply_tokens", 0) * think
+        tokens += getattr(settings, "max_reply_tokens", _THOUGHT_TOKENS) * think
         policy = policy.reserving(tokens)
         self._agent = PolicyAgent(policy, tokens, 0, think, Decoding.of(dict(settings)))
         self._pool = None
@@ -53,7 +56,8 @@ class DevEvaluation:
 
     def measure(self) -> dict[str, float]:
         if self._pool is None:
-            outcomes = list(action_outcomes(self._agent, self._episodes))
+            predictions = predict_actions(self._agent, self._episodes)
+            outcomes = [outcome for one in predictions for outcome in one.outcomes()]
         else:
             tasks = self._pool.envs[0].tasks("dev")[: len(self._episodes)]
             outcomes = list(live_outcomes([*play(self._agent.live(), self._pool, tasks, "dev")]))

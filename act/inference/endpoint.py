@@ -18,7 +18,7 @@ from act.errors import ActError
 from act.inference.client import Client, RefusedError
 from act.inference.generators import TextGenerator
 from act.inference.protocol import Reply, SamplingParams
-from act.prompts.messages import THINK_FIRST, messages, parse_action
+from act.prompts.messages import THINK_FIRST, messages, parse_action, without_said
 from act.runtime.console import notice
 
 # As OpenAI, vLLM and llama.cpp word it.
@@ -61,7 +61,7 @@ class Endpoint(TextGenerator):
     """
 
     def __init__(self, name: str, settings: ModelSettings) -> None:
-        self._name, self._show_admissible = name, settings.show_admissible
+        self._name, self._settings = name, settings
         self._client = Client(None, "OPENAI_API_KEY", settings)
         self._shortened = 0
 
@@ -103,7 +103,8 @@ class Endpoint(TextGenerator):
         return replies
 
     def _chat(self, state: State, question: str, may_call: bool, halvings: int) -> dict[str, Any]:
-        shown = state if self._show_admissible else replace(state, admissible=None)
+        shown = state if self._settings.show_admissible else replace(state, admissible=None)
+        shown = shown if self._settings.text_beside_calls else without_said(shown)
         dropped = len(state.history) - (len(state.history) >> halvings)
         chat = list(map(_on_the_wire, messages(shown, question, dropped, state.tools is not None)))
         tools = [
@@ -151,7 +152,7 @@ def _on_the_wire(message: Message) -> Message:
 
 def _action(state: State, choice: _Choice, stop: str | None) -> str | None:
     reply = choice.reply()
-    said = reply.text.rpartition("</think>")[2]
+    said = after_thought(reply.text)
     if state.tools is None:
         return parse_action("".join(said.partition(stop)[:2]) if stop else said)
     try:

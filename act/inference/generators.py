@@ -89,7 +89,9 @@ class LocalGenerator(TextGenerator):
 
     def action_tokens(self, episodes: Sequence[Episode], most: int = 0) -> int:
         answer = self.renderer.answer
-        longest = max(len(answer(e.state(0), step.action)) for e in episodes for step in e.steps)
+        said = self.renderer.text_beside_calls
+        steps = ((episode.state(0), step) for episode in episodes for step in episode.steps)
+        longest = max(len(answer(state, step.action, step.said * said)) for state, step in steps)
         return longest + _SPARE_ACTION_TOKENS
 
     def act(

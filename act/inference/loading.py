@@ -3,17 +3,27 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from act.config.settings import ModelSettings, PromptSettings
+from act.data.folders import Data
+from act.data.pairs import PairSet
 from act.data.runs import ENDPOINT, model_source
 from act.errors import InputError
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.protocol import Sampler
 from act.inference.split import SplitSampler
+from act.models.chat import ChatEncoder
 from act.models.language_model import LanguageModel
-from act.models.loading import Tuning, load_model
+from act.models.loading import Tuning, load_chat, load_model
+from act.prompts.lengths import longest_prompts
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
 from act.runtime import ranks
+from act.runtime.console import notice
+
+P = TypeVar("P", bound=PromptSettings)
+
+_LIMIT_STEP = 512
 
 
 def load(
@@ -23,9 +33,39 @@ def load(
 
 
 def renderer_for(model: LanguageModel, settings: PromptSettings) -> Renderer:
-    limits = settings.max_prompt_tokens, model.context_tokens
-    shown = settings.show_admissible, settings.repeat_observations
-    return Renderer(model.chat, *limits, *shown).reserving(MAX_ACTION_TOKENS)
+    return _renderer(model.chat, model.context_tokens, settings)
+
+
+def load_renderer(source: str | Path, settings: PromptSettings) -> Renderer:
+    """Without loading the model's weights."""
+    return _renderer(*load_chat(source), settings)
+
+
+def _renderer(chat: ChatEncoder, context: int | None, settings: PromptSettings) -> Renderer:
+    shown = settings.show_admissible, settings.repeat_observations, settings.text_beside_calls
+    return Renderer(chat, settings.max_prompt_tokens, context, *shown).reserving(MAX_ACTION_TOKENS)
+
+
+def with_prompt_limit(settings: P, source: str | Path, data: Data) -> P:
+    """Unless `max_prompt_tokens` is given, raises it until every split's steps fit.
+
+    It rises no further, since memory follows it, and older steps can be left out of a prompt.
+    """
+    if not isinstance(data, PairSet) or "max_prompt_tokens" in settings.model_fields_set:
+        return settings
+    longest = longest_prompts(data, settings.max_prompt_tokens)
+    if not longest or str(source).startswith(ENDPOINT):
+        return settings
+    renderer = load_renderer(model_source(source), settings)
+    need = max(renderer.needed_tokens(*place) for place in longest)
+    if need <= settings.max_prompt_tokens:
+        return settings
+    limit = -(-need // _LIMIT_STEP) * _LIMIT_STEP + _LIMIT_STEP
+    notice(
+        f"The longest step of {data.folder} needs {need:,} tokens, so max_prompt_tokens is "
+        f"{limit:,}, as far as the model's context allows."
+    )
+    return settings.model_copy(update={"max_prompt_tokens": limit})
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from pydantic import model_validator
 from act.config.settings import Simulators, ValidationSettings
 from act.data.records import Episode
 from act.inference.protocol import Sample, SamplingParams
-from act.prompts.messages import CLOSE, THINK_FIRST
+from act.prompts.messages import CLOSE
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.rewards.actions import action_reward
 from act.rewards.custom import Completion, load_reward
@@ -79,7 +79,7 @@ class OfflineActionRl(Stateless):
             return [action_reward(action(one), expert, state.admissible or ()) for one in group]
 
         about = {"episode_id": episode.id, "step": step, "expert": expert}
-        request = THINK_FIRST if think else ""
+        request = self._context.renderer.request(state, think)
         return Case(state, request, think, expert, rewards, about, action=action)
 
 
@@ -109,6 +109,8 @@ class OnlineActionRl(Stateless):
             "environment_failures": asked - len(episodes),
             **sample_metrics([credit.sample for credit in credits]),
         }
+        if settings.reward:
+            metrics["unrewarded"] = sum(group.count(None) for group in scores)
         logged = [
             {
                 "episode_id": group[0][0].id,

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from act.config.settings import TrainSettings
+from act.data.pairs import PairSet
+from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.losses import NllLoss
-from act.training.method import Method, Stateless, TrainContext, plan_pairs
+from act.training.method import Method, Shown, Stateless, TrainContext, plan_pairs
 from act.training.stage import Update
 
 
@@ -20,4 +22,10 @@ class Choice(Stateless):
         yield Update([Example(both, NllLoss(), len(both[0].tokens)) for both in right])
 
 
-METHOD = Method(TrainSettings, Choice, measures=("judgment",))
+def _preview(_: TrainSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
+    for pair in data.pairs_in("train"):
+        for right in renderer.verdicts(data.state(pair), pair)[::2]:
+            yield pair.episode_id, pair.step, right
+
+
+METHOD = Method(TrainSettings, Choice, measures=("judgment",), preview=_preview)

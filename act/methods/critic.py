@@ -13,16 +13,18 @@ from typing import Any, Self
 from pydantic import NonNegativeInt, model_validator
 
 from act.config.settings import TrainSettings
+from act.data.pairs import PairSet
 from act.data.records import Pair
 from act.inference.protocol import Sample, SamplingParams
 from act.models.tree import Continuation, Tokens
 from act.prompts.messages import Judge, both_orders, question_about
+from act.prompts.renderer import Renderer
 from act.rewards.actions import judgment_reward
 from act.runtime.console import notice
 from act.training.example import Example
 from act.training.group_sampler import Case, GroupSampler
 from act.training.losses import ExpectedReward, NllLoss
-from act.training.method import Method, Stateless, TrainContext, plan_pairs
+from act.training.method import Method, Shown, Stateless, TrainContext, plan_pairs
 from act.training.on_policy import SampledSettings, grpo_update, prepare
 from act.training.stage import Stage, Update
 
@@ -147,4 +149,15 @@ def _build(settings: CriticSettings, context: TrainContext) -> Stage:
     return ReasonedCritic(settings, context)
 
 
-METHOD = Method(CriticSettings, _build, measures=("judgment",))
+def _preview(settings: CriticSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
+    for pair in data.pairs_in("train"):
+        state = data.state(pair)
+        if settings.judge == "direct":
+            shown = renderer.verdicts(state, pair)
+        else:
+            prompts = (renderer.judging(state, order, "reasoned") for order in both_orders(pair))
+            shown = tuple(Continuation(prompt, ()) for prompt in prompts)
+        yield from ((pair.episode_id, pair.step, one) for one in shown)
+
+
+METHOD = Method(CriticSettings, _build, measures=("judgment",), preview=_preview)

@@ -6,9 +6,11 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from act.config.settings import TrainSettings
+from act.data.pairs import PairSet
+from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.losses import DpoLoss
-from act.training.method import Method, Stateless, TrainContext, plan_pairs
+from act.training.method import Method, Shown, Stateless, TrainContext, plan_pairs
 from act.training.stage import Update
 
 
@@ -25,7 +27,7 @@ class Dpo(Stateless):
         self._beta, self._context = settings.dpo_beta, context
         context.renderer.require_steps_fit(context.data.episodes_in("train"))
         self._batches, self.steps = plan_pairs(settings, context)
-        context.learner.fix_reference()
+        context.keep_reference()
 
     def updates(self, step: int) -> Iterator[Update]:
         replies = [
@@ -33,7 +35,7 @@ class Dpo(Stateless):
             for pair in self._batches.at(step)
             for action in (pair.expert, pair.alternative)
         ]
-        before = [scores.sum() for scores in self._context.learner.score_reference(replies)]
+        before = [scores.sum() for scores in self._context.reference_logprobs(replies)]
         yield Update(
             [
                 Example(tuple(replies[i : i + 2]), DpoLoss(before[i] - before[i + 1], self._beta))
@@ -42,4 +44,10 @@ class Dpo(Stateless):
         )
 
 
-METHOD = Method(DpoSettings, Dpo, measures=("action", "live"))
+def _preview(_: DpoSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
+    for pair in data.pairs_in("train"):
+        for action in (pair.expert, pair.alternative):
+            yield pair.episode_id, pair.step, renderer.demonstration(data.state(pair), action)
+
+
+METHOD = Method(DpoSettings, Dpo, measures=("action", "live"), preview=_preview)

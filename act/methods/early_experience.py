@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from act.config.settings import ModelName, Simulators, TrainSettings
+from act.data.chats import after_thought
 from act.data.records import Pair, State
 from act.envs import Env
 from act.envs.replay import replay, tasks_of
@@ -95,7 +96,7 @@ class EarlyExperience:
                 lost["the simulator failed"] += len(batch) - len(asked)
                 replies = generator.ask(list(asked.values()), sampling, think=False)
                 for pair, reply in zip(asked, replies, strict=True):
-                    text = reply.text.rpartition("</think>")[2].partition(OPEN)[0].strip()
+                    text = after_thought(reply.text).partition(OPEN)[0].strip()
                     if reply.truncated or not text:
                         lost["hit max_reply_tokens" if reply.truncated else "empty"] += 1
                     else:

@@ -1,15 +1,19 @@
 """Imitation: maximise the likelihood of the expert's action, averaged over reply tokens."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import PositiveInt, model_validator
 
+from act.config import Mark
 from act.config.settings import TrainSettings, ValidationSettings
+from act.data.pairs import PairSet
+from act.errors import InputError
+from act.prompts.renderer import Renderer
 from act.runtime.console import notice
 from act.training.example import Example
 from act.training.losses import sft_examples
-from act.training.method import Method, TrainContext, plan_states
+from act.training.method import Method, Shown, TrainContext, plan_states
 from act.training.stage import Update
 
 _FEW_STEPS = 100
@@ -18,6 +22,9 @@ _FEW_STEPS = 100
 class ImitationSettings(TrainSettings, ValidationSettings):
     tokens: PositiveInt | None = None
     """Trains until this many tokens have been computed, in place of `steps`."""
+
+    think: Annotated[bool, Mark.ADDED] = False
+    """Learns a log's reasoning before each action. Evaluations then let the agent think too."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -33,8 +40,9 @@ class ImitationSettings(TrainSettings, ValidationSettings):
 
 class Imitation:
     def __init__(self, settings: ImitationSettings, context: TrainContext) -> None:
-        self._renderer = context.renderer
-        self._batches, self.steps = plan_states(settings, context)
+        self._renderer, self._think = context.renderer, settings.think
+        self._batches, self.steps = plan_states(settings, context, settings.think)
+        _report_unused(settings, context.data)
         if settings.tokens:
             self.steps = spent = 0
             while spent < settings.tokens:
@@ -60,11 +68,30 @@ class Imitation:
         yield Update(self._examples(step))
 
     def _examples(self, step: int) -> list[Example]:
-        replies = [
-            self._renderer.demonstration(episode.state(i), episode.steps[i].action)
-            for episode, i in self._batches.at(step)
-        ]
-        return sft_examples(replies)
+        places = self._batches.at(step)
+        return sft_examples(self._renderer.logged(*place, self._think) for place in places)
 
 
-METHOD = Method(ImitationSettings, Imitation, measures=("action", "live"))
+def _report_unused(settings: ImitationSettings, data: PairSet) -> None:
+    steps = [episode.steps[i] for episode in data.episodes_in("train") for i in episode.targets()]
+    thoughts, said = sum(bool(s.thought) for s in steps), sum(bool(s.said) for s in steps)
+    if settings.think and not thoughts:
+        raise InputError(f"{data.folder} holds no reasoning to learn. Remove think=true.")
+    if thoughts and not settings.think:
+        notice(f"{thoughts:,} steps have reasoning, which is not learnt without --set think=true.")
+    if said and not settings.text_beside_calls:
+        notice(
+            f"{said:,} steps have text beside a tool call, which is not learnt without "
+            "--set text_beside_calls=true."
+        )
+
+
+def _preview(settings: ImitationSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
+    renderer.require_steps_fit(data.episodes_in("train"), settings.think)
+    _report_unused(settings, data)
+    for episode in data.episodes_in("train"):
+        for i in episode.targets():
+            yield episode.id, i, renderer.logged(episode, i, settings.think)
+
+
+METHOD = Method(ImitationSettings, Imitation, measures=("action", "live"), preview=_preview)

@@ -1,23 +1,21 @@
 """Chats into token ids, through the model's own template."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from jinja2 import TemplateError
-
 from act.data.chats import Message
 from act.errors import InputError
-from act.models.tree import Tokens, common_prefix
+from act.models.template import END_OF_THOUGHT, ChatTemplate
+from act.models.tree import Continuation, Tokens, common_prefix
 
 # A noncharacter, which Unicode reserves for a program's internal use.
 _MARK = "\ufdd0"
-_PROBE = "probe-7c1f"
-_ASKING = {"role": "user", "content": "?"}
-END_OF_THOUGHT = "\n</think>\n\n"
 _CACHED_PIECES = 16_384
+# More characters than any template writes after a reply.
+_LONGEST_ENDING = 200
 
 
 class ChatEncoder:
@@ -25,6 +23,9 @@ class ChatEncoder:
 
     A special token spelled out in a message is encoded as ordinary characters, so an observation
     cannot end a turn or open one.
+
+    A template may put something fixed before a reply's words, such as the end of an empty thought.
+    A prompt holds that already, which saves sampling it, and `as_served` moves it into the reply.
     """
 
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
@@ -38,44 +39,123 @@ class ChatEncoder:
         starts = [re.escape(token.content) for token in special.values() if not token.lstrip]
         self._turn_start = re.compile(f"(?={'|'.join(starts) or '(?!)'})")
         self._encode = lru_cache(_CACHED_PIECES)(self._tokenise)
-        self.has_system_role = self._accepts_system()
-        declared = {*stop_ids, tokenizer.eos_token_id} - {None}
-        self.end_of_turn = self._find_end_of_turn(declared, set(special))
+        self.template = ChatTemplate(tokenizer)
+        self.has_system_role = self.template.has_system_role
+        self.opens_thought = self.template.opens_thought()
+        self._special, declared = set(special), {*stop_ids, tokenizer.eos_token_id} - {None}
+        self.end_of_turn = self._find_end_of_turn(declared)
         self.stop_ids = frozenset({*declared, self.end_of_turn[-1]})
-        self.opens_thought = _ends_in_thought(self._render([_ASKING], True, enable_thinking=True))
+        self._end_of_call = self._find_end_of_call() if self.template.shows_calls else ()
+        self.stop_ids |= set(self._end_of_call[-1:])
+
+    @property
+    def reply_marks(self) -> Tokens:
+        """The tokens that every reply in words must end on."""
+        return tuple(token for token in self.end_of_turn if token in self._special)
 
     def prompt(
-        self, messages: Sequence[Message], thinking: bool = False, tools: Any = None
+        self,
+        messages: Sequence[Message],
+        thinking: bool = False,
+        tools: Any = None,
+        may_call: bool = False,
     ) -> Tokens:
         """The chat up to where the assistant speaks. `thinking` is for templates with that mode."""
-        safe = self._escape(list(messages))
-        if safe[0]["role"] == "system" and not self.has_system_role:
-            system, first, *rest = safe
-            safe = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        text = self._render(safe, True, enable_thinking=thinking, tools=self._escape(tools) or None)
-        return self._encode_rendered(text if thinking else _without_thought(text))
+        served = self._encode_rendered(self._rendered(messages, True, thinking, tools))
+        return served if thinking else served + self._begun(may_call, _after_tool(messages))
 
-    def tool_reply(self, message: Message) -> Tokens:
-        """An assistant's tool calls as the template writes them, through the end of the turn."""
-        opening = _without_thought(self._render([_ASKING], True, enable_thinking=False))
-        whole = self._render([_ASKING, self._escape(message)], enable_thinking=False)
-        tokens = self._encode_rendered(whole[common_prefix(opening, whole) :])
-        end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
-        return tokens + self.end_of_turn if end is None else tokens[: end + 1]
+    def as_served(self, one: Continuation, may_call: bool, after_tool: bool) -> Continuation:
+        """For a prompt without `thinking`: the model must learn all that a server leaves to it."""
+        cut = len(one.prompt) - len(self._begun(may_call, after_tool))
+        return Continuation(one.prompt[:cut], one.prompt[cut:] + one.tokens)
 
     def text(self, text: str) -> Tokens:
         """Part of a reply."""
         return self._encode(text, True)
 
+    def opening(self, text: str) -> Tokens:
+        """The start of a reply in words."""
+        lead = self.template.lead(False)
+        return self._following(lead, self._escape(text), False, False, len(lead.rstrip(" ")))
+
     def reply(self, text: str) -> Tokens:
-        """A whole reply, through the token that ends the turn."""
-        return self.text(text) + self.end_of_turn
+        """A whole reply in words, through the token that ends the turn."""
+        return self.opening(text) + self.end_of_turn
+
+    def reasoned_reply(self, thought: str, text: str) -> Tokens:
+        """For a prompt with `thinking`. The thought is in the open, unless the prompt began one."""
+        lead = "" if self.opens_thought else self.template.lead(False)
+        said = self._escape(thought + (END_OF_THOUGHT if self.opens_thought else " ") + text)
+        return self._following(lead, said, False, True) + self.end_of_turn
+
+    def turn(self, message: Message, after_tool: bool, thought: str | None = None) -> Tokens:
+        """A whole reply to a prompt with `may_call`, and with `thinking` if it has a `thought`."""
+        safe, template = self._escape(message), self.template
+        if thought is None:
+            closure = template.closure(after_tool)
+            text = template.turn(safe, after_tool).removeprefix(closure)
+            tokens = self._following(closure, text, after_tool, False, len(closure))
+        else:
+            hidden = self._escape(thought)
+            shown = template.with_thought(safe, hidden, after_tool) if thought else None
+            if shown is None:
+                shown = template.turn(safe, after_tool, thinking=True)
+                if thought and template.opens_thought(after_tool):
+                    shown = hidden + shown
+                elif thought:
+                    shown = f"<think>\n{hidden}{END_OF_THOUGHT}{shown}"
+            tokens = self._following("", shown, after_tool, True)
+        end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
+        if end is not None:
+            return tokens[: end + 1]
+        return tokens + (self._end_of_call if "tool_calls" in message else self.end_of_turn)
+
+    def verify(self, chat: Sequence[Message], reply: Tokens, tools: Any = None) -> None:
+        """Refuses a `reply` that is not what the template writes for the last message of `chat`."""
+        whole = self.spell(self._encode_rendered(self._rendered(chat, False, False, tools)))
+        written = self.spell(reply[:-1]).strip()
+        if written not in whole[-len(written) - _LONGEST_ENDING :]:
+            raise InputError(
+                f"The model's chat template does not show the reply {written[:80]!r} as it is, so "
+                "the model would learn other text than it is served. Use another model."
+            )
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The exact text, special tokens included."""
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A reply's text, without the token that stopped it."""
-        if tokens and tokens[-1] in self.stop_ids:
+        """A reply's own words, with any thought in `<think>` tags."""
+        if tuple(tokens[-len(self.end_of_turn) :]) == self.end_of_turn:
+            tokens = tokens[: -len(self.end_of_turn)]
+        elif tokens and tokens[-1] in self.stop_ids:
             tokens = tokens[:-1]
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        return self.template.plain(self.spell(tokens))
+
+    def _rendered(
+        self, chat: Sequence[Message], prompting: bool, thinking: bool, tools: Any
+    ) -> str:
+        safe = self._escape(list(chat))
+        if safe[0]["role"] == "system" and not self.has_system_role:
+            system, first, *rest = safe
+            safe = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        shown = self._escape(tools) or None
+        return self.template.render(safe, prompting, enable_thinking=thinking, tools=shown)
+
+    def _begun(self, may_call: bool, after_tool: bool) -> Tokens:
+        """A space stays in the reply, since it is part of the first word's token."""
+        template = self.template
+        fixed = template.closure(after_tool) if may_call else template.lead(False).rstrip(" ")
+        return self._following("", fixed, after_tool, False) if fixed else ()
+
+    def _following(
+        self, lead: str, text: str, after_tool: bool, thinking: bool, begun: int = 0
+    ) -> Tokens:
+        """`lead` and `text` as they are tokenised after a prompt, less the `begun` characters."""
+        before = self.template.generation_prompt(after_tool, thinking) + lead[:begun]
+        text = lead[begun:] + text
+        known, whole = self._encode_rendered(before), self._encode_rendered(before + text)
+        return whole[len(known) :] if whole[: len(known)] == known else self._encode_rendered(text)
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -97,39 +177,32 @@ class ChatEncoder:
         options = {"add_special_tokens": False, "split_special_tokens": as_text, "verbose": False}
         return tuple(self.tokenizer.encode(text, **options))
 
-    def _render(self, chat: Sequence[Message], prompting: bool = False, **options: Any) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=prompting, **options
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(
-                f"The model's chat template refuses this chat: {error}. Use another model."
-            ) from error
-        return text
-
-    def _accepts_system(self) -> bool:
-        chat = [{"role": "system", "content": _PROBE}, _ASKING]
-        try:
-            return _PROBE in self._render(chat)
-        except InputError:
-            return False
-
-    def _find_end_of_turn(self, declared: set[int], special: set[int]) -> Tokens:
-        chat = [_ASKING, {"role": "assistant", "content": _PROBE}]
-        after = self._encode(self._render(chat).rpartition(_PROBE)[2], False)
-        for index, token in enumerate(after):
-            if token in declared or token in special:
-                return after[: index + 1]
+    def _find_end_of_turn(self, declared: set[int]) -> Tokens:
+        """Some templates end a turn only by opening the next, whose first token then stops it."""
+        last, middle = (self._encode(text, False) for text in self.template.endings())
+        always = last[: common_prefix(last, middle)]
+        marks = declared | self._special
+        for tokens, stops in ((always, declared), (last, marks), (middle, marks)):
+            if found := _through(tokens, stops):
+                return found
         if self.tokenizer.eos_token_id is None:
             raise InputError("The model has no token that ends a turn. Use a chat model.")
         return (self.tokenizer.eos_token_id,)
 
+    def _find_end_of_call(self) -> Tokens:
+        """A turn with calls may end on another token than one in words."""
+        last, after = (self._encode(text, False) for text in self.template.call_endings())
+        if stop := _through(last, self.stop_ids):
+            return stop[-1:]
+        if _through(self._encode(self.template.endings()[0], False), self.stop_ids):
+            return _through(last[::-1], self._special)[-1:] or self.end_of_turn
+        return _through(after, self.stop_ids | self._special) or self.end_of_turn
 
-def _ends_in_thought(prompt: str) -> bool:
-    return prompt.rstrip().endswith("<think>")
+
+def _through(tokens: Tokens, stops: Container[int]) -> Tokens:
+    """The tokens up to the first of `stops`, with it; nothing if there is none."""
+    return next((tokens[: i + 1] for i, token in enumerate(tokens) if token in stops), ())
 
 
-def _without_thought(prompt: str) -> str:
-    """Closes the thought of a template that cannot turn thinking off."""
-    return prompt + END_OF_THOUGHT if _ends_in_thought(prompt) else prompt
+def _after_tool(chat: Sequence[Message]) -> bool:
+    return bool(chat[-1]["role"] == "tool")

@@ -50,7 +50,7 @@ class LanguageModel:
         self.device: torch.device = self.causal_lm.device
         self.config = self.causal_lm.config.get_text_config()
         self.head = TokenHead.of(self.causal_lm, dtype)
-        self.context_tokens: int | None = _context_tokens(self.config)
+        self.context_tokens: int | None = context_tokens(self.config)
         self.forward_arguments = set(inspect.signature(self.causal_lm.forward).parameters)
         self.uses_tree = False
         self.share = True
@@ -197,7 +197,7 @@ class LanguageModel:
         return scores.logprobs, scores.entropy, tokens.numel()
 
 
-def _context_tokens(config: Any) -> int | None:
+def context_tokens(config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this, Phi's positions change for the whole batch: a score would depend on its

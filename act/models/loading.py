@@ -11,16 +11,25 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from act.errors import InputError, not_installed
 from act.models.chat import ChatEncoder
-from act.models.language_model import LanguageModel
+from act.models.language_model import LanguageModel, context_tokens
 from act.models.memory import is_out_of_memory, memory_advice
 from act.models.probe import enable_tree
 from act.runtime.console import notice
+
+# The distance between two rows of a head, as a share of a usual row's length.
+_ALIKE = 0.02
 
 
 @dataclass(frozen=True)
@@ -71,20 +80,7 @@ def load_model(
     precision = choose_dtype(dtype, where)
     full = tuning is not None and tuning.rank == 0
     quantised = {"quantization_config": _four_bits(precision)} if in_4bit else {}
-    is_adapter = (Path(source) / "adapter_config.json").is_file()
-    local = Path(source).is_dir()
-    # An adapter records its base by this name, which must hold from any working folder.
-    source = str(Path(source).resolve()) if local else str(source)
-    with _loading(source):
-        base = PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter else source
-        own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(
-            source if own_tokenizer else base, trust_remote_code=False
-        )
-    if not tokenizer.chat_template:
-        raise InputError(
-            f"The model {source!r} has no chat template. Use its instruct or chat variant."
-        )
+    source, base, tokenizer = _resolve(source)
     with _loading(source):
         module, report = AutoModelForCausalLM.from_pretrained(
             base,
@@ -100,12 +96,47 @@ def load_model(
             # On such a CPU, bitsandbytes would repack the weights in a form that has no gradient.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
-        if is_adapter:
+        if base != source:
             # Left to itself, peft reads the weights onto the first GPU, in every rank.
             module = PeftModel.from_pretrained(
                 module, source, is_trainable=tuning is not None, torch_device="cpu"
             )
     return prepare_model(module, tokenizer, precision, tuning)
+
+
+def load_chat(source: str | Path) -> tuple[ChatEncoder, int | None]:
+    """A model's encoder and the length of its context, without its weights."""
+    source, base, tokenizer = _resolve(source)
+    with _loading(source):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    try:
+        generation = GenerationConfig.from_pretrained(base)
+    except OSError:
+        generation = GenerationConfig.from_model_config(config)
+    return _encoder(tokenizer, generation), context_tokens(config.get_text_config())
+
+
+def _resolve(source: str | Path) -> tuple[str, str, Any]:
+    """The full name of a model or adapter, that of its base, and its tokenizer."""
+    is_adapter = (Path(source) / "adapter_config.json").is_file()
+    # An adapter records its base by this name, which must hold from any working folder.
+    source = str(Path(source).resolve()) if Path(source).is_dir() else str(source)
+    with _loading(source):
+        base = PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter else source
+        own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(
+            source if own_tokenizer else base, trust_remote_code=False
+        )
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"The model {source!r} has no chat template. Use its instruct or chat variant."
+        )
+    return source, str(base), tokenizer
+
+
+def _encoder(tokenizer: Any, generation: Any) -> ChatEncoder:
+    stops = generation.eos_token_id
+    return ChatEncoder(tokenizer, [stops] if isinstance(stops, int) else stops or [])
 
 
 def prepare_model(
@@ -126,8 +157,9 @@ def prepare_model(
         module.requires_grad_(tuning is not None)
     # Dropout stays off, so that the learner sees the distribution that was sampled.
     module.eval()
-    stops = module.generation_config.eos_token_id
-    chat = ChatEncoder(tokenizer, [stops] if isinstance(stops, int) else stops or [])
+    chat = _encoder(tokenizer, module.generation_config)
+    if tuning is not None and tuning.rank:
+        _require_learnt_marks(module.get_output_embeddings().weight, chat)
     model = LanguageModel(module, chat, dtype)
     if obstacle := enable_tree(model):
         notice(f"This model takes plain batches, without prefix sharing: {obstacle}.")
@@ -163,6 +195,20 @@ def _require_plain_head(module: Any) -> None:
             "act cannot use an adapter on the output head, or on embeddings tied to it. Leave them "
             "out of lora_targets, or train them with lora_rank=0."
         )
+
+
+@torch.no_grad()
+def _require_learnt_marks(head: torch.Tensor, chat: ChatEncoder) -> None:
+    """Rows of the head that were never trained are all alike, and an adapter cannot part them."""
+    usual = head[:: max(len(head) // 1000, 1)].float().norm(dim=1).median()
+    for token in chat.reply_marks:
+        distances = [(rows.float() - head[token]).norm(dim=1) for rows in head.split(8192)]
+        if (torch.cat(distances) < _ALIKE * usual).sum() > 1:
+            raise InputError(
+                f"The model never learnt to write {chat.spell([token])}, which ends its replies: "
+                "its output head cannot tell that token from others. LoRA does not train the head. "
+                "Use the model's instruct variant, or --set lora_rank=0."
+            )
 
 
 def _add_adapter(module: Any, tuning: Tuning) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from act.data.chats import Message, paragraphs
+from act.data.chats import Message, after_thought, call_message, paragraphs, result_message
 from act.data.records import Pair, State, Step
 from act.data.tool_calls import parse_calls
 
@@ -39,8 +39,8 @@ def tagged(action: str) -> str:
 
 def parse_action(reply: str) -> str | None:
     """The text in the last complete pair of tags after any thought; None if absent or empty."""
-    _, opened, rest = reply.rpartition("</think>")[2].rpartition(CLOSE)[0].rpartition(OPEN)
-    if not opened or reply.rfind("<think>") > reply.rfind("</think>"):
+    _, opened, rest = after_thought(reply).rpartition(CLOSE)[0].rpartition(OPEN)
+    if not opened:
         return None
     return rest.partition(CLOSE)[0].strip() or None
 
@@ -59,12 +59,13 @@ def explanation_request(pair: Pair, consequences: tuple[str, str]) -> str:
 
 
 def messages(
-    state: State, question: str = "", dropped: int = 0, native: bool = False
+    state: State, question: str = "", dropped: int = 0, native: bool = False, parallel: bool = True
 ) -> list[Message]:
     """The chat for a state, less its `dropped` oldest steps. The goal always stays.
 
     With `native`, actions are the template's own tool calls, and the system prompt is left as the
-    user's agent has it. Otherwise they are text in tags.
+    user's agent has it. Otherwise they are text in tags. Without `parallel`, calls that were made
+    together are shown one after the other.
     """
     system = state.system
     if not native:
@@ -76,8 +77,7 @@ def messages(
     gap = f"({dropped} earlier steps are not shown.)" if dropped else ""
     chat.append({"role": "user", "content": paragraphs(goal, gap, first.observation)})
     for turn, (before, now) in enumerate(zip([first, *later], later, strict=False)):
-        chat.append(action_message(before.action, native, turn))
-        chat += _observed(now, chat[-1].get("tool_calls", []))
+        chat += _exchange(action_message(before.action, native, turn, before.said), now, parallel)
     listed = VALID_ACTIONS + BETWEEN_ACTIONS.join(state.admissible) if state.admissible else ""
     if ending := paragraphs(listed, question):
         if chat[-1]["role"] != "user":
@@ -99,24 +99,31 @@ def without_repeats(state: State, dropped: int = 0) -> State:
     return replace(state, history=tuple(shown[:-1]), observation=shown[-1].observation)
 
 
-def action_message(action: str, native: bool, turn: int = 0) -> Message:
-    calls = parse_calls(action) if native else None
-    if calls is None:
-        return {"role": "assistant", "content": action if native else tagged(action)}
-    # Mistral's templates insist on ids of nine letters or digits.
-    made = [
-        {"id": f"c{turn:05d}{i:03d}", "type": "function", "function": {"name": n, "arguments": a}}
-        for i, (n, a) in enumerate(calls)
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": made}
+def without_said(state: State) -> State:
+    if not any(step.said for step in state.history):
+        return state
+    return replace(state, history=tuple(replace(step, said="") for step in state.history))
 
 
-def _observed(step: Step, calls: list[Message]) -> Iterator[Message]:
-    if not calls or len(calls) != len(step.results):
-        yield {"role": "user", "content": step.observation}
+def action_message(action: str, native: bool, turn: int = 0, said: str = "") -> Message:
+    """`said` goes beside a tool call."""
+    if native and (calls := parse_calls(action)):
+        return call_message(calls, turn, said)
+    return {"role": "assistant", "content": action if native else paragraphs(said, tagged(action))}
+
+
+def _exchange(reply: Message, after: Step, parallel: bool) -> Iterator[Message]:
+    """A reply, and what came back."""
+    calls = reply.get("tool_calls", [])
+    if not calls or len(calls) != len(after.results):
+        yield reply if parallel or not calls else reply | {"tool_calls": calls[:1]}
+        yield {"role": "user", "content": after.observation}
         return
-    for call, result in zip(calls, step.results, strict=True):
-        names = {"tool_call_id": call["id"], "name": call["function"]["name"]}
-        yield {"role": "tool", "content": result, **names}
-    if said := step.observation[len("\n".join(step.results)) + 1 :]:
+    for index, (call, result) in enumerate(zip(calls, after.results, strict=True)):
+        if not parallel:
+            yield reply | {"tool_calls": [call], "content": "" if index else reply["content"]}
+        elif not index:
+            yield reply
+        yield result_message(call, result)
+    if said := after.observation[len("\n".join(after.results)) + 1 :]:
         yield {"role": "user", "content": said}

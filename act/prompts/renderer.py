@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from act.data.chats import Message
 from act.data.records import Episode, Pair, State
+from act.data.tool_calls import parse_calls
 from act.errors import InputError
-from act.models.chat import END_OF_THOUGHT, ChatEncoder
+from act.models.chat import ChatEncoder
 from act.models.tree import Continuation, Tokens
 from act.prompts.messages import (
     THINK_FIRST,
@@ -21,6 +23,7 @@ from act.prompts.messages import (
     question_about,
     tagged,
     without_repeats,
+    without_said,
 )
 from act.prompts.tool_replies import read_reply
 from act.runtime.console import notice
@@ -29,6 +32,11 @@ MAX_ACTION_TOKENS = 128
 # History is dropped in blocks, so that neighbouring steps still share a prefix.
 STEPS_PER_BLOCK = 4
 _TRIAL_CALL = 'trial_tool({"place": "home"})'
+_UNSHOWN = {
+    "calls": "parallel calls. In {:,} steps only the first is learnt. Histories show them in turn",
+    "tools": "the tools' schemas, which {:,} steps have. The model sees only their calls",
+    "said": "text beside a tool call. It is left out of {:,} steps",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Renderer:
     context_tokens: int | None = None
     show_admissible: bool = True
     repeat_observations: bool = True
+    text_beside_calls: bool = False
     counts: Counter[str] = field(default_factory=Counter)
 
     def reserving(self, reply_tokens: int) -> "Renderer":
@@ -54,7 +63,11 @@ class Renderer:
         return replace(self, max_tokens=self.context_tokens - reply_tokens)
 
     def acting(self, state: State, think: bool = False) -> Tokens:
-        return self._fit(state, THINK_FIRST if think else "", think)
+        return self._fit(state, self.request(state, think), think)
+
+    def request(self, state: State, think: bool) -> str:
+        """A tool-calling agent's chat is left as it is served, where the template can think."""
+        return THINK_FIRST if think and not (self.is_native(state) and self._thinks) else ""
 
     def asking(self, state: State, question: str, think: bool) -> Tokens:
         return self._fit(state, question, think)
@@ -73,15 +86,33 @@ class Renderer:
     def judging(self, state: State, candidates: tuple[str, str], judge: Judge) -> Tokens:
         return self._fit(state, question_about(candidates, judge), thinking=judge == "reasoned")
 
-    def demonstration(self, state: State, action: str) -> Continuation:
-        return Continuation(self.acting(state), self.answer(state, action))
+    def demonstration(
+        self, state: State, action: str, said: str = "", thought: str | None = None
+    ) -> Continuation:
+        """The prompt that a server would send, and all of the reply. A `thought` may be empty."""
+        reply = self.answer(state, action, said, thought)
+        if thought is not None:
+            return Continuation(self.acting(state, think=True), reply)
+        whole = Continuation(self.acting(state), reply)
+        return self.chat.as_served(whole, self.is_native(state), self._after_tool(state))
 
-    def answer(self, state: State, action: str) -> Tokens:
-        """The reply that takes `action`."""
-        message = action_message(action, self.is_native(state))
-        if "tool_calls" in message:
-            return self.chat.tool_reply(message)
-        return self.chat.reply(message["content"])
+    def logged(self, episode: Episode, index: int, think: bool = False) -> Continuation:
+        """One step of an episode, with as much of what the agent wrote as the settings ask for."""
+        step = episode.steps[index]
+        said, thought = step.said * self.text_beside_calls, step.thought if think else None
+        return self.demonstration(episode.state(index), step.action, said, thought)
+
+    def answer(
+        self, state: State, action: str, said: str = "", thought: str | None = None
+    ) -> Tokens:
+        """The reply to `acting` that takes `action`."""
+        message = self._message(state, action, said)
+        if self.is_native(state):
+            after_tool = self._after_tool(state) and not self.request(state, thought is not None)
+            return self.chat.turn(message, after_tool, thought)
+        if thought is None:
+            return self.chat.reply(message["content"])
+        return self.chat.reasoned_reply(thought, message["content"])
 
     def read(self, state: State, reply: str, truncated: bool, think: bool = False) -> str | None:
         """The action that a reply to `acting` takes, if any."""
@@ -92,13 +123,12 @@ class Renderer:
                 "act can train this model's form of tool calls, but cannot read it back. Measure "
                 "it with --set 'measures=[\"judgment\"]', and build pairs without its proposals."
             )
-        if think:
-            reply = reply.rpartition("</think>")[2]
+        if think and self.chat.template.opens_thought(self._after_tool(state)):
+            reply = f"<think>{reply}"
         return None if truncated else read_reply(reply, state.tools or "[]")
 
     def reasoned_answer(self, thought: str, action: str) -> Tokens:
-        gap = END_OF_THOUGHT if self.chat.opens_thought else " "
-        return self.chat.reply(thought + gap + tagged(action))
+        return self.chat.reasoned_reply(thought, tagged(action))
 
     def read_reasoned(self, reply: str) -> str | None:
         """Tags inside an unfinished thought are no answer, even if the template opened it."""
@@ -110,14 +140,28 @@ class Renderer:
         Each runs through its closing tag, so that one which begins the other is not favoured.
         """
         prompts = [self.judging(state, order, "direct") for order in both_orders(pair)]
-        answers = [self.chat.text(tagged(action)) for action in (pair.expert, pair.alternative)]
+        answers = [self.chat.opening(tagged(action)) for action in (pair.expert, pair.alternative)]
         return tuple(Continuation(prompt, answer) for prompt in prompts for answer in answers)
 
     def require_steps_fit(self, episodes: Iterable[Episode], think: bool = False) -> None:
-        """Raises now for a state that would not fit in the middle of a run."""
+        """Raises now for a step that would fail later, and counts what the template leaves out."""
+        lost: Counter[str] = Counter()
         for episode in episodes:
-            for step in range(len(episode.steps)):
-                self._require_fit(episode, step, THINK_FIRST if think else "", think)
+            for index, step in enumerate(episode.steps):
+                state = episode.state(index)
+                self._require_fit(episode, index, self.request(state, think), think)
+                if self.is_native(state):
+                    lost["calls"] += not self._parallel and len(parse_calls(step.action) or ()) > 1
+                    lost["tools"] += state.tools != "[]" and not self.chat.template.shows_tools
+                    if self.text_beside_calls and step.said:
+                        reply = self.chat.spell(self.answer(state, step.action, step.said))
+                        lost["said"] += step.said.strip() not in reply
+        for what, count in (+lost).items():
+            notice(f"This model's chat template cannot show {_UNSHOWN[what].format(count)}.")
+
+    def needed_tokens(self, episode: Episode, step: int, question: str = "") -> int:
+        """The size of a step's prompt without its history, which is the least that it can be."""
+        return len(self._encode(episode.state(step), question, False, dropped=step))
 
     def require_pairs_fit(
         self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
@@ -137,9 +181,12 @@ class Renderer:
         state = episode.state(step)
         try:
             self._check(self._encode(state, question, thinking, dropped=step))
-            # Some templates refuse some actions, such as parallel calls.
-            for shown in episode.steps[max(step - 1, 0) : step + 1]:
-                self.answer(state, shown.action)
+            if not question:
+                taken = episode.steps[step]
+                said = taken.said * self.text_beside_calls
+                chat = self._messages(state, "", dropped=max(step - 1, 0))
+                chat.append(self._message(state, taken.action, said, turn=1))
+                self.chat.verify(chat, self.answer(state, taken.action, said), self._tools(state))
         except InputError as error:
             raise InputError(f"At step {step} of episode {episode.id!r}: {error}") from error
 
@@ -152,13 +199,40 @@ class Renderer:
             )
 
     def _encode(self, state: State, question: str, thinking: bool, dropped: int) -> Tokens:
+        chat, may_call = self._messages(state, question, dropped), self.is_native(state)
+        return self.chat.prompt(chat, thinking, self._tools(state), may_call and not question)
+
+    def _messages(self, state: State, question: str, dropped: int) -> list[Message]:
         if not self.show_admissible:
             state = replace(state, admissible=None)
         if not self.repeat_observations:
             state = without_repeats(state, dropped)
+        if not self.text_beside_calls:
+            state = without_said(state)
         native = self.is_native(state)
-        tools = json.loads(state.tools) if native and state.tools else None
-        return self.chat.prompt(messages(state, question, dropped, native), thinking, tools)
+        return messages(state, question, dropped, native, not native or self._parallel)
+
+    def _message(self, state: State, action: str, said: str, turn: int = 0) -> Message:
+        message = action_message(action, self.is_native(state), turn, said)
+        if "tool_calls" in message and not self._parallel:
+            del message["tool_calls"][1:]
+        return message
+
+    def _tools(self, state: State) -> Any:
+        return json.loads(state.tools) if state.tools and self.is_native(state) else None
+
+    def _after_tool(self, state: State) -> bool:
+        last = self._messages(state, "", dropped=max(len(state.history) - 1, 0))[-1]
+        return bool(last["role"] == "tool")
+
+    @property
+    def _parallel(self) -> bool:
+        return self.chat.template.shows_parallel_calls
+
+    @cached_property
+    def _thinks(self) -> bool:
+        said = action_message("?", native=True)
+        return self.chat.opens_thought or bool(self.chat.template.with_thought(said, "?", False))
 
     def is_native(self, state: State) -> bool:
         """Whether actions here are written as the template's own tool calls."""
@@ -166,21 +240,15 @@ class Renderer:
 
     @cached_property
     def _writes_calls(self) -> bool:
-        if "trial_tool" in self._trial_reply:
+        if self.chat.template.shows_calls:
             return True
         notice("This model's template has no tool calls, so they are written as text in tags.")
         return False
 
     @cached_property
     def _reads_calls(self) -> bool:
-        return read_reply(self._trial_reply, "[]") == _TRIAL_CALL
-
-    @cached_property
-    def _trial_reply(self) -> str:
-        try:
-            return self.chat.decode(self.chat.tool_reply(action_message(_TRIAL_CALL, native=True)))
-        except InputError:
-            return ""
+        reply = self.chat.turn(action_message(_TRIAL_CALL, native=True), after_tool=False)
+        return read_reply(self.chat.decode(reply), "[]") == _TRIAL_CALL
 
     def _fit(self, state: State, question: str, thinking: bool) -> Tokens:
         steps = len(state.history)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from act.data.chats import after_thought
 from act.data.tool_calls import Call, format_calls
 
 # Hermes, Qwen and Llama name the tool inside an object; newer Mistral models, before it.
@@ -17,7 +18,7 @@ _DECODER = json.JSONDecoder()
 
 def read_reply(reply: str, tools: str) -> str | None:
     """The reply's calls as an action; else what it says; None if it is empty or a broken call."""
-    said = reply.rpartition("</think>")[2].strip()
+    said = after_thought(reply)
     try:
         xml = said.partition("<tool_call>")[2].lstrip().startswith("<function=")
         calls = list(_xml_calls(said, tools) if xml else _json_calls(said))

@@ -19,6 +19,10 @@ from act.runtime.files import read_jsonl
 
 METRIC_NAMES = {
     "action_accuracy": "Next-action accuracy",
+    "call_or_speak_accuracy": "Calling a tool or speaking",
+    "tool_name_accuracy": "The tool's name",
+    "argument_accuracy": "The tool's arguments",
+    "prose_likelihood": "Likelihood of the expert's prose",
     "success": "Live success",
     "score": "Live score",
     "judgment_accuracy": "Judgment accuracy",

@@ -20,6 +20,7 @@ from act.runtime.files import read_jsonl
 
 _POINTS = 60
 _EXAMPLES = 2
+_MISSES = 20
 _EPISODES = 4
 _DECISIONS = 1000
 
@@ -45,6 +46,7 @@ def as_html(findings: Findings) -> str:
         curves=list(_curves(findings.arms)),
         progress=_progress(findings.arms),
         judged=list(_judged(findings.arms)),
+        missed=list(_missed(findings.arms)),
         played=_side_by_side(findings),
         decided=list(_decided(findings.arms)),
         spent=tables.tokens_per_step(findings),
@@ -138,6 +140,24 @@ def _judged(arms: Sequence[ArmResults]) -> Iterator[dict[str, Any]]:
                 for title, group in groups.items()
             }
             yield {"arm": arm.name, "groups": drawn}
+
+
+def _missed(arms: Sequence[ArmResults]) -> Iterator[dict[str, Any]]:
+    """Wrong predictions at random. Mere rewordings of prose come last."""
+    for arm in arms:
+        rows = [row for stored in _first_seed(arm) for row in stored.rows_of("predictions")]
+        misses = [row for row in rows if not row["action_accuracy"]]
+        Random(0).shuffle(misses)
+        misses.sort(
+            key=lambda r: bool(r.get("call_or_speak_accuracy")) and "tool_name_accuracy" not in r
+        )
+        if misses:
+            yield {
+                "arm": arm.name,
+                "all": len(rows),
+                "count": len(misses),
+                "rows": misses[:_MISSES],
+            }
 
 
 def _decided(arms: Sequence[ArmResults]) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from act.config.settings import TrainSettings
 from act.data.runs import DEV, Run
-from act.errors import ActError
+from act.errors import ActError, InputError
 from act.runtime import ranks, signals
 from act.runtime.console import notice, progress
 from act.runtime.files import new_folder
@@ -19,6 +19,7 @@ from act.training.tracking import tracking
 from act.training.validation import Validation
 
 _MOST_SKIPPED_IN_A_ROW = 3
+_LOGGED_BY_THE_LOOP = ("step", "role", "learning_rate", "seconds")
 _STOPPING = "Stopping after this step, with a checkpoint. Ctrl-C twice stops at once."
 
 
@@ -49,7 +50,10 @@ def run_stage(
             note, finite = "", True
             for update in stage.updates(step):
                 rate = usual if update.learning_rate is None else update.learning_rate
-                metrics = {**update.metrics, **learners[update.role].update(update.examples, rate)}
+                measured = learners[update.role].update(update.examples, rate)
+                if taken := update.metrics.keys() & {*measured, *_LOGGED_BY_THE_LOOP}:
+                    raise InputError(f"act logs {min(taken)!r} itself. Rename the stage's metric.")
+                metrics = {**update.metrics, **measured}
                 seconds, started = time.perf_counter() - started, time.perf_counter()
                 # JSON has no NaN.
                 row = {key: x if math.isfinite(x) else None for key, x in metrics.items()}

@@ -8,6 +8,8 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
+
 from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
 from act.config.settings import CheckSettings, TrainSettings
 from act.data.folders import PAIRS, Data
@@ -30,6 +32,8 @@ from act.training.schedule import Batches
 from act.training.stage import POLICY, VALUE, Stage
 
 T = TypeVar("T")
+Shown = tuple[str, int, Continuation]
+"""An episode's id, a step of it, and text that is trained on there."""
 
 
 class Trajectory(NamedTuple):
@@ -41,11 +45,7 @@ class Trajectory(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainContext:
-    """The data, and the policy's learner, sampler and renderer. `exit_stack` closes with the run.
-
-    `folder` is the run's, and exists from the first update on. `value_learner` is there for a
-    method that asks for one.
-    """
+    """What a stage is built with. `folder` is the run's, and exists from the first update on."""
 
     source: Data
     learner: Learner
@@ -91,6 +91,14 @@ class TrainContext:
     def demonstration(self, state: State, action: str) -> Continuation:
         """The tokens of the prompt for `state`, and of the reply that takes `action`."""
         return self.renderer.demonstration(state, action)
+
+    def keep_reference(self) -> None:
+        """Makes the present weights the reference model. Call it as the stage is built."""
+        self.learner.fix_reference()
+
+    def reference_logprobs(self, continuations: Sequence[Continuation]) -> list[Tensor]:
+        """Each continuation's token log-probabilities under the reference, without gradients."""
+        return self.learner.score_reference(continuations)
 
     def play(
         self,
@@ -145,7 +153,8 @@ class Method:
     """`build` gets an instance of `settings`, and a data folder of one of the `kinds`.
 
     `measures` are what `act eval` reports by default on pairs. `needs_values` says from the
-    settings whether the stage also trains a value model.
+    settings whether the stage also trains a value model. `preview` lists its examples for
+    `act preview`, where they are known before training.
     """
 
     settings: type[TrainSettings]
@@ -153,6 +162,7 @@ class Method:
     measures: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (PAIRS,)
     needs_values: Callable[[Any], bool] | None = None
+    preview: Callable[[Any, PairSet, Renderer], Iterable[Shown]] | None = None
 
 
 def plan(

@@ -98,6 +98,8 @@ def grpo_update(
         "malformed": mean([reward == MALFORMED for reward in known]),
         **sample_metrics([sample for group in groups for sample in group.samples]),
     }
+    if settings.reward:
+        measured["unrewarded"] = sum(list(group.rewards).count(None) for group in groups)
     # Critiques and refinements add to the sampled tokens.
     measured |= {key: measured.get(key, 0) + value for key, value in metrics.items()}
     logged = [_logged(group, context) for group in groups[:GROUPS_LOGGED_PER_STEP]]
@@ -112,7 +114,7 @@ def mean(values: Sequence[float]) -> float:
 def _logged(group: Group, context: TrainContext) -> dict[str, Any]:
     row = {
         **group.about,
-        "prompt": context.renderer.chat.decode(group.prompt),
+        "prompt": context.renderer.chat.spell(group.prompt),
         "replies": [sample.text for sample in group.samples],
         "rewards": group.rewards,
     }

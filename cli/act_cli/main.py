@@ -19,6 +19,7 @@ from act_cli.commands.eval import evaluate
 from act_cli.commands.export import export
 from act_cli.commands.inspect import inspect
 from act_cli.commands.play import play
+from act_cli.commands.preview import preview
 from act_cli.commands.report import report
 from act_cli.commands.run import run
 from act_cli.commands.train import train
@@ -49,6 +50,7 @@ class _Commands(click.Group):
         build_pairs,
         build_questions,
         inspect,
+        preview,
         train,
         evaluate,
         run,

@@ -1,0 +1,37 @@
+"""Finds the prompts that decide the limit on their length, without tokenising them all."""
+
+from collections.abc import Iterator
+from heapq import nlargest
+
+from act.data.pairs import PairSet
+from act.data.records import Episode
+from act.prompts.messages import question_about
+
+Place = tuple[Episode, int, str]
+"""An episode, a step of it, and any question that is asked there."""
+
+_MEASURED = 64
+# More than a template and act's instructions add to a prompt.
+_FRAME_BYTES = 1024
+
+
+def longest_prompts(data: PairSet, limit: int) -> list[Place]:
+    """Those with the most bytes, history aside, if they could have more than `limit` tokens."""
+    found = nlargest(_MEASURED, _places(data), key=fixed_bytes)
+    return [place for place in found if fixed_bytes(place) + _FRAME_BYTES > limit]
+
+
+def fixed_bytes(place: Place) -> int:
+    """The size of what a prompt holds even when it has lost all its history."""
+    episode, index, question = place
+    step = episode.steps[index]
+    texts = episode.system, episode.tools or "", episode.goal, step.observation, question
+    return sum(len(t) if t.isascii() else 3 * len(t) for t in (*texts, *(step.admissible or ())))
+
+
+def _places(data: PairSet) -> Iterator[Place]:
+    for episode in data.episodes.values():
+        yield from ((episode, index, "") for index in range(len(episode.steps)))
+    for pair in data.pairs:
+        question = question_about((pair.expert, pair.alternative), "reasoned")
+        yield data.episodes[pair.episode_id], pair.step, question
