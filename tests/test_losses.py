@@ -89,9 +89,9 @@ def test_the_papers_reward():
     assert [action_reward(reply, "go north", valid) for reply in replies] == [1, 0.1, 0, -0.5]
 
 
-def test_an_epoch_holds_each_item_once_in_stretches():
+def test_an_epoch_holds_each_item_once_in_windows():
     episodes = [[(e, i) for i in range(length)] for e, length in enumerate((9, 1, 4, 0, 6))]
-    batches = Batches(episodes, stretch=4, per_step=2, seed=0)
+    batches = Batches(episodes, window=4, per_step=2, seed=0)
     assert batches.steps_per_epoch == 4
     first, second = ([x for s in range(4) for x in batches.at(4 * e + s)] for e in (0, 1))
     assert sorted(first) == sorted(second) == [item for items in episodes for item in items]

@@ -61,6 +61,17 @@ class Settings(BaseModel):
         fields = (getattr(base, "model_fields", {}).get(name) for base in cls.__mro__)
         return " ".join(next((f.description for f in fields if f and f.description), "").split())
 
+    def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
+        """What decides a result, as the key of a journal or cache. By default, all that does."""
+        fields = type(self).model_fields
+        unchanged = {
+            k
+            for k in self.marked(Mark.ADDED)
+            if getattr(self, k) == fields[k].get_default(call_default_factory=True)
+        }
+        left_out = self.marked(Mark.MAY_CHANGE) | unchanged
+        return self.model_dump(include=set(names or fields) - left_out)
+
     def require_defaults(self, names: Iterable[str], reason: str) -> None:
         """For a validator: refuses a change to a setting that would not be read."""
         for name in names:

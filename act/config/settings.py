@@ -1,6 +1,5 @@
 """Settings shared by training and evaluation."""
 
-from collections.abc import Collection
 from inspect import get_annotations
 from itertools import takewhile
 from pathlib import Path
@@ -117,13 +116,6 @@ class ModelSettings(PromptSettings, RequestSettings):
     `max_prompt_tokens` plus 1,024 on a CPU, or plus 4,096 on a GPU. One example is never split."""
     samples_per_batch: Annotated[PositiveInt, Mark.MAY_CHANGE] = 64
     """How many replies are decoded together. One prompt's samples are never split."""
-
-    def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
-        """What decides a result, as the key of a journal or cache. By default, all that does."""
-        fields = type(self).model_fields
-        unchanged = {k for k in self.marked(Mark.ADDED) if getattr(self, k) == fields[k].default}
-        left_out = self.marked(Mark.MAY_CHANGE) | unchanged
-        return self.model_dump(include=set(names or fields) - left_out)
 
     def microbatch(self, device_type: str) -> int:
         """By default, the longest prompt with room for the replies that share it."""

@@ -47,6 +47,18 @@ def canonical_calls(action: str) -> str | None:
     return "\n".join(sorted(format_calls([call], sort_keys=True) for call in plain))
 
 
+@lru_cache(64)
+def parameters_of(tools: str) -> dict[str, dict[str, Any]]:
+    """The schema of each parameter of each tool that lists them, from the JSON of the tools."""
+    found = {}
+    for tool in json.loads(tools):
+        function = tool.get("function", tool)
+        schema = function.get("parameters") if isinstance(function, dict) else None
+        if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+            found[str(function.get("name"))] = schema["properties"]
+    return found
+
+
 def _number(text: str) -> float:
     value = float(text)
     return int(value) if value.is_integer() else value

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from act.data.chats import after_thought
-from act.data.tool_calls import Call, format_calls
+from act.data.tool_calls import Call, format_calls, parameters_of
 
 # Hermes, Qwen and Llama name the tool inside an object; newer Mistral models, before it.
 _JSON_CALL = re.compile(
@@ -21,7 +21,7 @@ def read_reply(reply: str, tools: str) -> str | None:
     said = after_thought(reply)
     try:
         xml = said.partition("<tool_call>")[2].lstrip().startswith("<function=")
-        calls = list(_xml_calls(said, tools) if xml else _json_calls(said))
+        calls = list(xml_calls(said, tools) if xml else _json_calls(said))
     except (ValueError, RecursionError):
         return None
     return format_calls(calls) or (None if "<tool_call>" in said else said or None)
@@ -37,10 +37,9 @@ def _json_calls(text: str) -> Iterator[Call]:
             yield name, arguments
 
 
-def _xml_calls(text: str, tools: str) -> Iterator[Call]:
+def xml_calls(text: str, tools: str) -> Iterator[Call]:
     """Qwen's coder form, where only the tool's schema tells the text 1 from the number."""
-    functions = (tool.get("function", tool) for tool in json.loads(tools))
-    schemas = {f.get("name"): (f.get("parameters") or {}).get("properties") for f in functions}
+    schemas = parameters_of(tools)
     for name, body in _elements(text, "function"):
         declared = schemas.get(name) or {}
         values = _elements(body, "parameter")

@@ -1,7 +1,7 @@
 """Whether a pairs folder can teach anything, found before any training."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -17,7 +17,10 @@ from act.data.runs import inherit
 from act.evaluation.blind import SHORTCUTS, blind_outcomes
 from act.evaluation.summary import Outcome, summarise
 from act.inference.protocol import SamplingParams
+from act.prompts.lengths import fixed_bytes, longest_prompts
+from act.runtime.console import progress
 from act_data_builders.logs.splits import identify
+from act_data_builders.near_duplicates import near_duplicates
 
 Row = dict[str, Any]
 
@@ -29,6 +32,7 @@ _EASIER = {
     "matched": "Add episodes with more varied actions, or use --alternatives policy.",
     "given": "Make `chosen` and `rejected` alike in length and wording.",
     "policy": "Sample from a model that has been through imitation, or use --alternatives matched.",
+    "failed": "Lost runs may differ in style. Leave them out with --set failed_pairs=none.",
     "admissible": "Use --alternatives matched.",
 }
 
@@ -61,28 +65,35 @@ def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None)
     chosen = inherit(InspectSettings, str(given.get("model")), given, "inspect")
     data = read_pairs(Path(folder))
     audit = Audit()
-    _shortcuts(audit, data, chosen.seed)
-    _repeats(audit, data)
+    with progress("Inspecting", len(SHORTCUTS) + 3) as advance:
+        _shortcuts(audit, data, chosen.seed, advance)
+        _repeats(audit, data)
+        advance(note="repeats")
+        _seen_tasks(audit, data, chosen.seed)
+        advance(note="near-duplicates")
     train = data.pairs_in("train")
     drawn = Random(chosen.seed).sample(train, min(len(train), max(chosen.samples, chosen.groups)))
     audit.samples = [data.describe(pair) for pair in drawn[: chosen.samples]]
+    _longest_step(audit, data, chosen)
     if chosen.model is None:
         sizes = [_characters(episode) // _CHARS_PER_TOKEN for episode in data.episodes.values()]
         _lengths(audit, sizes, chosen.max_prompt_tokens, estimated=True)
     else:
         # Only this needs torch, which takes seconds to import.
         from act.evaluation.trial import try_model
+        from act.inference.loading import with_prompt_limit
 
         sampling = SamplingParams(
             chosen.max_reply_tokens, chosen.samples_per_prompt, seed=chosen.seed
         )
-        trial = try_model(chosen.model, chosen, sampling, data, drawn[: chosen.groups])
+        chosen = with_prompt_limit(chosen, chosen.model, data)
+        trial = try_model(str(chosen.model), chosen, sampling, data, drawn[: chosen.groups])
         _lengths(audit, trial.episode_tokens, trial.token_limit, estimated=False)
         _dead_groups(audit, trial.rewards)
     return audit
 
 
-def _shortcuts(audit: Audit, data: PairSet, seed: int) -> None:
+def _shortcuts(audit: Audit, data: PairSet, seed: int, advance: Callable[..., None]) -> None:
     held_out = [pair for pair in data.pairs if pair.split != "train"]
     if not held_out or len(held_out) == len(data.pairs):
         split = "train" if held_out else "any held-out split"
@@ -95,6 +106,7 @@ def _shortcuts(audit: Audit, data: PairSet, seed: int) -> None:
             task = "" if shortcut else data.episodes[pair.episode_id].task
             outcome = Outcome(metric, pair.episode_id, task, value, pair.step, pair.origin)
             by_split[pair.split].append(outcome)
+        advance(note=metric)
     labels = {"arm": "blind", "env": data.manifest.get("env_label") or data.env or "logs"}
     for split in SPLITS[1:]:
         audit.rows += summarise(by_split[split], seed, **labels, split=split)
@@ -173,6 +185,29 @@ def _repeats(audit: Audit, data: PairSet) -> None:
         )
 
 
+def _seen_tasks(audit: Audit, data: PairSet, seed: int) -> None:
+    """A simulator owns its splits, and its tasks read alike by design, so it gets no warning."""
+    episodes = list(data.episodes.values())
+    trained = {episode.group for episode in data.episodes_in("train")} - {""}
+    seen = sum(episode.split != "train" and episode.group in trained for episode in episodes)
+    checked, alike = near_duplicates(episodes, seed)
+    audit.counts["leaked_tasks"] = seen
+    audit.counts["near_duplicates"] = {"checked": checked, "found": len(alike)}
+    if seen:
+        audit.warn(
+            "leak",
+            f"{seen:,} held-out episodes are tries at a task that is also in train.",
+            "Remove the log's own splits, so that act can split it by task.",
+        )
+    if alike and not data.manifest.get("simulated"):
+        audit.warn(
+            "near_duplicates",
+            f"{len(alike):,} of {checked:,} held-out episodes read almost like a training one, "
+            f"such as {alike[0][0]!r} and {alike[0][1]!r}.",
+            "If they are tries at one task, build again with --group-field.",
+        )
+
+
 def _keyed(data: PairSet) -> Iterator[tuple[Pair, tuple[int, str, str]]]:
     """Each pair by a hash of all that led to it, and its candidates."""
     states: dict[str, list[int]] = {}
@@ -212,6 +247,18 @@ def _lengths(audit: Audit, tokens: Sequence[int], limit: int, estimated: bool) -
             f"{over:,} of {len(tokens):,} episodes outgrow {limit:,} tokens{how}, so their late "
             "prompts will lose the oldest steps.",
             "Train with a larger max_prompt_tokens, as far as the model's context allows.",
+        )
+
+
+def _longest_step(audit: Audit, data: PairSet, settings: InspectSettings) -> None:
+    places = longest_prompts(data, settings.max_prompt_tokens)
+    need = max(map(fixed_bytes, places), default=0) // _CHARS_PER_TOKEN
+    if need > settings.max_prompt_tokens:
+        audit.warn(
+            "length",
+            f"The longest step needs about {need:,} tokens even without its history.",
+            "Training raises max_prompt_tokens to fit it, unless you set that. The model's context "
+            "must be as long.",
         )
 
 

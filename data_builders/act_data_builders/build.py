@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from act.config import Mark, validate
+from act.config import validate
 from act.config.settings import RequestSettings
 from act.data.pairs import PairSet, read_pairs, write_pairs
-from act.data.records import SPLITS, Episode, Pair
+from act.data.records import SPLITS, Episode, Pair, normalise
 from act.data.runs import model_stamp
 from act.envs import Demonstrator, Env, open_env
 from act.envs.pool import open_pool
@@ -36,8 +36,7 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any]) -> 
     out, settings = Path(out), validate(PairSettings, settings, "build-pairs")
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
-    asked = settings.model_dump(exclude=settings.marked(Mark.MAY_CHANGE))
-    definition = out.name, asked, model_stamp(settings.model)
+    definition = out.name, settings.definition(), model_stamp(settings.model)
     if settings.env == "alfworld" and not settings.sources:
         # The first release's searcher counted upwards, and one data set must not mix the two.
         definition = out.name, definition[1] | {"searcher": 2}, definition[2]
@@ -135,8 +134,19 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
     if isinstance(env, Translator):
         for episode in (e for e in episodes if e.id in logs.rejected):
             index, action = logs.rejected[episode.id]
-            alone = replace(episode, steps=(replace(episode.steps[index], action=action),))
-            logs.rejected[episode.id] = index, env.translate(alone).steps[0].action
+            logs.rejected[episode.id] = index, _reworded(env, episode, index, action)
+        steps = {episode.id: episode for episode in episodes}
+        logs.failed_pairs = [
+            replace(
+                pair,
+                expert=_reworded(env, steps[pair.episode_id], pair.step, pair.expert),
+                alternative=_reworded(env, steps[pair.episode_id], pair.step, pair.alternative),
+            )
+            for pair in logs.failed_pairs
+        ]
+        logs.failed_pairs = [
+            p for p in logs.failed_pairs if normalise(p.expert) != normalise(p.alternative)
+        ]
         episodes = _translated(episodes, env)
     unpaired = [episode for episode in episodes if episode.id not in logs.rejected]
     listed = any(step.admissible for episode in unpaired for step in episode.steps)
@@ -153,6 +163,7 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
         notice("These pairs are ready-made, so --model and --alternatives are not used.")
     given, unusable = given_pairs((e for e in episodes if e.id in logs.rejected), logs.rejected)
     pairs += given
+    pairs = _with_failed(pairs, logs.failed_pairs)
     dropped["alternatives"] += unusable
     _require_pairs(
         pairs,
@@ -165,12 +176,28 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
         "formats": logs.formats,
         "noted": +logs.noted,
         "matched_fallbacks": +fallbacks,
+        "group_field": logs.group_field,
         "ood_values": logs.ood_values,
         "broken": logs.broken,
         "too_long": logs.too_long,
     }
     _report_logs(logs, manifest, settings)
     return write_pairs(out, _typed_first(episodes), pairs, manifest)
+
+
+def _with_failed(pairs: list[Pair], failed: Sequence[Pair]) -> list[Pair]:
+    """A pair that a lost run bears out takes the place of an equal one."""
+    known = {(pair.episode_id, pair.step, normalise(pair.alternative)) for pair in failed}
+    if failed:
+        notice(f"{len(failed):,} pairs are of origin `failed`: there a lost run chose otherwise.")
+    return [p for p in pairs if (p.episode_id, p.step, normalise(p.alternative)) not in known] + [
+        *failed
+    ]
+
+
+def _reworded(env: Translator, episode: Episode, index: int, action: str) -> str:
+    alone = replace(episode, steps=(replace(episode.steps[index], action=action),))
+    return env.translate(alone).steps[0].action
 
 
 def _translated(episodes: list[Episode], env: Translator) -> list[Episode]:
@@ -273,6 +300,11 @@ def _report_logs(logs: Logs, manifest: Mapping[str, Any], settings: PairSettings
         notice(
             f"{logs.noted['long_steps']:,} steps are too long (over {settings.max_step_chars:,} "
             f"characters, max_step_chars). The first is {logs.too_long[0]}. {fate}"
+        )
+    if bare := logs.noted["episodes_without_tool_schemas"]:
+        notice(
+            f"{bare:,} episodes are of an agent with tools, but list no schemas, so the model will "
+            "train without them. If they are sent when it is served, add --set tools=FILE."
         )
     if logs.ood_values:
         notice(f"Held out as ood: {settings.ood_field} = {', '.join(logs.ood_values[:10])}")

@@ -9,6 +9,11 @@ from act.config.settings import RequestSettings, Seed
 from act.data.records import Split
 
 Kind = Literal["policy", "matched", "admissible"]
+Role = Literal["system", "user", "assistant", "tool"]
+_FOR_LOGS = (
+    *("ood_field", "skip_broken", "drop_too_long", "min_score", "group_field", "messages_field"),
+    *("reader", "tools", "outcome_values", "split_values", "role_values"),
+)
 
 
 class PairSettings(RequestSettings):
@@ -46,6 +51,24 @@ class PairSettings(RequestSettings):
     """The values to hold out. Unset, a fifth of the field's values are drawn."""
     held_out_share: float = Field(default=0.1, ge=0, le=0.4)
     """The share of a log that goes to each of `dev` and `id`."""
+    group_field: Annotated[str | None, Mark.ADDED] = None
+    """The field that names an episode's task. Unset, `task_id` and the like are looked for."""
+    messages_field: Annotated[str | None, Mark.ADDED] = None
+    """Where a record keeps its messages, as in `data.turns`."""
+    reader: Annotated[str | None, Mark.ADDED] = None
+    """Your `package.module:function`, which turns a record into a form that act reads."""
+    tools: Annotated[str | None, Mark.ADDED] = None
+    """A JSON file of tool schemas, for records that list none."""
+    outcome_values: Annotated[dict[str, Literal["success", "failure", "unknown"]], Mark.ADDED] = (
+        Field(default_factory=dict)
+    )
+    """What a log's own outcomes mean, as in `outcome_values.escalated=failure`."""
+    split_values: Annotated[dict[str, Split], Mark.ADDED] = Field(default_factory=dict)
+    """What a log's own names of splits mean, as in `split_values.canary=dev`."""
+    role_values: Annotated[dict[str, Role], Mark.ADDED] = Field(default_factory=dict)
+    """What a log's own names of speakers mean, as in `role_values.customer=user`."""
+    failed_pairs: Annotated[Literal["same_state", "same_calls", "none"], Mark.ADDED] = "same_state"
+    """Where a won and a lost try at one task must agree, for their next actions to make a pair."""
     min_score: float | None = None
     """The lowest score that is a success, whatever a log's flags say. Scores above 1 need it."""
     skip_broken: bool = False
@@ -76,7 +99,7 @@ class PairSettings(RequestSettings):
     def _one_origin(self) -> Self:
         if "" in self.sources:
             raise ValueError("--from is empty. Name a file, a folder or a Hub data set")
-        for name in ("ood_field", "skip_broken", "drop_too_long", "min_score"):
+        for name in _FOR_LOGS:
             if getattr(self, name) and not self.sources:
                 raise ValueError(f"{name!r} applies to logs only. Name them with --from")
         if self.verify and self.sources:

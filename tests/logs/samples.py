@@ -48,7 +48,7 @@ def anthropic(n):
         f"Refund {n}, café.",
         [
             {"type": "thinking", "thinking": "Hm."},
-            use("order", {"full": True, "id": n}, "a"),
+            use("order", {"id": n, "full": True}, "a"),
             use("stock", {"sku": f"S{n}"}, "b"),
         ],
         [

@@ -20,7 +20,7 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
     ("name", "text"),
     [
         ("a.jsonl.gz", "\ufeff\r\n" + "\r\n\r\n".join(LINES)),
-        ("a.json", "\n".join(json.dumps(record, sort_keys=True) for record in RECORDS)),
+        ("a.json", "\n".join(json.dumps(dict(sorted(record.items()))) for record in RECORDS)),
         ("a.json.gz", "\ufeff" + json.dumps(RECORDS, indent=1)),
         ("a.json", json.dumps({"version": 1, "episodes": RECORDS})),
         ("a.log", "\n".join(LINES)),

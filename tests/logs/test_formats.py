@@ -14,12 +14,12 @@ def test_openai_and_anthropic_logs_give_the_same_episode(tmp_path):
     logs = read(write(tmp_path, [openai(7)]))
     (episode,) = logs.episodes
     assert episode.steps == (
-        Step("Refund 7, café.", 'order({"full": true, "id": 7})\nstock({"sku": "S7"})'),
+        Step("Refund 7, café.", 'order({"id": 7, "full": true})\nstock({"sku": "S7"})'),
         Step("paid 7\nnone left\nHurry.", 'refund({"id": 7})', results=("paid 7", "none left")),
         Step("", "Refunded 7.", results=("",)),
     )
     assert (episode.system, json.loads(episode.tools)) == (SYSTEM, openai(7)["tools"])
-    assert logs.left_out == {"thoughts": 1}
+    assert +logs.left_out == {"thoughts": 1}
     assert read(write(tmp_path, [anthropic(7)])).episodes == [episode]
 
 

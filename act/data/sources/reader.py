@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from act.errors import InputError
 from act.runtime.console import notice
 
 _ARCHIVE = re.compile(r"\.(tar(\.gz|\.xz)?|tgz)$", re.I)
-_LOG = re.compile(r"\.(json|jsonl|ndjson|parquet|txt|log)(\.gz)?$", re.I)
+_LOG = re.compile(r"\.(json|jsonl|ndjson|parquet|txt|log|traj|eval)(\.gz)?$", re.I)
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.-]+))?")
 _SHEET = re.compile(r"\.[ct]sv(\.gz)?$", re.I)
 _ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\r?\n\s")
@@ -65,6 +66,9 @@ class Reader:
 
     def _file(self, path: Path) -> Iterator[Item]:
         try:
+            if path.suffix.lower() == ".eval":
+                yield from self._inspect_log(path)
+                return
             if not _ARCHIVE.search(path.name):
                 with path.open("rb") as file:
                     yield from self._stream(str(path), file)
@@ -83,6 +87,18 @@ class Reader:
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise InputError(
                 f"Cannot read {path}: {reason}. Check the file, or copy it again."
+            ) from None
+
+    def _inspect_log(self, path: Path) -> Iterator[Item]:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                for name in archive.namelist():
+                    if name.startswith("samples/") and name.endswith(".json"):
+                        with archive.open(name) as member:
+                            yield from self._whole(f"{path}:{name}", member)
+        except (zipfile.BadZipFile, RuntimeError) as error:
+            raise InputError(
+                f"Cannot read {path}: {error}. Convert it with `inspect log convert --to json`."
             ) from None
 
     def _stream(self, name: str, file: IO[bytes]) -> Iterator[Item]:

@@ -29,6 +29,10 @@ from act_cli.commands.options import PATH, gather, setting_options
 @click.option(
     "--ood-field", metavar="FIELD", help="Hold out some values of this field of the logs."
 )
+@click.option(
+    "--group-field", metavar="FIELD", help="Names the task, which then lies in one split."
+)
+@click.option("--reader", metavar="MODULE:FUNCTION", help="Converts each record of the logs.")
 @click.option("--mine", metavar="DIR", help="Give these pairs new alternatives from --model.")
 @click.option("--skip-broken", is_flag=True, help="Leave out and count lines that cannot be read.")
 @click.option("--out", type=PATH, metavar="DIR", help="A new folder.  [default: runs/pairs]")

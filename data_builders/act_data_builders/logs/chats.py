@@ -4,14 +4,17 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from act.data.chats import paragraphs
 from act.data.records import Step
 from act.data.sources.decoding import BrokenRecord
-from act.data.tool_calls import format_calls
-from act_data_builders.logs import wording
+from act.data.tool_calls import format_calls, parameters_of
+from act_data_builders.logs import markup, wording
+from act_data_builders.logs.adapters.items import dialect
 from act_data_builders.logs.draft import Draft, first_of
-from act_data_builders.logs.messages import Turn, dialect, plain_text, read_tools, read_turns
+from act_data_builders.logs.messages import Turn, plain_text, read_tools, read_turns
 
 _ASSENT = re.compile(r"(OK|Okay|Sure|Understood|Got it)\b[^\n]{0,120}", re.I)
 _PROMISE = re.compile(r"OK\. I'll follow your instructions[^\n]*")
@@ -22,13 +25,15 @@ _TASK = re.compile(r"Your task is|Task Description:|Instruction:")
 def read_chat(messages: list[Any], record: Mapping[str, Any], rival: Sequence[Any] = ()) -> Draft:
     """`record` may have the system prompt and tools. A `rival` chat is read in the same style."""
     left_out: Counter[str] = Counter()
-    turns = read_turns(messages, left_out)
     listed = read_tools(first_of(record, "tools", "functions"))
+    turns = markup.take_function_markup(read_turns(messages, left_out), listed or "[]")
+    markup.without_examples(turns, left_out)
     replies = [t for t in (*turns, *read_turns(list(rival), Counter())) if t.role == "assistant"]
     calls = any(turn.calls for turn in replies)
+    commands = not (calls or listed or rival) and markup.writes_commands(turns)
     # An agent that has tools can reply in prose, so there it takes more to mark a reply as ReAct.
     marks = wording.begins_with_label if listed else wording.is_labelled
-    labelled = not calls and any(marks(turn.text) for turn in replies)
+    labelled = not (calls or commands) and any(marks(turn.text) for turn in replies)
     tools = None if labelled else listed or ("[]" if calls else None)
     start = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
     stated = plain_text(first_of(record, "system", "system_prompt"), left_out)
@@ -41,8 +46,9 @@ def read_chat(messages: list[Any], record: Mapping[str, Any], rival: Sequence[An
         draft.system = wording.instructions_of(draft.system, left_out)
         if listed:
             draft.system = f"{draft.system}\nTools: {listed}".strip()
-    draft.only_talk = tools is None and not labelled
-    add_steps(draft, turns, labelled)
+    draft.only_talk = tools is None and not (labelled or commands)
+    draft.format += " with commands" * commands
+    add_steps(draft, turns, labelled, commands)
     return draft
 
 
@@ -76,18 +82,18 @@ def _is_assent(turn: Turn, labelled: bool) -> bool:
     text = turn.text.strip()
     if turn.calls or wording.is_labelled(text):
         return False
-    return bool((_ASSENT if labelled or not turn.loss else _PROMISE).fullmatch(text))
+    return bool((_ASSENT if labelled or not turn.learnt else _PROMISE).fullmatch(text))
 
 
 def _start_of_task(turns: list[Turn], labelled: bool) -> int:
     """The user's turn that sets the real task, after any examples in the form of turns."""
     asked = [index for index, turn in enumerate(turns) if turn.role == "user"]
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
-    learned = next((index for index in replies if turns[index].loss), None)
+    learned = next((index for index in replies if turns[index].learnt), None)
     if learned is not None and learned != replies[0]:
         start = max((index for index in asked if index < learned), default=0)
         # Otherwise the masked turns are the real task's own first steps.
-        if not labelled or _TASK.search(turns[start].text) or _NEW_TASK.search(turns[start].text):
+        if _TASK.search(turns[start].text) or _NEW_TASK.search(turns[start].text):
             return start
     if not labelled:
         return 0
@@ -102,12 +108,12 @@ def _start_of_task(turns: list[Turn], labelled: bool) -> int:
     return 0
 
 
-def add_steps(draft: Draft, turns: list[Turn], labelled: bool) -> None:
+def add_steps(draft: Draft, turns: list[Turn], labelled: bool, commands: bool = False) -> None:
     """Each reply that acts becomes a step, and sees all that came since the one before."""
     said: list[str] = []
     results: list[Turn] = []
     awaited: list[Any] = []
-    only_thought = False
+    only_thought, earlier = False, ""
     for turn in _merged(turns):
         if turn.role == "tool" and draft.tools is not None:
             results.append(turn)
@@ -115,14 +121,14 @@ def add_steps(draft: Draft, turns: list[Turn], labelled: bool) -> None:
             text = wording.observation_of(turn.text) if labelled else turn.text
             if text and not (only_thought and text in ("OK", "OK.")):
                 said.append(text)
-        elif action := _action(turn, labelled, draft.left_out):
+        elif step := _step(turn, labelled, commands, draft):
             returned = _in_order(results, awaited, len(draft.steps))
-            seen, masked = "\n".join([*returned, *said]), not (turn.loss and turn.weighted)
-            draft.steps.append(Step(seen, action, results=returned, masked=masked))
-            said, results, awaited, only_thought = [], [], turn.ids, False
+            seen, thought = "\n".join([*returned, *said]), paragraphs(earlier, step.thought)
+            draft.steps.append(replace(step, observation=seen, results=returned, thought=thought))
+            said, results, awaited, only_thought, earlier = [], [], turn.ids, False, ""
         else:
             draft.left_out["turns_without_action"] += 1
-            only_thought = True
+            only_thought, earlier = True, paragraphs(earlier, wording.thought_in(turn.text))
     draft.goal = draft.steps[0].observation if draft.steps else ""
 
 
@@ -130,24 +136,47 @@ def _merged(turns: list[Turn]) -> list[Turn]:
     """Some loggers write a reply's text and each of its calls as messages of their own."""
     merged: list[Turn] = []
     for turn in turns:
-        if merged and turn.calls and merged[-1].role == turn.role == "assistant":
-            merged[-1].text += turn.text
-            merged[-1].calls += turn.calls
-            merged[-1].ids += turn.ids
+        last = merged[-1] if merged and merged[-1].role == turn.role == "assistant" else None
+        if last and (turn.calls or last.calls or not last.text):
+            last.text = paragraphs(last.text, turn.text)
+            last.thought = paragraphs(last.thought, turn.thought)
+            last.calls += turn.calls
+            last.ids += turn.ids
+            last.learnt &= turn.learnt
         else:
             merged.append(turn)
     return merged
 
 
-def _action(turn: Turn, labelled: bool, left_out: Counter[str]) -> str:
-    if labelled:
-        return wording.action_of(turn.text, left_out)
-    if not turn.calls:
-        return wording.without_thinking(turn.text, left_out)
-    if turn.text.strip():
-        left_out["thoughts"] += 1
+def _step(turn: Turn, labelled: bool, commands: bool, draft: Draft) -> Step | None:
+    """One without its observation, or None for a reply that does not act."""
+    left_out, said = draft.left_out, ""
+    if commands:
+        before, action = markup.command_of(turn.text)
+        left_out["thoughts"] += bool(before.strip())
+    elif labelled:
+        action = wording.action_of(turn.text, left_out)
+        before = turn.text[: max(turn.text.rfind(action), 0)]
+    elif turn.calls:
+        action, said = _calls(turn, draft), wording.without_thinking(turn.text, Counter())
+        before = turn.text[: turn.text.rfind(said)]
+        left_out["thoughts"] += bool(turn.text.strip())
+    else:
+        action = wording.without_thinking(turn.text, left_out)
+        before = turn.text[: turn.text.rfind(action)]
+    thought = paragraphs(turn.thought, before and wording.thought_in(before))
+    return Step("", action, masked=not turn.learnt, thought=thought, said=said) if action else None
+
+
+def _calls(turn: Turn, draft: Draft) -> str:
+    """Arrow gives a call the other tools' arguments, as nulls. Its own schema shows them up."""
+    calls, declared = [], parameters_of(draft.tools or "[]")
+    for name, given in turn.calls:
+        own = {k: v for k, v in given.items() if v is not None or k in declared.get(name, given)}
+        draft.left_out["null_arguments"] += len(given) - len(own)
+        calls.append((name, own))
     try:
-        return format_calls(turn.calls)
+        return format_calls(calls)
     except TypeError as error:
         raise BrokenRecord(f"a call's arguments are not JSON ({error})") from None
 
@@ -162,7 +191,7 @@ def _in_order(results: list[Turn], awaited: list[Any], reply: int) -> tuple[str,
             "results follow it"
         )
     by_id = {str(result.ids[0]): result.text for result in results}
-    if None in awaited or "None" in by_id or len(by_id) < len(results):
+    if len(awaited) == 1 or None in awaited or "None" in by_id or len(by_id) < len(results):
         return tuple(result.text for result in results)
     if missing := [name for name in awaited if str(name) not in by_id]:
         raise BrokenRecord(f"no result answers the tool call {missing[0]!r}")

@@ -12,6 +12,15 @@ from act.data.sources.decoding import BrokenRecord, parse_json
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 
 
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One episode as the log has it. `fields` is a `BrokenRecord` if it is not even that."""
+
+    where: str
+    fields: dict[str, Any] | BrokenRecord
+    file: str = ""
+
+
 @dataclass(slots=True)
 class Draft:
     """An episode that has no id or split yet."""
@@ -24,6 +33,8 @@ class Draft:
     task: str = ""
     outcome: Mapping[str, Any] | None = None
     """Takes the place of the record's fields as the source of `success` and `score`."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The record's own, with what an adapter found in it."""
     left_out: Counter[str] = field(default_factory=Counter)
     rejected: tuple[int, str] | None = None
     """A ready-made pair's step and alternative."""

@@ -1,47 +1,65 @@
 """Finds the records in a JSON value, and recognises the format of each."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import SequenceMatcher
 from typing import Any
 
 from act.data.sources.decoding import BrokenRecord
+from act.data.sources.fields import folded, with_folded_keys
 from act.data.sources.reader import Item
+from act_data_builders.logs.adapters.documents import adapt, spans_in
+from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
 from act_data_builders.logs.chats import read_chat
-from act_data_builders.logs.draft import Draft, decoded, expect, first_of
+from act_data_builders.logs.draft import Draft, Record, decoded, expect, first_of
 from act_data_builders.logs.messages import is_chat
 from act_data_builders.logs.preferences import read_preference
 from act_data_builders.logs.steps import read_gold_path, read_steps
 from act_data_builders.logs.transcripts import is_transcript, read_transcript, split_transcripts
 
 ALFRED = "ALFRED plans"
-_CHATS = ("messages", "conversations", "conversation", "trajectory", "traj", "history")
+CHATS = ("messages", "conversations", "conversation", "trajectory", "traj", "history")
 _TEXTS = ("transcript", "trajectory", "text")
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    """One episode as the log has it. `fields` is a `BrokenRecord` if it is not even that."""
-
-    where: str
-    fields: dict[str, Any] | BrokenRecord
+# The key that marks each format, for the message about a record of none.
+_MARKS = {
+    "messages": "OpenAI-style messages",
+    "conversations": "ShareGPT conversations",
+    "steps": "a list of steps",
+    "chosen": "a ready-made pair",
+    "contents": "Gemini contents",
+    "input": "OpenAI Responses items",
+    "attributes": "an OpenTelemetry span",
+    "request": "a request with its response",
+    "transcript": "a ReAct transcript",
+    "role": "a line for each message",
+}
+_SEARCHED_DEPTH = 3
 
 
 def find_records(item: Item) -> Iterator[Record]:
+    file = item.where.rpartition(", line ")[0] or item.where.rpartition(", row ")[0] or item.where
+    found: Iterable[Record] = _records(item.where, item.value, {}, item.whole_file)
     if item.whole_file and isinstance(item.value, str):
-        if not is_transcript(item.value):
-            yield Record(f"{item.where}, line 1", BrokenRecord(_unknown("the text")))
-            return
-        for line, text in split_transcripts(item.value):
-            yield from _records(f"{item.where}, line {line}", text, {}, False)
-    else:
-        yield from _records(item.where, item.value, {}, item.whole_file)
+        found = [Record(f"{item.where}, line 1", BrokenRecord(_unknown("the text")))]
+        if is_transcript(item.value):
+            parts = split_transcripts(item.value)
+            found = (
+                r
+                for at, text in parts
+                for r in _records(f"{item.where}, line {at}", text, {}, False)
+            )
+    try:
+        yield from (Record(record.where, record.fields, file) for record in found)
+    except BrokenRecord as error:
+        yield Record(item.where, error, file)
 
 
 def _records(where: str, value: Any, outer: dict[str, Any], may_group: bool) -> Iterator[Record]:
     """`outer` has the fields that a record takes from what encloses it."""
     if isinstance(value, BrokenRecord):
         yield Record(where, value)
-    elif is_chat(value):
+    elif is_chat(value) and not _mixes_conversations(value):
         yield Record(where, {**outer, "messages": value})
     elif is_transcript(value):
         yield Record(where, {**outer, "transcript": value})
@@ -53,7 +71,11 @@ def _records(where: str, value: Any, outer: dict[str, Any], may_group: bool) -> 
     elif "goldActionSequences" in value:
         task = {"taskName": value.get("taskName", ""), "taskIdx": value.get("taskIdx")}
         yield from _records(where, value["goldActionSequences"], task, False)
-    elif may_group and not _reader(value) and (keys := _groups(value)):
+    elif "resourceSpans" in value:
+        yield from _records(where, list(spans_in(value)), outer, False)
+    elif {"eval", "samples"} <= value.keys():
+        yield from _records(where, value["samples"] or [], outer, False)
+    elif may_group and not is_episode(value) and (keys := _groups(value)):
         shared = {key: value[key] for key in value.keys() - keys}
         for key in keys:
             is_many = isinstance(value[key], list) and not is_chat(value[key])
@@ -61,7 +83,16 @@ def _records(where: str, value: Any, outer: dict[str, Any], may_group: bool) -> 
             named = {} if is_many and len(keys) == 1 else named
             yield from _records(f"{where}, {key[:40]!r}", value[key], shared | named, False)
     else:
-        yield Record(where, outer | value)
+        try:
+            yield Record(where, with_folded_keys(outer | value))
+        except BrokenRecord as error:
+            yield Record(where, error)
+
+
+def _mixes_conversations(messages: list[Any]) -> bool:
+    """An array of the messages of several conversations is read as lines are."""
+    keys = [key for key in messages[0] if folded(key) in CONVERSATION_KEYS]
+    return bool(keys) and len({str(m.get(keys[0])) for m in messages if isinstance(m, dict)}) > 1
 
 
 def _groups(value: dict[str, Any]) -> list[str]:
@@ -78,16 +109,55 @@ def _holds_episodes(value: Any) -> bool:
     if isinstance(value, list):
         return is_chat(value) or any(map(_holds_episodes, value))
     if isinstance(value, dict):
-        return "goldActionSequences" in value or _reader(value) is not None
+        return "goldActionSequences" in value or is_episode(value)
     return is_transcript(value)
 
 
-def read_record(fields: Mapping[str, Any]) -> Draft:
-    reader = _reader(fields)
+def is_episode(fields: dict[str, Any]) -> bool:
+    try:
+        fields = with_folded_keys(fields)
+        return _reader(fields) is not None or adapt(fields) is not None
+    except BrokenRecord:
+        return True
+
+
+def read_record(
+    fields: Mapping[str, Any], tools: Any = None, roles: Mapping[str, str] | None = None
+) -> Draft:
+    """`tools` serve a chat that lists none. `roles` are the user's names for the speakers."""
+    is_pair = "chosen" in fields or "rejected" in fields
+    name, found = (not is_pair and adapt(fields)) or ("", {})
+    own = {**fields, **found}
+    if found:
+        own |= {"request": None, "response": None}
+    reader = _read_conversation if found else _reader(own)
     if reader is None:
-        keys = ", ".join(repr(key[:30]) for key in sorted(fields)[:8])
-        raise BrokenRecord(_unknown(f"an object with the keys {keys}" if keys else "{}"))
-    return reader(fields)
+        raise BrokenRecord(_unknown_object(fields))
+    if tools and reader is not read_steps and not first_of(own, "tools", "functions"):
+        own["tools"] = tools
+    if roles:
+        own = {key: _with_roles(value, roles) for key, value in own.items()}
+    draft = reader(own)
+    draft.format, draft.fields = name or draft.format, own
+    return draft
+
+
+def _with_roles(value: Any, roles: Mapping[str, str]) -> Any:
+    if isinstance(value, dict) and "messages" in value:
+        return value | {"messages": _with_roles(value["messages"], roles)}
+    if not is_chat(value):
+        return value
+    named = {folded(name): role for name, role in roles.items()}
+    speakers = (
+        isinstance(one, dict) and folded(first_of(with_folded_keys(one), "role", "from"))
+        for one in value
+    )
+    return [
+        {k: v for k, v in one.items() if folded(k) != "role"} | {"role": named[speaker]}
+        if speaker in named
+        else one
+        for one, speaker in zip(value, speakers, strict=True)
+    ]
 
 
 def _reader(fields: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Draft] | None:
@@ -97,21 +167,21 @@ def _reader(fields: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Draft] |
         return lambda _: Draft(ALFRED, [])
     if "path" in fields and "taskDescription" in fields:
         return read_gold_path
-    if any(is_chat(fields.get(key)) for key in _CHATS):
+    if any(is_chat(fields.get(key)) for key in CHATS):
         return _read_conversation
     if isinstance(fields.get("steps"), list):
         return read_steps
     if isinstance(request := fields.get("request"), dict) and "messages" in request:
-        return lambda _: _read_conversation({**fields, **request})
-    if fields.keys() & _CHATS[:2]:
+        return lambda own: _read_conversation({**own, **own["request"]})
+    if fields.keys() & CHATS[:2]:
         return _read_conversation
     text = first_of(fields, *_TEXTS)
     return (lambda _: read_transcript(text)) if is_transcript(text) else None
 
 
 def _read_conversation(fields: Mapping[str, Any]) -> Draft:
-    key = next((key for key in _CHATS if is_chat(fields.get(key))), None)
-    key = key or next(key for key in _CHATS if key in fields)
+    key = next((key for key in CHATS if is_chat(fields.get(key))), None)
+    key = key or next(key for key in CHATS if key in fields)
     messages = expect(decoded(fields[key], repr(key)), list, repr(key))
     return read_chat([*messages, *_response(fields, messages)], fields)
 
@@ -134,8 +204,29 @@ def _response(fields: Mapping[str, Any], messages: list[Any]) -> list[Any]:
     return [{"role": "assistant", "content": expect(response, str, subject)}]
 
 
-def _unknown(subject: str) -> str:
+def _unknown_object(fields: Mapping[str, Any]) -> str:
+    keys = ", ".join(repr(key[:30]) for key in sorted(fields)[:12])
+    message = _unknown(f"an object with the keys {keys}" if keys else "{}")
+    if path := next(_chats_in(fields, ""), None):
+        return f"{message}. It has messages under {path}: add --set messages_field={path}"
+    likeness = {
+        mark: max((SequenceMatcher(None, mark, key[:30]).ratio() for key in fields), default=0)
+        for mark in _MARKS
+    }
+    mark = max(likeness, key=likeness.__getitem__)
     return (
-        f"{subject} is in no format that act knows. An episode has 'messages', 'conversations', "
-        "'steps', or 'chosen' and 'rejected', or is a ReAct transcript"
+        f"{message}. The closest is {_MARKS[mark]}, under {mark!r}. Name the messages with --set "
+        "messages_field=a.b, or convert each record with --reader package.module:function"
     )
+
+
+def _chats_in(value: Any, path: str) -> Iterator[str]:
+    if is_chat(value):
+        yield path[1:]
+    elif isinstance(value, Mapping | list) and path.count(".") < _SEARCHED_DEPTH:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value[:1]):
+            yield from _chats_in(item, f"{path}.{str(key)[:40]}")
+
+
+def _unknown(subject: str) -> str:
+    return f"{subject} is in no format that act knows"

@@ -1,4 +1,4 @@
-"""OpenAI, Anthropic and ShareGPT messages, as turns of one kind."""
+"""The one message model: OpenAI, Anthropic and ShareGPT messages, as turns."""
 
 import json
 import re
@@ -6,16 +6,26 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from act.data.chats import paragraphs
 from act.data.sources.decoding import BrokenRecord
+from act.data.sources.fields import UnknownValue, folded
 from act.data.tool_calls import Call
+from act_data_builders.logs.adapters.items import is_message, standard
 from act_data_builders.logs.draft import decoded, expect, first_of
+from act_data_builders.logs.outcomes import is_to_be_learnt
 
+_CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "environment"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "ai", "model", "agent", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "ai", "model", "agent", "bot", "gemini"), "assistant"),
+    **dict.fromkeys(_CALLERS, "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
 }
+_MEDIA = re.compile(r"image|audio|video|document|file|inline_?data|source", re.I)
+# The provider ran these itself, so they are none of the agent's calls.
+_HOSTED = re.compile(r"server_tool|web_(search|fetch)|file_search|code_(execution|interpreter)")
 _TOOL_NAME = re.compile(r"[^\s(){}]+")
 _ARGUMENTS = ("arguments", "input", "args", "parameters")
 
@@ -27,39 +37,34 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
     ids: list[Any] = field(default_factory=list)
     """Those of an assistant's calls, or the one that a tool's result answers."""
-    loss: bool = True
-    weighted: bool = True
+    learnt: bool = True
+    thought: str = ""
 
 
 def is_chat(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
-
-
-def dialect(messages: list[Any]) -> str:
-    if any("from" in message for message in messages):
-        return "ShareGPT conversations"
-    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
-    if any(isinstance(p, dict) and p.get("type") == "tool_use" for parts in lists for p in parts):
-        return "Anthropic messages"
-    return "OpenAI-style messages"
+    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 def read_turns(messages: list[Any], left_out: Counter[str]) -> list[Turn]:
     turns: list[Turn] = []
     for number, message in enumerate(messages, start=1):
         try:
-            turns += _turns(expect(message, dict, "it"), left_out)
+            # Arrow's JSON type holds each message as text.
+            is_text = isinstance(message, str) and message.startswith("{")
+            for one in standard(expect(decoded(message, "it") if is_text else message, dict, "it")):
+                turns += _turns(one, left_out)
+        except UnknownValue:
+            raise
         except BrokenRecord as error:
             raise BrokenRecord(f"in message {number}, {error}") from None
     return turns
 
 
 def _turns(message: dict[str, Any], left_out: Counter[str]) -> list[Turn]:
-    speaker = expect(first_of(message, "role", "from"), str, "'role'").lower()
+    speaker = folded(expect(first_of(message, "role", "from"), str, "'role'"))
     if speaker not in _ROLES:
-        raise BrokenRecord(f"the role {speaker[:40]!r} is not system, user, assistant or tool")
-    if message.get("name") in ("example_user", "example_assistant"):
+        raise UnknownValue("role", speaker, "role_values", "system, user, assistant or tool")
+    if message.get("name") in ("example_user", "example_assistant") or message.get("is_demo"):
         left_out["few_shot_turns"] += 1
         return []
     if not message.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}:
@@ -73,20 +78,31 @@ def _turns(message: dict[str, Any], left_out: Counter[str]) -> list[Turn]:
         return _tagged_results(content, message.get("tool_call_id"))
     if turn.role == "tool":
         return [Turn("tool", _result(content, left_out), ids=[message.get("tool_call_id")])]
-    turn.loss, turn.weighted = message.get("loss") is not False, message.get("weight") != 0
+    if turn.role == "assistant":
+        turn.learnt = is_to_be_learnt(message)
+        _add_thought(
+            turn, first_of(message, "reasoning_content", "reasoning", "thinking"), left_out
+        )
     results: list[Turn] = []
-    if speaker == "function_call":
+    if speaker in _CALLERS and not message.get("tool_calls"):
         calls = decoded(content, "the call")
     else:
         calls = decoded(message.get("tool_calls") or message.get("function_call") or [], "the call")
         turn.text = _read_parts(content, turn, results, left_out)
+    if calls:
+        # LangChain has a provider's calls both among the parts and beside them.
+        turn.calls, turn.ids = [], []
     for call in calls if isinstance(calls, list) else [calls]:
-        _add_call(turn, call)
-    if turn.role == "assistant" and "<tool_call>" in turn.text:
+        _add_call(turn, decoded(call, "a call"))
+    if turn.role == "assistant" and "<tool_call>" in turn.text and "<function=" not in turn.text:
         _take_tagged_calls(turn)
-    if message.get("reasoning_content") or message.get("reasoning"):
-        left_out["thoughts"] += 1
     return results if results and not turn.text else [*results, turn]
+
+
+def _add_thought(turn: Turn, thought: Any, left_out: Counter[str]) -> None:
+    left_out["thoughts"] += bool(thought)
+    if isinstance(thought, str):
+        turn.thought = paragraphs(turn.thought, thought.strip())
 
 
 def _read_parts(content: Any, turn: Turn, results: list[Turn], left_out: Counter[str]) -> str:
@@ -107,9 +123,11 @@ def _read_parts(content: Any, turn: Turn, results: list[Turn], left_out: Counter
             text = _result(part.get("content"), left_out)
             results.append(Turn("tool", text, ids=[part.get("tool_use_id")]))
         elif kind in ("thinking", "redacted_thinking", "reasoning"):
-            left_out["thoughts"] += 1
+            _add_thought(turn, first_of(part, "thinking", "reasoning", "text") or True, left_out)
+        elif re.search("call|tool", kind) and not _HOSTED.search(kind):
+            raise BrokenRecord(f"the part {kind[:40]!r} may be a call, and act cannot read it")
         else:
-            left_out["non_text_parts"] += 1
+            left_out["non_text_parts" if _MEDIA.search(kind) else f"unknown_parts/{kind[:40]}"] += 1
             if turn.role != "assistant":
                 texts.append(f"[{kind.removesuffix('_url')}]")
     return "\n".join(texts)
@@ -121,7 +139,7 @@ def plain_text(content: Any, left_out: Counter[str]) -> str:
 
 def _result(content: Any, left_out: Counter[str]) -> str:
     """Some loggers keep what a tool returned as data, and not as the text that was sent."""
-    kinds = ("text", "image", "image_url", "document")
+    kinds = ("text", "input_text", "output_text", "image", "image_url", "document")
     are_parts = isinstance(content, list) and any(
         isinstance(part, dict) and part.get("type") in kinds for part in content
     )
@@ -131,7 +149,10 @@ def _result(content: Any, left_out: Counter[str]) -> str:
 
 
 def _add_call(turn: Turn, call: Any) -> None:
-    function = expect(expect(call, dict, "a call").get("function") or call, dict, "'function'")
+    function = expect(call, dict, "a call").get("function") or call
+    function = expect(
+        call | {"name": function} if isinstance(function, str) else function, dict, "'function'"
+    )
     name = expect(function.get("name"), str, "a call's 'name'")
     if not _TOOL_NAME.fullmatch(name):
         raise BrokenRecord(f"the tool name {name[:40]!r} is empty, or has a space or bracket")
@@ -165,12 +186,30 @@ def read_tools(definitions: Any) -> str | None:
         tool = expect(decoded(definition, "a tool"), dict, "each of 'tools'")
         if "function" not in tool and "name" in tool:
             function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
-            if (schema := first_of(tool, "parameters", "input_schema")) is not None:
-                function["parameters"] = decoded(schema, "a tool's parameters")
-            tool = {"type": "function", "function": function}
-        tools.append(tool)
+            schema = first_of(
+                tool, "parameters", "input_schema", "inputSchema", "parametersJsonSchema"
+            )
+            tool = {"type": "function", "function": function | {"parameters": schema}}
+        if isinstance(function := tool.get("function"), dict) and function.get("parameters"):
+            schema = decoded(function["parameters"], "a tool's parameters")
+            tool = tool | {"function": function | {"parameters": schema}}
+        tools.append(_without_null_keywords(tool))
     return _json_text(tools) if tools else None
 
 
+def _without_null_keywords(schema: Any, are_properties: bool = False) -> Any:
+    """Arrow fills every tool with the others' keys. In a schema, null is only ever a value."""
+    if isinstance(schema, list):
+        return list(map(_without_null_keywords, schema))
+    if not isinstance(schema, dict):
+        return schema
+    values = () if are_properties else ("default", "const", "enum", "examples")
+    return {
+        key: item if key in values else _without_null_keywords(item, key == "properties")
+        for key, item in schema.items()
+        if item is not None or key in values[:2]
+    }
+
+
 def _json_text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,34 +1,56 @@
-"""Whether a logged episode succeeded."""
+"""Whether a logged episode succeeded, and whether a record or a message is to be learnt."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from act.data.sources.decoding import BrokenRecord
+from act.data.sources.fields import UnknownValue, folded, meaning, truth, with_folded_keys
 from act.errors import InputError
 from act_data_builders.logs.draft import first_of
 
-_FLAGS = ("success", "is_success", "won", "resolved")
-_SCORES = ("reward", "final_reward", "score")
-_TRUTH = {
-    **dict.fromkeys(("true", "yes", "1", "1.0", "success", "succeeded"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0", "failure", "failed", "fail", "error"), False),
+FLAGS = ("success", "is_success", "successful", "won", "resolved", "solved", "passed", "correct")
+SCORES = ("reward", "final_reward", "score")
+STATUSES = ("status", "outcome")
+_LEARN = ("train", "trainable", "loss", "weight", "label", "loss_mask", "step_loss_mask")
+MARKS = (*_LEARN, "mask", "masked")
+_SUCCESSES = "success succeeded successful pass passed won win solved resolved correct true yes 1"
+_FAILURES = (
+    "failure failed fail error errored exception crashed timeout timed_out aborted cancelled "
+    "canceled killed interrupted incomplete unsuccessful unresolved unsolved incorrect lost loss "
+    "rejected truncated max_steps step_limit gave_up bad negative undesirable false no 0"
+)
+# These say that the run ended, and not that it went well.
+_ENDINGS = "completed complete done finished ended ok submitted 200"
+_OUTCOMES = {
+    **dict.fromkeys([*_SUCCESSES.split(), "1.0"], "success"),
+    **dict.fromkeys([*_FAILURES.split(), "0.0"], "failure"),
+    **dict.fromkeys(_ENDINGS.split(), "unknown"),
 }
+_SUCCEEDED = {"success": True, "failure": False, "unknown": None}
 # Rewards that are sums of fractions miss 1 by rounding.
 _ROUNDING = 1e-9
 
 
 def judge(
-    fields: Mapping[str, Any], min_score: float | None, where: str
+    fields: Mapping[str, Any], min_score: float | None, where: str, own: Mapping[str, str]
 ) -> tuple[bool | None, float]:
-    """Success, or None if the log does not say, and the score from 0 to 1."""
+    """Success, or None if the log does not say, and the score from 0 to 1.
+
+    `own` is the user's table of outcomes.
+    """
     if isinstance(metadata := fields.get("metadata"), dict):
-        fields = {**metadata, **fields}
-    flag, score = _flag(fields), _score(fields)
+        fields = {**with_folded_keys(metadata), **fields}
+    if _is_false(fields.get("label")):
+        return False, 0.0
+    flag, score = _outcome(fields, FLAGS, own), _score(fields)
+    status = _outcome(fields, STATUSES, own) if flag is None else None
     if score is None:
-        return flag, 1.0
+        return status if flag is None else flag, 1.0
     if min_score is not None:
         flag = score >= min_score - _ROUNDING
+    elif status is False:
+        flag = False
     elif flag is None and score > 1 + _ROUNDING:
         raise InputError(
             f"{where}: the score {score:g} is above 1, so act cannot tell which episodes "
@@ -39,19 +61,41 @@ def judge(
     return flag, score if 0 <= score <= 1 else 1.0
 
 
-def _flag(fields: Mapping[str, Any]) -> bool | None:
-    value = first_of(fields, *_FLAGS)
-    if value is None:
-        # A status such as "completed" says that the run ended, and not that it went well.
-        failed = _TRUTH.get(str(first_of(fields, "status", "outcome")).lower()) is False
-        return False if failed else None
-    if (flag := _TRUTH.get(str(value).strip().lower())) is None:
-        raise BrokenRecord(f"the episode's success is {repr(value)[:40]}, not true or false")
-    return flag
+def is_to_be_learnt(fields: Mapping[str, Any]) -> bool:
+    """False for a record, message or step that says "do not learn this" in any usual spelling."""
+    if fields.keys().isdisjoint(MARKS):
+        return True
+    if (mask := fields.get("mask")) is not None and folded(mask) in ("0", "1", "0.0", "1.0"):
+        raise BrokenRecord(
+            f"'mask' is {mask!r}, which some tools use to hide a turn and others to learn it. "
+            "Write true to hide it, or rename it to 'loss_mask' if 1 means learn"
+        )
+    hidden = truth(mask) or truth(fields.get("masked"))
+    return not (hidden or any(_is_false(fields.get(key)) for key in _LEARN))
+
+
+def _is_false(value: Any) -> bool:
+    return value is not None and _OUTCOMES.get(folded(value)) == "failure"
+
+
+def _outcome(
+    fields: Mapping[str, Any], keys: tuple[str, ...], own: Mapping[str, str]
+) -> bool | None:
+    """If several of the fields are there, a failure in any of them counts."""
+    found = set()
+    for key in keys:
+        if (value := fields.get(key)) is None or not folded(value):
+            continue
+        try:
+            found.add(_SUCCEEDED[meaning(value, _OUTCOMES, own)])
+        except KeyError:
+            meanings = "success, failure or unknown"
+            raise UnknownValue(key, value, "outcome_values", meanings) from None
+    return False if False in found else True if True in found else None
 
 
 def _score(fields: Mapping[str, Any]) -> float | None:
-    value = first_of(fields, *_SCORES)
+    value = first_of(fields, *SCORES)
     if value is None:
         return None
     try:

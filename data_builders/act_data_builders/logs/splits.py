@@ -24,6 +24,7 @@ class Identity:
     whole: bytes
     prefixes: bytes
     declared: Split | None
+    task: str = ""
 
 
 def identify(episode: Episode, declared: Split | None) -> Identity:
@@ -33,13 +34,13 @@ def identify(episode: Episode, declared: Split | None) -> Identity:
     for step in episode.steps:
         digest.update(repr((step.observation, normalise(step.action))).encode())
         running.append(digest.digest()[:_HASH_BYTES])
-    return Identity(opening, running.pop(), b"".join(running), declared)
+    return Identity(opening, running.pop(), b"".join(running), declared, episode.group)
 
 
 def join_prefixes(identities: Sequence[Identity]) -> tuple[list[Identity], int]:
     """Makes an episode that only begins another its twin, and counts them.
 
-    A log with a line for each request holds every prefix of a conversation.
+    Ready-made pairs often hold several prefixes of one conversation.
     """
     wholes = {one.whole for one in identities}
     longer: dict[bytes, bytes] = {}
@@ -74,6 +75,10 @@ def assign(identities: Sequence[Identity], settings: PairSettings) -> list[Split
     bound: dict[bytes, Split] = {}
     for split in SPLITS[1:]:
         bound |= {one.whole: split for one in identities if one.declared == split}
+    # A try at a task that the log holds out must not be drawn for training.
+    held = {one.task: bound[one.whole] for one in identities if one.task and one.whole in bound}
+    follows = (one for one in identities if not one.declared and held.get(one.task, "ood") != "ood")
+    bound = {one.whole: held[one.task] for one in follows} | bound
     named = set(bound.values())
     free = [one for one in identities if one.whole not in bound]
     group_of = _groups(free, settings.held_out_share)
@@ -100,7 +105,22 @@ def _groups(identities: Sequence[Identity], share: float) -> dict[bytes, bytes]:
     openings = {one.whole: one.opening for one in identities}
     attempts = Counter(openings.values())
     most = max(1, share * len(openings))
-    return {whole: start if attempts[start] <= most else whole for whole, start in openings.items()}
+    groups = {
+        whole: start if attempts[start] <= most else whole for whole, start in openings.items()
+    }
+    # An episode that two tasks share joins them.
+    joined: dict[bytes, bytes] = {}
+
+    def root(key: bytes) -> bytes:
+        while (parent := joined.get(key, key)) != key:
+            joined[key] = key = joined.get(parent, parent)
+        return key
+
+    for one in identities:
+        if one.task:
+            first, second = sorted([root(b"task " + one.task.encode()), root(b"twin " + one.whole)])
+            joined[second] = first
+    return groups | {one.whole: root(b"twin " + one.whole) for one in identities if one.task}
 
 
 def _rank(key: bytes, seed: int) -> bytes:

@@ -6,15 +6,26 @@ from typing import Any
 from act.data.pairs import tool_fault
 from act.data.records import SPLITS, Split, Step, normalise
 from act.data.sources.decoding import BrokenRecord
+from act.data.sources.fields import UnknownValue, folded, meaning, with_folded_keys
 from act_data_builders.logs import wording
 from act_data_builders.logs.draft import Draft, decoded, expect, first_of
+from act_data_builders.logs.outcomes import is_to_be_learnt
 
 _FOLDS: dict[str, Split] = {name: name for name in SPLITS}
-_FOLDS |= {"val": "dev", "valid": "dev", "validation": "dev", "test": "id"}
+_FOLDS["training"] = "train"
+_FOLDS |= dict.fromkeys(("val", "valid", "validation", "development", "eval", "evaluation"), "dev")
+_FOLDS |= dict.fromkeys(("test", "testing", "holdout", "held_out", "heldout"), "id")
 
 
-def named_split(record: Mapping[str, Any]) -> Split | None:
-    return _FOLDS.get(str(first_of(record, "split", "fold")).lower())
+def named_split(record: Mapping[str, Any], own: Mapping[str, Split]) -> Split | None:
+    """`own` is the user's table of names."""
+    key = "split" if record.get("split") is not None else "fold"
+    if record.get(key) is None or not folded(record[key]):
+        return None
+    try:
+        return meaning(record[key], _FOLDS, own)
+    except KeyError:
+        raise UnknownValue(key, record[key], "split_values", "train, dev, id or ood") from None
 
 
 def read_steps(record: Mapping[str, Any]) -> Draft:
@@ -23,11 +34,15 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
     unanswered = ""
     draft = Draft("act episodes" if own else "lists of steps", [])
     for number, step in enumerate(expect(record["steps"], list, "'steps'")):
-        step = expect(step, dict, f"step {number}")
+        step = with_folded_keys(expect(step, dict, f"step {number}"))
         observation = expect(step.get("observation"), str, f"'observation' of step {number}")
         action = expect(step.get("action"), str, f"'action' of step {number}")
+        thought, said = first_of(step, "thought", "reasoning"), step.get("said")
         if not own:
-            action = wording.action_of(action, draft.left_out)
+            written, action = action, wording.action_of(action, draft.left_out)
+            thought = thought or wording.thought_in(written[: max(written.rfind(action), 0)])
+        elif normalise(str(step.get("logged_action"))) == normalise(action):
+            action = str(step.get("logged_action") or action)
         if not action.strip():
             draft.left_out["turns_without_action"] += 1
             unanswered = _joined(unanswered, observation)
@@ -39,7 +54,11 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
             draft.left_out["incomplete_action_lists"] += 1
             valid = None
         results = _texts(step.get("results"), number) or ()
-        draft.steps.append(Step(observation, action, valid, results, step.get("masked") is True))
+        thought, said = (text if isinstance(text, str) else "" for text in (thought, said))
+        masked = not is_to_be_learnt(step)
+        draft.steps.append(
+            Step(observation, action, valid, results, masked, thought=thought, said=said)
+        )
     opening = draft.steps[0].observation if draft.steps else ""
     draft.goal = expect(first_of(record, "goal", "instruction") or opening, str, "'goal'")
     draft.system = expect(record.get("system") or "", str, "'system'")

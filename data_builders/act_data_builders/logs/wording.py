@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from itertools import dropwhile
 
+from act.data.chats import with_think_tags
+
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _ACTION = re.compile(r"^[ \t]*(?:\*\*)?(?:Action|Act)(?: \d+)?:(?:\*\*)?", _FLAGS)
 _INLINE_ACTION = re.compile(r"\b(?:Action|ACTION):")
@@ -20,11 +22,12 @@ _TEMPLATE_LINE = re.compile(r"\s*(Thought|Action(?: Input)?|Observation|Final An
 _ABOUT_FORMAT = re.compile(
     r'"(?:THOUGHT|ACTION)"|(?i:\b(?:following|this) format\W*$|\b(?:reply|respond)\b.{0,80}Action:)'
 )
+_AROUND_A_THOUGHT = re.compile(r"</?think>|(?:<action>|\bAct(?:ion)?(?: \d+)?:)[\s*]{0,8}\Z", re.I)
 _SENTENCE_END = re.compile(r"(?<=[.;])(?= )")
 
 
 def begins_with_label(reply: str) -> bool:
-    reply = reply.rpartition("</think>")[2].lstrip()
+    reply = with_think_tags(reply).rpartition("</think>")[2].lstrip()
     return bool(_ACTION.match(reply) or _THOUGHT.match(reply))
 
 
@@ -41,7 +44,7 @@ def is_labelled(reply: str) -> bool:
 
 
 def without_thinking(reply: str, left_out: Counter[str]) -> str:
-    thought, _, rest = reply.rpartition("</think>")
+    thought, _, rest = with_think_tags(reply).rpartition("</think>")
     if rest.lstrip().startswith("<think>"):
         thought, rest = rest, ""
     if thought.replace("<think>", "").strip():
@@ -81,6 +84,17 @@ def _first_paragraph(text: str, left_out: Counter[str]) -> str:
     if text[end:]:
         left_out["remarks_after_actions"] += 1
     return text[:end].strip()
+
+
+def has_action_label(reply: str) -> bool:
+    return bool(_ACTION.search(reply)) or "</action>" in reply
+
+
+def thought_in(before: str) -> str:
+    """The reasoning in the text before an action, without its labels and tags."""
+    text = _AROUND_A_THOUGHT.sub("", with_think_tags(before)).strip()
+    label = _THOUGHT.match(text)
+    return text[label.end() if label else 0 :].strip("* \n")
 
 
 def has_observation_label(text: str) -> bool:

@@ -1,0 +1,1 @@
+"""Other tools' formats, each turned into records with OpenAI-style `messages`."""

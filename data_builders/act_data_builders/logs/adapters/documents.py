@@ -1,0 +1,180 @@
+"""A whole record of another format, as one with `messages` and perhaps `tools` and an outcome."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from act.data.chats import Message
+from act.data.sources.decoding import BrokenRecord
+from act_data_builders.logs.adapters.items import is_message
+from act_data_builders.logs.draft import decoded, expect, first_of
+
+Fields = Mapping[str, Any]
+
+_INSPECT_GRADES = {"C": 1, "P": 0.5, "I": 0, "N": 0}
+_NOT_A_MODEL_CALL = ("execute_tool", "invoke_agent", "create_agent", "embeddings")
+
+
+def adapt(fields: Fields) -> tuple[str, dict[str, Any]] | None:
+    """The format's name and the fields to add, or None for a record of no format here."""
+    content = fields.get("content")
+    if str(fields.get("schema_version")).startswith("ATIF"):
+        return "ATIF trajectories", _atif(fields)
+    if isinstance(content, list) and any(isinstance(e, dict) and "class_" in e for e in content):
+        return "Agent Data Protocol trajectories", {"messages": list(_adp(content))}
+    if "attributes" in fields and fields.keys() & {"context", "trace_id", "traceId", "span_id"}:
+        return "OpenTelemetry GenAI spans", _span(fields)
+    if {"epoch", "messages", "target"} <= fields.keys():
+        return "Inspect samples", _inspect(fields)
+    request = first_of(fields, "request", "responses_create_params")
+    request = request if isinstance(request, dict) else fields
+    if isinstance(request.get("contents"), list):
+        return "Gemini contents", _gemini(request, fields.get("response", fields))
+    if "messages" not in request and (items := _responses(request, fields.get("response", fields))):
+        system = first_of(request, "instructions", "system")
+        return "", {"messages": items, "system": system, "tools": request.get("tools")}
+    return None
+
+
+def spans_in(export: Fields) -> Iterator[Any]:
+    """The spans of an OTLP export."""
+    for resource in _objects(export.get("resourceSpans")):
+        for scope in _objects(resource.get("scopeSpans")):
+            yield from _objects(scope.get("spans"))
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [
+        expect(one, dict, "each entry") for one in expect(value or [], list, "a list of entries")
+    ]
+
+
+def _atif(fields: Fields) -> dict[str, Any]:
+    messages: list[Message] = []
+    for step in _objects(fields.get("steps")):
+        calls = [
+            {
+                "id": c.get("tool_call_id"),
+                "name": c.get("function_name"),
+                "args": c.get("arguments"),
+            }
+            for c in _objects(step.get("tool_calls"))
+        ]
+        said = {"role": step.get("source"), "content": step.get("message") or ""}
+        copied = {"train": False} if step.get("is_copied_context") else {}
+        messages.append(step | said | copied | {"tool_calls": calls})
+        observation = expect(step.get("observation") or {}, dict, "an 'observation'")
+        results = _objects(observation.get("results"))
+        for result in results:
+            call_id = result.get("source_call_id")
+            answers = calls and (call_id is not None or len(results) == len(calls))
+            role = "tool" if answers else "user"
+            messages.append(
+                {"role": role, "tool_call_id": call_id, "content": result.get("content")}
+            )
+    agent = expect(fields.get("agent") or {}, dict, "'agent'")
+    return {
+        "messages": messages,
+        "tools": agent.get("tool_definitions"),
+        "id": fields.get("session_id"),
+    }
+
+
+def _adp(events: list[Any]) -> Iterator[Message]:
+    """The observation after a call is its result, whatever its `source`."""
+    called = False
+    for event in _objects(events):
+        kind, text = event.get("class_"), event.get("content")
+        reply = {"role": "assistant", "content": None, "reasoning": event.get("description")}
+        if kind == "api_action":
+            yield reply | {
+                "tool_calls": [{"name": event.get("function"), "args": event.get("kwargs")}]
+            }
+        elif kind == "code_action":
+            yield reply | {"tool_calls": [{"name": event.get("language"), "args": {"code": text}}]}
+        elif kind == "message_action":
+            yield reply | {"content": text}
+        elif kind in ("text_observation", "web_observation", "image_observation"):
+            seen = text if kind == "text_observation" else first_of(event, "axtree", "html")
+            yield {
+                "role": "tool" if called else "user",
+                "content": seen or [{"type": "image"}] * (kind != "text_observation"),
+            }
+        else:
+            raise BrokenRecord(f"the class {str(kind)[:40]!r} is no action or observation")
+        called = kind in ("api_action", "code_action")
+
+
+def _span(span: Fields) -> dict[str, Any]:
+    """A span that is no call of a model has no messages, and is counted as having no action."""
+    attributes = span["attributes"] or {}
+    if isinstance(attributes, list):
+        values = ((one.get("key"), one.get("value") or {}) for one in _objects(attributes))
+        attributes = {str(k): expect(v, dict, "a 'value'").get("stringValue") for k, v in values}
+
+    def listed(name: str) -> list[Any]:
+        value = decoded(attributes.get(f"gen_ai.{name}") or [], f"gen_ai.{name}")
+        return list(expect(value, list, f"gen_ai.{name}"))
+
+    operation = expect(attributes, dict, "'attributes'").get("gen_ai.operation.name")
+    if operation in _NOT_A_MODEL_CALL or not listed("input.messages"):
+        return {"messages": [], "status": None}
+    status = span.get("status")
+    code = first_of(status, "status_code", "code") if isinstance(status, dict) else status
+    system = [
+        {"role": "system", "parts": parts} for parts in [listed("system_instructions")] if parts
+    ]
+    return {
+        "messages": [*system, *listed("input.messages"), *listed("output.messages")[:1]],
+        "tools": listed("tool.definitions"),
+        "status": "error" if code == 2 or "ERROR" in str(code).upper() else None,
+    }
+
+
+def _inspect(sample: Fields) -> dict[str, Any]:
+    """With several scorers, the lowest score counts."""
+    values = []
+    for score in expect(sample.get("scores") or {}, dict, "'scores'").values():
+        value = expect(score, dict, "a score").get("value")
+        values += value.values() if isinstance(value, dict) else [value]
+    grades = [_INSPECT_GRADES.get(str(value), value) for value in values]
+    odd = [grade for grade in grades if not isinstance(grade, int | float)]
+    asked = (e.get("tools") for e in _objects(sample.get("events")) if e.get("event") == "model")
+    return {
+        "id": f"{sample.get('id')}/{sample['epoch']}",
+        "task_id": sample.get("id"),
+        "score": odd[0] if odd else min(grades, default=None),
+        "status": "error" if sample.get("error") else None,
+        "tools": next(filter(None, asked), None),
+    }
+
+
+def _gemini(request: Fields, response: Any) -> dict[str, Any]:
+    candidates = _objects(response.get("candidates")) if isinstance(response, dict) else []
+    replies = [one["content"] for one in candidates[:1] if one.get("content")]
+    config = request["config"] if isinstance(request.get("config"), dict) else request
+    system = first_of(config, "systemInstruction", "system_instruction")
+    declared = (
+        first_of(tool, "functionDeclarations", "function_declarations")
+        for tool in _objects(config.get("tools"))
+    )
+    return {
+        "messages": [{"role": "user"} | one for one in _objects([*request["contents"], *replies])],
+        "system": system.get("parts") if isinstance(system, dict) else system,
+        "tools": [function for functions in declared for function in _objects(functions)],
+    }
+
+
+def _responses(request: Fields, response: Any) -> list[Any]:
+    """The items that were sent and those that came back, if this is such a record."""
+    sent = first_of(request, "input", "items")
+    output = response.get("output") if isinstance(response, dict) else None
+    output = output if isinstance(output, list) and any(map(is_message, output)) else []
+    if isinstance(sent, str) and output:
+        sent = [{"role": "user", "content": sent}]
+    if not (isinstance(sent, list) and any(map(is_message, sent))):
+        return []
+    if request.get("previous_response_id") or request.get("conversation"):
+        raise BrokenRecord(
+            "its history is on the server (previous_response_id), and not in the log"
+        )
+    return [*sent, *output]

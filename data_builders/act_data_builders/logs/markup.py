@@ -1,0 +1,99 @@
+"""Coding agents, which write an action as a fenced command or as markup inside their prose."""
+
+import re
+from collections import Counter
+
+from act.data.sources.decoding import BrokenRecord
+from act.prompts.tool_replies import xml_calls
+from act_data_builders.logs import wording
+from act_data_builders.logs.messages import Turn
+
+_FENCE = re.compile(r"^[ \t]*```([\w+-]*)[ \t]*\r?\n(.*?)\r?\n[ \t]*```[ \t]*\r?$", re.M | re.S)
+_SHELL = re.compile(r"|.*bash.*|sh|zsh|shell|console", re.I)
+_EXECUTE = re.compile(r"<(execute\w{0,20})>")
+_OUTPUT = re.compile(
+    r"\W{0,4}(exit|return ?code|output|observation|execution|traceback|stdout)", re.I
+)
+_RESULT_LABEL = re.compile(r"\A(?:EXECUTION RESULT of \[[^\]\n]*\]|OBSERVATION):\n?")
+_EXAMPLE_START = re.compile(r"^-{3,} ?(?:START OF EXAMPLE|DEMONSTRATION) ?-{3,}$", re.M)
+_EXAMPLE_END = re.compile(r"^-{3,} ?END OF (?:EXAMPLE|DEMONSTRATION) ?-{3,}$", re.M)
+_MOST_FENCES = 200
+
+
+def without_examples(turns: list[Turn], left_out: Counter[str]) -> None:
+    """Cuts the worked examples that OpenHands and SWE-agent put before the task."""
+    for turn in turns:
+        if turn.role == "assistant":
+            return
+        start = _EXAMPLE_START.search(turn.text) if "---" in turn.text else None
+        if start and (ends := list(_EXAMPLE_END.finditer(turn.text, start.end()))):
+            turn.text = (turn.text[: start.start()] + turn.text[ends[-1].end() :]).strip()
+            left_out["few_shot_passages"] += 1
+
+
+def take_function_markup(turns: list[Turn], tools: str) -> list[Turn]:
+    """`<function=...>` becomes a call, and the user's turn after it the result."""
+    read: list[Turn] = []
+    awaited = 0
+    for turn in turns:
+        if awaited and turn.role == "user":
+            read += [Turn("tool", "", ids=[None]) for _ in range(awaited - 1)]
+            turn = Turn("tool", _RESULT_LABEL.sub("", turn.text), ids=[None])
+        awaited = 0
+        prose, marked, rest = turn.text.partition("<function=")
+        is_call = (
+            marked and turn.role == "assistant" and not prose.rsplit("\n", 1)[-1].endswith("`")
+        )
+        if is_call and not turn.calls and "</think>" not in rest:
+            # A stop sequence cuts the last closing tag off.
+            unclosed = rest.rfind("</function>") <= rest.rfind("<function=")
+            try:
+                turn.calls = list(xml_calls(marked + rest + "</function>" * unclosed, tools))
+            except (ValueError, RecursionError) as error:
+                raise BrokenRecord(f"a reply's <function=...> has {error}") from None
+            turn.text, awaited = prose.replace("<tool_call>", ""), len(turn.calls)
+            turn.ids = [None] * awaited
+        read.append(turn)
+    return read
+
+
+def writes_commands(turns: list[Turn]) -> bool:
+    """Tells an agent, whose commands are run, from an assistant that quotes code to a person."""
+    replies = [i for i, turn in enumerate(turns) if turn.role == "assistant"]
+    if any(wording.has_action_label(turns[i].text) for i in replies):
+        return False
+    if any(_executed(turns[i].text) for i in replies):
+        return True
+    fenced = {i: fence for i in replies if (fence := _last_fence(turns[i].text))}
+    # The last reply may only sum up.
+    if not fenced or 2 * len(fenced) <= len(replies) - (replies[-1] not in fenced):
+        return False
+    answers = [turns[i + 1] for i in fenced if i + 1 < len(turns)]
+    if any(turn.role == "tool" or _OUTPUT.match(turn.text) for turn in answers):
+        return True
+    asked = " ".join(turn.text for turn in turns[: replies[0]]).lower()
+    in_shell = all(_SHELL.fullmatch(fence[1]) for fence in fenced.values())
+    questioned = any(turn.text.rstrip().endswith("?") for turn in answers)
+    instructed = turns[0].role == "system" and "command" in asked
+    return in_shell and (instructed or (len(fenced) > 1 and not questioned))
+
+
+def command_of(reply: str) -> tuple[str, str]:
+    """The prose before the command, and the command. It is empty if the reply has none."""
+    if found := _executed(reply):
+        return found
+    fence = _last_fence(reply)
+    return (reply[: fence.start()], fence[2].strip()) if fence else (reply, "")
+
+
+def _executed(reply: str) -> tuple[str, str] | None:
+    tag = _EXECUTE.search(reply)
+    inside = reply[tag.end() :].partition(f"</{tag[1]}>")[0].strip() if tag else ""
+    return (reply[: tag.start()], inside) if tag and inside else None
+
+
+def _last_fence(reply: str) -> re.Match[str] | None:
+    """Earlier fences quote code. One in a shell's language is preferred."""
+    fences = list(_FENCE.finditer(reply)) if 1 < reply.count("```") <= _MOST_FENCES else []
+    named = [fence for fence in fences if fence[1] and _SHELL.fullmatch(fence[1])]
+    return (named or fences)[-1] if fences else None

@@ -1,0 +1,38 @@
+"""Held-out episodes that read almost like a training one, as two tries at one task do."""
+
+from collections.abc import Sequence
+from random import Random
+
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+
+from act.data.records import Episode
+
+SIMILAR = 0.5
+"""The cosine of two episodes' TF-IDF vectors, over words, from which they count as alike."""
+MOST_CHECKED = 500
+_ROWS_AT_ONCE = 25
+
+
+def near_duplicates(episodes: Sequence[Episode], seed: int) -> tuple[int, list[tuple[str, str]]]:
+    """How many held-out episodes were checked, and those found, each with its training twin."""
+    train = [episode for episode in episodes if episode.split == "train"]
+    held = [episode for episode in episodes if episode.split != "train"]
+    held = Random(seed).sample(held, min(len(held), MOST_CHECKED))
+    if not train or not held:
+        return 0, []
+    counts = HashingVectorizer(binary=True, norm=None, token_pattern=r"\w+").transform(
+        " ".join([e.goal, *(f"{s.observation} {s.action}" for s in e.steps)])
+        for e in (*train, *held)
+    )
+    weighing = TfidfTransformer().fit(counts)
+    # Without scikit-learn's floor, a word that every episode has counts for nothing.
+    weighing.idf_ = weighing.idf_ - 1
+    vectors = weighing.transform(counts)
+    vectors.eliminate_zeros()
+    trained, found = vectors[: len(train)].T.tocsr(), []
+    for start in range(0, len(held), _ROWS_AT_ONCE):
+        cosines = (vectors[len(train) + start :][:_ROWS_AT_ONCE] @ trained).toarray()
+        for episode, row in zip(held[start:], cosines, strict=False):
+            if row.max() >= SIMILAR:
+                found.append((episode.id, train[row.argmax()].id))
+    return len(held), found
