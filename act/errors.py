@@ -11,11 +11,15 @@ class InputError(ActError, ValueError):
     """Bad usage or input. The message names the cause and the remedy; the command exits with 2."""
 
 
+class MissingError(InputError):
+    """An optional package or data set is absent, and not damaged."""
+
+
 class SimulatorError(ActError):
     """A simulator died, hung or failed. It is never the agent's fault."""
 
 
 def not_installed(feature: str, extra: str) -> InputError:
-    return InputError(
+    return MissingError(
         f'{feature} needs the `{extra}` extra. Install it: pip install "{DISTRIBUTION}[{extra}]"'
     )

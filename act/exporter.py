@@ -18,6 +18,7 @@ from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
 from act.data.records import State
 from act.data.runs import Run
+from act.errors import ActError
 from act.methods import measures_of, part_of
 from act.models.language_model import LanguageModel
 from act.models.loading import load_model
@@ -56,6 +57,10 @@ def export(
     require_unused(out)
     dataset = read_data(Path(data or source.data))
     model = load_model(source.finished_model(), "cpu", "fp32")
+    if not all(weight.isfinite().all() for weight in model.module.parameters()):
+        raise ActError(
+            f"{run} diverged: its weights are not finite. Lower learning_rate, in a new run."
+        )
     if source.config.settings.get("load_in_4bit"):
         notice(f"{run} was trained on 4-bit weights, and is merged into the full ones.")
     if isinstance(dataset, PairSet):

@@ -10,7 +10,6 @@ from act.training.example import Example
 from act.training.losses import sft_examples
 from act.training.method import (
     Method,
-    Stateless,
     TrainContext,
     Trajectory,
     plan_pairs,
@@ -18,7 +17,7 @@ from act.training.method import (
     plan_states,
     plan_tasks,
 )
-from act.training.stage import Update
+from act.training.stage import Stateless, Update
 
 __all__ = [
     "Completion",

@@ -56,6 +56,11 @@ def train(
     resumed = Run.open(out) if resume and not is_new else None
     if resumed is None:
         require_unused(out)
+    elif resumed.stage != stage:
+        raise InputError(
+            f"{out} is a run of the {resumed.stage} stage, not {stage}. "
+            f"Use {resumed.how_to_resume}."
+        )
     elif model is None and init is None:
         init = resumed.parent
         model = None if init or resumed.config.default_model else resumed.config.model
@@ -70,6 +75,8 @@ def train(
     if resumed is not None:
         _require_same(resumed, config, resolved)
         if resumed.model.is_dir():
+            if (config.data, config.parent) != (resumed.config.data, resumed.config.parent):
+                resumed.record(config)
             notice(f"{out} has already finished.")
             return out
     if parent is not None and resolved.lora_rank and parent.config.settings.get("lora_rank"):
@@ -90,7 +97,7 @@ def train(
         if resumed is None:
             exit_stack.enter_context(sole_writer(out))
         else:
-            run.record(config.settings)
+            run.record(config)
         policy = context.learner.model
         spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
@@ -231,6 +238,11 @@ def _load(
 
 def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
     fixed = {"stages", "model", "parent", "data_digest"}
+    # What is no longer where it was may be named at its new place.
+    if Path(run.config.model).is_absolute() and not Path(run.config.model).exists():
+        fixed.remove("model")
+    if run.parent is not None and config.parent and kind_of(run.parent) != "run":
+        fixed.remove("parent")
     # A setting that is newer than the run had its default there.
     stored = validate(type(settings), run.config.settings, str(run.folder))
     before = run.config.model_dump(include=fixed) | stored.model_dump(mode="json")

@@ -2,15 +2,20 @@
 
 import difflib
 import importlib
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from types import NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from act.errors import InputError
+
+_LARGEST = 10**18
+_NAMES = re.compile(r"[\w.+-]+(?: *, *[\w.+-]+)+,?")
 
 
 class Mark(Enum):
@@ -43,11 +48,28 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _is_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("it is not a switch, so give it a value")
+        if isinstance(value, int) and value > _LARGEST:
+            raise ValueError(f"no setting may be above {_LARGEST:.0e}")
         return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _lists_take_commas(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        kinds = set(get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]) - {
+            NoneType
+        }
+        others = [one for one in kinds if get_origin(one) not in (list, tuple)]
+        if len(others) == len(kinds):
+            return value
+        if not others:
+            return [value] if isinstance(value, int | float) else split_commas(value)
+        # Where one value will do as well, it may be a regular expression with a comma of its own.
+        return split_commas(value) if isinstance(value, str) and _NAMES.fullmatch(value) else value
 
     @classmethod
     def marked(cls, *marks: Mark) -> set[str]:
@@ -87,6 +109,13 @@ def split_commas(names: Any) -> Any:
     if isinstance(names, str):
         return [name.strip() for name in names.split(",") if name.strip()]
     return names
+
+
+def split_paths(given: Any) -> list[str]:
+    """One path or several. Commas part them, unless a file has that very name."""
+    if isinstance(given, str) and "," in given and not Path(given).expanduser().exists():
+        return list(split_commas(given))
+    return list(map(str, given if isinstance(given, list | tuple) else [given]))
 
 
 def import_named(name: str, kind: str, built_in: Collection[str], form: str) -> Any:

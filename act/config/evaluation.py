@@ -47,7 +47,7 @@ class EvalSettings(ModelSettings, CheckSettings, DecodingSettings):
     """The environment to play. Unset, it is that of the pairs folder."""
     env_options: dict[str, Any] = Field(default_factory=dict)
     """The environment's options, over those of the pairs folder."""
-    simulators: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = None
+    simulators: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = Field(None, le=1024)
     """How many episodes are played at once. Unset, it is 8, or 64 in a lightweight environment."""
 
     agent: Annotated[str, Mark.NAMES_ARM] = "policy"

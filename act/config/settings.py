@@ -13,11 +13,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from act.config import Mark, Settings, split_commas
+from act.config import Mark, Settings
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 ModelName = Annotated[
@@ -26,7 +25,7 @@ ModelName = Annotated[
     AfterValidator(lambda name: str(Path(name).resolve()) if Path(name).is_dir() else name),
 ]
 """A model, run or endpoint. A folder is stored so that it is found from any other."""
-Simulators = Annotated[PositiveInt, Mark.MAY_CHANGE]
+Simulators = Annotated[PositiveInt, Field(le=1024), Mark.MAY_CHANGE]
 
 _SMALL_MODEL_PARAMETERS = 10**9
 _TOKENS_BESIDE_A_PROMPT = {"cpu": 1024, "cuda": 4096}
@@ -98,7 +97,7 @@ class RequestSettings(Settings):
     """The most requests that a server is sent at once."""
     request_timeout_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 600
     """How long one try of a request may take."""
-    request_retries: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 4
+    request_retries: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = Field(4, le=100)
     """How often a request is repeated after a timeout, a rate limit or a bad answer."""
 
 
@@ -126,9 +125,9 @@ class ModelSettings(PromptSettings, RequestSettings):
 class TrainSettings(ModelSettings):
     """What every stage takes. The defaults here suit a model of several billion parameters."""
 
-    epochs: PositiveInt = 3
+    epochs: PositiveInt = Field(3, le=100_000)
     """How many passes are made over the `train` split."""
-    steps: PositiveInt | None = None
+    steps: PositiveInt | None = Field(None, le=10**8)
     """Trains for this many steps, in place of `epochs`."""
     episodes_per_step: PositiveInt = 8
     """The batch size, in windows of `states_per_episode` steps, in tasks or in questions."""
@@ -142,7 +141,7 @@ class TrainSettings(ModelSettings):
     """AdamW's weight decay."""
     max_gradient_norm: PositiveFloat = 1.0
     """The gradient is clipped to this norm. TRL calls it `max_grad_norm`."""
-    lora_rank: Annotated[NonNegativeInt, Mark.INHERITED, Mark.ADAPTER] = 16
+    lora_rank: Annotated[NonNegativeInt, Mark.INHERITED, Mark.ADAPTER] = Field(16, le=4096)
     """LoRA's rank. With 0, any adapter is merged and every parameter is trained."""
     lora_alpha: Annotated[PositiveFloat, Mark.INHERITED, Mark.ADAPTER] = 32
     """LoRA's scaling numerator."""
@@ -160,8 +159,6 @@ class TrainSettings(ModelSettings):
     """The address of a vLLM server that does the sampling."""
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Mark.MAY_CHANGE] = ()
     """Where the metrics are copied to: `tensorboard`, `wandb` or both."""
-
-    _split_commas = field_validator("track", mode="before")(split_commas)
 
     @model_validator(mode="after")
     def _needs_an_adapter(self) -> Self:

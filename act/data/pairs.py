@@ -9,14 +9,23 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from act.data.records import Episode, Pair, Split, State, Step, normalise
+from act.data.records import SPLITS, Episode, Pair, Split, State, Step, normalise
+from act.data.sources.fields import nested
 from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
-from act.runtime.files import append_jsonl, digest_rows, new_folder, read_records, read_versioned
+from act.runtime.files import (
+    append_jsonl,
+    digest_rows,
+    new_folder,
+    read_records,
+    read_versioned,
+    require_count,
+)
 
 FORMAT_VERSION = 1
 _REBUILD = "Make a pairs folder with `act build-pairs`."
 _CORRECT = "Correct that line, or make a new folder with `act build-pairs`."
+_ON_PURPOSE = "If you removed rows on purpose, remove 'kept' from manifest.json too."
 _EPISODE = TypeAdapter(Episode)
 _PAIR = TypeAdapter(Pair)
 
@@ -117,6 +126,10 @@ def read_pairs(folder: Path) -> PairSet:
         if fault := _fault(pair, episodes):
             raise InputError(f"{where}: {fault}. {_CORRECT}")
         pairs.append(pair)
+    for name, rows in (("episodes", episodes), ("pairs", pairs)):
+        kept = [nested(manifest, f"kept.{split}.{name}") for split in SPLITS]
+        recorded = sum(count for count in kept if isinstance(count, int))
+        require_count(folder / f"{name}.jsonl", len(rows), recorded, _ON_PURPOSE)
     return PairSet(folder, episodes, pairs, manifest)
 
 
@@ -193,7 +206,8 @@ class _StoredEpisode(Episode):
 
     def read(self) -> Episode:
         values: dict[str, Any] = {one.name: getattr(self, one.name) for one in fields(self)}
-        return Episode(**values | {"steps": tuple(step.read() for step in self.steps)})
+        values["steps"] = tuple(step.read() for step in self.steps)
+        return Episode(**values)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,22 +1,31 @@
 """The run folder."""
 
 import json
-import math
 import os
 import shutil
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from act.config import Mark, S, merge, validate
 from act.errors import DISTRIBUTION, InputError
-from act.runtime.files import append_jsonl, flush_to_disk, new_folder, read_versioned, write_json
+from act.runtime.console import notice
+from act.runtime.files import (
+    append_jsonl,
+    flush_to_disk,
+    new_folder,
+    read_versioned,
+    write_json,
+    write_whole,
+)
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 ENDPOINT = "openai:"
@@ -25,6 +34,7 @@ DEV = "dev"
 """The `role` of the rows in a run's metrics that hold measurements on dev."""
 _PACKAGES = (DISTRIBUTION, "torch", "transformers", "peft")
 _REMEDY = "Give a folder that `act train` wrote."
+_say_once = cache(notice)
 
 
 class RunConfig(BaseModel):
@@ -32,7 +42,8 @@ class RunConfig(BaseModel):
 
     `stages` is the chain that led here, this run's last. `model` is the base that it began from.
     `checker` is that of a questions folder. `measures` are the method's, so that a run can be
-    evaluated and exported without the code that trained it.
+    evaluated and exported without the code that trained it. `made_at` is where the run was, from
+    which a local model that has moved along with it is found.
     """
 
     format_version: int = FORMAT_VERSION
@@ -45,6 +56,7 @@ class RunConfig(BaseModel):
     held_out_digest: str
     checker: str | None = None
     measures: tuple[str, ...] | None = None
+    made_at: str | None = None
     settings: dict[str, Any]
 
 
@@ -56,6 +68,7 @@ class Run:
     @classmethod
     def create(cls, folder: Path, config: RunConfig) -> "Run":
         packages = {name: version(name) for name in _PACKAGES}
+        config.made_at = str(folder.resolve())
         with new_folder(folder) as partial:
             write_json(partial / "config.json", config.model_dump())
             manifest = {"format_version": FORMAT_VERSION, "kind": "run", "packages": packages}
@@ -70,7 +83,26 @@ class Run:
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(f"{path}: {fault['loc'][0]!r}: {fault['msg']}. {_REMEDY}") from None
-        return cls(folder, config)
+        run = cls(folder, config)
+        config.model = run.moved(config.model)
+        config.settings = {key: run.moved(value) for key, value in config.settings.items()}
+        return run
+
+    def moved(self, name: T) -> T | str:
+        """Where a local model is now, if it is no longer at `name` and has moved with the run."""
+        if not (isinstance(name, str) and Path(name).is_absolute()) or os.path.lexists(name):
+            return name
+        here = self.folder.resolve()
+        if self.config.made_at:
+            places = [here / _from(Path(self.config.made_at), Path(name))]
+        else:
+            # The first release did not record it, so the path is sought from each folder above.
+            tails = [Path(*Path(name).parts[n:]) for n in range(1, len(Path(name).parts))]
+            places = [above / tail for tail in tails for above in here.parents]
+        found = next((one.resolve() for one in places if (one / "config.json").is_file()), None)
+        if found and not self.config.made_at:
+            _say_once(f"{name} is gone, so {found} is used in its place.")
+        return str(found) if found else name
 
     @property
     def stage(self) -> str:
@@ -108,9 +140,13 @@ class Run:
             )
         return self.model
 
-    def record(self, settings: dict[str, Any]) -> None:
-        """Keeps what a resumed run changed, for the next time it is resumed."""
-        self.config.settings = settings
+    def record(self, now: RunConfig) -> None:
+        """Keeps what a resumed run changed, and where it found its inputs."""
+        self.config.data, self.config.parent = now.data, now.parent
+        # A finished adapter still names its base by the old place.
+        if not self.model.is_dir():
+            self.config.model, self.config.settings = now.model, now.settings
+            self.config.made_at = str(self.folder.resolve())
         write_json(self.folder / "config.json", self.config.model_dump())
 
     def log(
@@ -126,9 +162,16 @@ class Run:
 
     def trim_logs(self, steps: int) -> None:
         """Forgets what was logged after `steps` steps, and what a kill left half written."""
-        with (self.folder / "metrics.jsonl").open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= steps, file))))
+        log = self.folder / "metrics.jsonl"
+        lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+        if damaged := [line + b"\n" for line in lines if line.strip() and _step_of(line) is None]:
+            with log.with_suffix(".damaged").open("ab") as aside:
+                aside.writelines(damaged)
+            notice(
+                f"Moved {len(damaged)} damaged lines of {log} to {aside.name}, and kept the rest."
+            )
+        kept = (line for line in lines if (step := _step_of(line)) is not None and step <= steps)
+        write_whole(log, "".join(f"{line.decode()}\n" for line in kept))
         for path in self.folder.glob("samples/step_*.jsonl"):
             if int(path.stem.removeprefix("step_")) > steps:
                 path.unlink()
@@ -139,11 +182,11 @@ class Run:
         return _from(Path.cwd(), (self.folder / path).resolve())
 
 
-def _step_of(line: bytes) -> float:
+def _step_of(line: bytes) -> int | None:
     try:
-        return int(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except ValueError:
-        return math.inf
+        return int(json.loads(line.decode())["step"])
+    except (ValueError, KeyError, TypeError, OverflowError):
+        return None
 
 
 def relative(path: Path, run_folder: Path) -> str:

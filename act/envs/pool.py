@@ -1,14 +1,15 @@
 """Several instances of one environment, driven side by side."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from act.envs import BUILT_IN, Env, open_env
+from act.envs import BUILT_IN, Env
+from act.envs.checked import open_checked
+from act.runtime.threads import DaemonPool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -53,23 +54,23 @@ def open_pool(
     kept, resolved = _kept.get(), ""
     with ExitStack() as stack:
         closers = ExitStack()
-        first = open_env(name, options)
+        first = open_checked(name, options)
         light = bool(getattr(first, "lightweight", False))
         size = size or (_LIGHTWEIGHT_POOL if light else _USUAL_POOL)
         size = min(size, most or size)
-        threads = ThreadPoolExecutor(size)
+        threads = DaemonPool(size)
         # Simulators close first, which releases any thread that waits on one.
-        stack.callback(threads.shutdown, cancel_futures=True)
+        stack.callback(threads.close)
         stack.enter_context(closers)
         closers.callback(first.close)
-        envs = [first]
+        envs: list[Env] = [first]
         if kept is not None and name in BUILT_IN:
             resolved = ascii((name, getattr(first, "options", options)))
             envs = [*kept.pop(resolved, []), first]
             for env in envs[:-1]:
                 closers.callback(env.close)
         while len(envs) < size:
-            envs.append(open_env(name, options))
+            envs.append(open_checked(name, options))
             closers.callback(envs[-1].close)
         yield EnvPool(envs[:size], threads.map)
         if kept is not None and resolved and resolved not in kept:

@@ -14,7 +14,7 @@ from act.config.evaluation import EvalSettings
 from act.data.pairs import PairSet
 from act.data.records import Episode
 from act.data.runs import ENDPOINT
-from act.envs import open_env
+from act.envs.checked import open_checked
 from act.errors import InputError
 from act.evaluation.decisions import decision_rows
 from act.evaluation.live import live_outcomes, play_split
@@ -40,7 +40,7 @@ def with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
         if not measures:
             raise InputError(f"{pairs.folder} names no simulator. Give one with --env.")
     elif "live" in measures:
-        with closing(open_env(env, options)):
+        with closing(open_checked(env, options)):
             pass
     return settings.model_copy(update={"env": env, "env_options": options, "measures": measures})
 

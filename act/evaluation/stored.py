@@ -9,7 +9,14 @@ from act.data.records import Episode
 from act.errors import InputError
 from act.evaluation.summary import Outcome
 from act.runtime.console import notice
-from act.runtime.files import append_jsonl, new_folder, read_jsonl, read_versioned, write_json
+from act.runtime.files import (
+    append_jsonl,
+    new_folder,
+    read_jsonl,
+    read_versioned,
+    require_count,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 _REMEDY = "Give a folder that `act eval` wrote."
@@ -80,9 +87,13 @@ class Stored:
     def outcomes(self) -> list[Outcome]:
         path = self.folder / "outcomes.jsonl"
         try:
-            return [Outcome(**row) for row in read_jsonl(path)]
+            found = [Outcome(**row) for row in read_jsonl(path)]
         except TypeError as error:
             raise InputError(f"{path} has a row that is no outcome: {error}. {_REMEDY}") from None
+        rows = read_versioned(self.folder / "summary.json", FORMAT_VERSION, _REMEDY).get("rows", ())
+        totals = (row["n"] for row in rows if not row["task"] and not row["origin"])
+        require_count(path, len(found), sum(totals), "Or evaluate again.")
+        return found
 
     def rows_of(self, name: str) -> list[dict[str, Any]]:
         """Those of `episodes`, `replies`, `decisions` or `predictions`, if there are any."""

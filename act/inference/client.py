@@ -1,7 +1,11 @@
 """Requests to an OpenAI-compatible server: bounded in number, time and retries."""
 
 import os
+import random
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from threading import Event
 from typing import Any, TypeVar
@@ -10,12 +14,16 @@ import openai
 from pydantic import ValidationError
 
 from act.config.settings import RequestSettings
-from act.errors import ActError
+from act.errors import ActError, InputError
+from act.runtime.threads import DaemonPool
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _SHOWN_CHARS = 300
+_PASSING = (408, 409, 429)
+_NO_QUOTA = "insufficient_quota"
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8, 60
 
 
 class RefusedError(ActError):
@@ -31,7 +39,10 @@ class Client:
     reads OPENAI_BASE_URL, and else uses its own address."""
 
     def __init__(self, url: str | None, key_name: str, settings: RequestSettings) -> None:
-        self._key_name, self._key, self._settings = key_name, os.environ.get(key_name), settings
+        self._key_name, self._settings = key_name, settings
+        self._key = os.environ.get(key_name, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{key_name} holds a character that no key has. Set it again.")
         # The client reads these from the environment, and they are meant for another server.
         ambient = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
         names = [line.partition(":")[0].strip() for line in ambient]
@@ -43,7 +54,7 @@ class Client:
             api_key=self._key or "none",
             default_headers=unsent | own if url else None,
             timeout=settings.request_timeout_seconds,
-            max_retries=settings.request_retries,
+            max_retries=0,
         )
         self.url = str(self._client.base_url.copy_with(userinfo=b"", query=None)).rstrip("/")
 
@@ -87,25 +98,48 @@ class Client:
         )
 
     def _send(self, path: str, body: Any) -> str:
-        """OpenAI's client does the retrying here, with back-off and by `Retry-After`."""
-        where = f"{self.url}{path}"
+        """Tries again after a fault that may pass, with back-off or as `Retry-After` says."""
+        where, retries = f"{self.url}{path}", self._settings.request_retries
+        for attempt in range(retries + 1):
+            wait = min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT) * random.uniform(0.75, 1)
+            try:
+                return self._try(path, body)
+            except (TimeoutError, openai.APITimeoutError):
+                fault = ActError(
+                    f"{where} timed out on every try. Check the server, lower "
+                    "concurrent_requests, or raise request_timeout_seconds."
+                )
+            except openai.APIConnectionError:
+                fault = ActError(f"Cannot reach {where}. Check that the server is running.")
+            except openai.APIStatusError as error:
+                fault, response = self._refusal(where, error), error.response
+                passing = error.status_code in _PASSING or error.status_code >= 500
+                if not passing or _NO_QUOTA in response.text:
+                    break
+                with suppress(ValueError):
+                    asked = float(response.headers.get("Retry-After", ""))
+                    wait = min(asked, _LONGEST_ASKED_WAIT) if asked > 0 else wait
+            time.sleep(wait * (attempt < retries))
+        raise fault
+
+    def _try(self, path: str, body: Any) -> str:
+        """The client's own timeout is for each read, so an answer that trickles would escape it."""
+        send = self._client.get if body is None else partial(self._client.post, body=body)
+        thread = DaemonPool(1)
         try:
-            if body is None:
-                return self._client.get(path, cast_to=str)
-            return self._client.post(path, body=body, cast_to=str)
-        except openai.APITimeoutError:
-            raise ActError(
-                f"{where} timed out on every try. Check the server, lower concurrent_requests, or "
-                "raise request_timeout_seconds."
-            ) from None
-        except openai.APIConnectionError:
-            raise ActError(f"Cannot reach {where}. Check that the server is running.") from None
-        except openai.APIStatusError as error:
-            said = " ".join(error.response.text.split())
-            said = (said.replace(self._key, "[key]") if self._key else said)[:_SHOWN_CHARS]
-            remedy = {
-                401: f" Set {self._key_name}.",
-                429: " Lower concurrent_requests, or raise request_retries.",
-            }.get(error.status_code, "")
-            message = f"{where} answered {error.status_code}: {said.rstrip('.')}.{remedy}"
-            raise RefusedError(message, error.status_code) from None
+            asked = thread.submit(partial(send, path, cast_to=str))
+            return str(asked.result(self._settings.request_timeout_seconds))
+        finally:
+            thread.close(seconds=0)
+
+    def _refusal(self, where: str, error: openai.APIStatusError) -> RefusedError:
+        said = " ".join(error.response.text.split())
+        remedy = {
+            401: f" Set {self._key_name}.",
+            429: " Lower concurrent_requests, or raise request_retries.",
+        }.get(error.status_code, "")
+        if _NO_QUOTA in said:
+            remedy = " The account's quota is used up: add credit, or use another key."
+        said = (said.replace(self._key, "[key]") if self._key else said)[:_SHOWN_CHARS]
+        message = f"{where} answered {error.status_code}: {said.rstrip('.')}.{remedy}"
+        return RefusedError(message, error.status_code)

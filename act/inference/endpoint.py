@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from act.runtime.console import notice
 
 # As OpenAI, vLLM and llama.cpp word it.
 _TOO_LONG = re.compile(r"context.(length|size|window)|model length", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"unsupported|not support|unknown|unrecognized|deprecated", re.I)
 _Request = Callable[[int], dict[str, Any]]
 """A request's own part, given how often its history has been halved."""
 
@@ -39,6 +41,9 @@ class _ToolCall(BaseModel):
 class _Message(BaseModel):
     content: str | None = None
     tool_calls: list[_ToolCall] | None = None
+    refusal: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 class _Choice(BaseModel):
@@ -46,11 +51,32 @@ class _Choice(BaseModel):
     finish_reason: str | None = None
 
     def reply(self) -> Reply:
-        return Reply(self.message.content or "", self.finish_reason == "length")
+        return Reply(self.message.content or "", self.finish_reason in ("length", "content_filter"))
+
+
+class _Usage(BaseModel):
+    completion_tokens: int | None = None
 
 
 class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+    def fault(self, max_tokens: int) -> str | None:
+        """Why the reply is of no use, if the server shows that."""
+        message, reason = self.choices[0].message, self.choices[0].finish_reason
+        spent = self.usage and self.usage.completion_tokens
+        if message.refusal:
+            return "refused by the model"
+        if reason == "content_filter":
+            return "stopped by a content filter"
+        # vLLM shortens a reply that would outgrow the context, and gives no error.
+        if reason == "length" and spent and spent < max_tokens:
+            return "cut by the model's context"
+        if not (message.tool_calls or after_thought(message.content or "")):
+            thought = message.content or message.reasoning or message.reasoning_content
+            return "all thought" if thought or reason == "length" else "empty"
+        return "cut by the limit on their tokens" if reason == "length" else None
 
 
 class Endpoint(TextGenerator):
@@ -63,10 +89,16 @@ class Endpoint(TextGenerator):
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self._name, self._settings = name, settings
         self._client = Client(None, "OPENAI_API_KEY", settings)
-        self._shortened = 0
+        self._shortened, self._faults = 0, Counter[str]()
+        self._refused_options: set[str] = set()
 
     def close(self) -> None:
         self._client.close()
+        if self._faults:
+            causes = ", ".join(f"{count:,} {cause}" for cause, count in self._faults.most_common())
+            notice(f"{self._faults.total():,} replies of {self._name} failed: {causes}.")
+        for option in sorted(self._refused_options):
+            notice(f"{self._name} takes no {option}, so it sampled as it chose.")
         if self._shortened:
             notice(f"{self._shortened} prompts lost their oldest steps to fit {self._name}.")
 
@@ -122,21 +154,28 @@ class Endpoint(TextGenerator):
             "temperature": sampling.temperature,
         }
 
-        def complete(chat: _Request, seed: int, halvings: int = 0) -> tuple[_Choice, bool]:
-            body = common | chat(halvings) | {"seed": seed}
+        def complete(chat: _Request, seed: int, halvings: int = 0) -> tuple[_Completion, bool]:
+            asked = common | chat(halvings) | {"seed": seed}
+            body = {key: value for key, value in asked.items() if key not in self._refused_options}
             try:
                 done = self._client.ask("/chat/completions", body, _Completion.model_validate_json)
             except RefusedError as error:
-                too_long = error.status == 400 and _TOO_LONG.search(str(error))
-                if not too_long or chat(halvings + 1) == chat(halvings):
+                said = str(error) if error.status == 400 else ""
+                # OpenAI's reasoning models refuse a temperature.
+                named = {key for key in ("temperature", "seed") if key in body and key in said}
+                if named and _UNSUPPORTED.search(said):
+                    self._refused_options |= named
+                    return complete(chat, seed, halvings)
+                if not _TOO_LONG.search(said) or chat(halvings + 1) == chat(halvings):
                     raise
                 return complete(chat, seed, halvings + 1)
-            return done.choices[0], halvings > 0
+            return done, halvings > 0
 
         seeded = [(chat, seeds.getrandbits(31)) for chat in chats]
         results = self._client.each(lambda one: complete(*one), seeded)
         self._shortened += sum(shortened for _, shortened in results)
-        return [choice for choice, _ in results]
+        self._faults.update(filter(None, (done.fault(sampling.max_tokens) for done, _ in results)))
+        return [done.choices[0] for done, _ in results]
 
 
 def _whole(chat: Chat, _halvings: int) -> dict[str, Any]:

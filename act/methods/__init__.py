@@ -85,6 +85,6 @@ def eval_settings() -> "type[EvalSettings]":
     # Stored work is keyed by the settings in their order, which follows from that of these bases.
     added = [importlib.import_module(n).SETTINGS for n in stages_with("eval_settings").values()]
     bases: Any = (*reversed(added), EvalSettings)
-    agent: Any = Annotated[Literal[agents()], Mark.NAMES_ARM]  # type: ignore[valid-type]
+    agent: Any = Annotated[Literal[agents()], Mark.NAMES_ARM]
     model: Any = create_model("EvalSettings", __base__=bases, agent=(agent, "policy"))
     return cast("type[EvalSettings]", model)

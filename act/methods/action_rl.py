@@ -22,7 +22,7 @@ from act.rewards.custom import Completion, load_reward
 from act.training.advantages import group_advantages
 from act.training.group_sampler import Case, GroupSampler
 from act.training.grpo import Credit, clipped_examples
-from act.training.method import Method, Stateless, TrainContext, Trajectory, plan_states, plan_tasks
+from act.training.method import Method, TrainContext, Trajectory, plan_states, plan_tasks
 from act.training.on_policy import (
     GROUPS_LOGGED_PER_STEP,
     SampledSettings,
@@ -31,7 +31,7 @@ from act.training.on_policy import (
     prepare,
     sample_metrics,
 )
-from act.training.stage import Stage, Update
+from act.training.stage import Stage, Stateless, Update
 
 
 class ActionRlSettings(SampledSettings, ValidationSettings):

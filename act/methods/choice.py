@@ -7,8 +7,8 @@ from act.data.pairs import PairSet
 from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.losses import NllLoss
-from act.training.method import Method, Shown, Stateless, TrainContext, plan_pairs
-from act.training.stage import Update
+from act.training.method import Method, Shown, TrainContext, plan_pairs
+from act.training.stage import Stateless, Update
 
 
 class Choice(Stateless):

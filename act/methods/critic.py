@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from act.config.settings import TrainSettings
 from act.data.pairs import PairSet
@@ -24,9 +24,9 @@ from act.runtime.console import notice
 from act.training.example import Example
 from act.training.group_sampler import Case, GroupSampler
 from act.training.losses import ExpectedReward, NllLoss
-from act.training.method import Method, Shown, Stateless, TrainContext, plan_pairs
+from act.training.method import Method, Shown, TrainContext, plan_pairs
 from act.training.on_policy import SampledSettings, grpo_update, prepare
-from act.training.stage import Stage, Update
+from act.training.stage import Stage, Stateless, Update
 
 _WARMUP_THOUGHT = "One of them serves the task better."
 _WARMUP_STEPS = 8
@@ -37,7 +37,7 @@ class CriticSettings(SampledSettings):
     judge: Judge = "reasoned"
     """`reasoned` samples a thought and a choice. `direct` scores both choices, and samples
     nothing."""
-    format_steps: NonNegativeInt | None = None
+    format_steps: NonNegativeInt | None = Field(None, le=1_000_000)
     """Supervised steps that teach the reply format first. Unset, there are 8 if needed."""
 
     @model_validator(mode="after")

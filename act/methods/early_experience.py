@@ -20,10 +20,11 @@ from act.envs.replay import replay, tasks_of
 from act.errors import ActError, SimulatorError
 from act.inference.generators import TextGenerator
 from act.inference.loading import open_generator
-from act.inference.protocol import SamplingParams
+from act.inference.protocol import Reply, SamplingParams
 from act.models.tree import Continuation
 from act.prompts.messages import OPEN, explanation_request
 from act.runtime.console import notice, progress
+from act.runtime.journal import Cache
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext, plan_states
 from act.training.stage import Update
@@ -42,7 +43,7 @@ class EarlyExperienceSettings(TrainSettings):
 
 
 class EarlyExperience:
-    """Explanations are written once, before the first update, and travel in the checkpoints."""
+    """Explanations are written once, before the first update, into the run's cache."""
 
     def __init__(self, settings: EarlyExperienceSettings, context: TrainContext) -> None:
         context = context.reserving(settings.max_reply_tokens)
@@ -89,19 +90,25 @@ class EarlyExperience:
         generator = generator.reserving(settings.max_reply_tokens)
         sampling = SamplingParams(settings.max_reply_tokens, temperature=0, stop=OPEN)
         explained, lost = defaultdict(list), Counter[str]()
-        with progress("Explaining pairs", len(pairs)) as advance:
-            for start in range(0, len(pairs), _PAIRS_PER_CALL):
-                batch = pairs[start : start + _PAIRS_PER_CALL]
-                asked = self._questions(batch)
-                lost["the simulator failed"] += len(batch) - len(asked)
-                replies = generator.ask(list(asked.values()), sampling, think=False)
-                for pair, reply in zip(asked, replies, strict=True):
-                    text = after_thought(reply.text).partition(OPEN)[0].strip()
-                    if reply.truncated or not text:
-                        lost["hit max_reply_tokens" if reply.truncated else "empty"] += 1
-                    else:
-                        explained[f"{pair.step}/{pair.episode_id}"].append(text)
-                advance(len(batch))
+
+        def explain(waiting: list[Pair]) -> Iterator[tuple[str, str]]:
+            """Each pair's explanation, or else why it has none."""
+            with progress("Explaining pairs", len(waiting)) as advance:
+                for start in range(0, len(waiting), _PAIRS_PER_CALL):
+                    batch = waiting[start : start + _PAIRS_PER_CALL]
+                    asked = self._questions(batch)
+                    replies = generator.ask(list(asked.values()), sampling, think=False)
+                    said = dict(zip(asked, replies, strict=True))
+                    yield from (_explanation(said.get(pair)) for pair in batch)
+                    advance(len(batch))
+
+        journal = Cache(self._context.folder / "cache", "explanations")
+        found = journal.each(pairs, lambda pair: pair, tuple[str, str], explain)
+        for pair, (text, fault) in zip(pairs, found, strict=True):
+            if fault:
+                lost[fault] += 1
+            else:
+                explained[f"{pair.step}/{pair.episode_id}"].append(text)
         reasons = ", ".join(f"{count} {reason}" for reason, count in (+lost).items())
         if not explained:
             raise ActError(
@@ -132,6 +139,13 @@ class EarlyExperience:
             return after([*before, pair.expert]).seen.text, other
         except SimulatorError:
             return None
+
+
+def _explanation(reply: Reply | None) -> tuple[str, str]:
+    if reply is None:
+        return "", "the simulator failed"
+    text = after_thought(reply.text).partition(OPEN)[0].strip()
+    return text, "hit max_reply_tokens" if reply.truncated else "" if text else "empty"
 
 
 METHOD = Method(EarlyExperienceSettings, EarlyExperience, measures=("action", "live"))

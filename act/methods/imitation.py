@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from act.config import Mark
 from act.config.settings import TrainSettings, ValidationSettings
@@ -20,7 +20,7 @@ _FEW_STEPS = 100
 
 
 class ImitationSettings(TrainSettings, ValidationSettings):
-    tokens: PositiveInt | None = None
+    tokens: PositiveInt | None = Field(None, le=10**13)
     """Trains until this many tokens have been computed, in place of `steps`."""
 
     think: Annotated[bool, Mark.ADDED] = False

@@ -21,6 +21,7 @@ from transformers import (
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
+from act.data.runs import Run, kind_of
 from act.errors import InputError, not_installed
 from act.models.chat import ChatEncoder
 from act.models.language_model import LanguageModel, context_tokens
@@ -101,6 +102,7 @@ def load_model(
             module = PeftModel.from_pretrained(
                 module, source, is_trainable=tuning is not None, torch_device="cpu"
             )
+            module.active_peft_config.base_model_name_or_path = base
     return prepare_model(module, tokenizer, precision, tuning)
 
 
@@ -123,6 +125,8 @@ def _resolve(source: str | Path) -> tuple[str, str, Any]:
     source = str(Path(source).resolve()) if Path(source).is_dir() else str(source)
     with _loading(source):
         base = PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter else source
+        if is_adapter and kind_of(Path(source).parent) == "run":
+            base = Run.open(Path(source).parent).moved(base)
         own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(
             source if own_tokenizer else base, trust_remote_code=False

@@ -8,6 +8,7 @@ from act.reporting.exports import as_csv, as_markdown
 from act.reporting.findings import gather
 from act.reporting.page import as_html
 from act.runtime.console import printable
+from act.runtime.files import write_whole
 
 _FORMATS = {".html": as_html, ".md": as_markdown, ".csv": as_csv}
 
@@ -23,5 +24,5 @@ def report(paths: str | Path | Sequence[str | Path], out: str | Path | None = No
         raise InputError(f"Cannot tell the format of {out}. End it in {', '.join(_FORMATS)}.")
     text = printable(render(gather(folders)))
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(text, encoding="utf-8")
+    write_whole(out, text)
     return out

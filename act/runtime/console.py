@@ -1,9 +1,12 @@
 """Notices and progress on standard error."""
 
+import os
 import re
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
 
 from rich.console import Console
@@ -21,6 +24,39 @@ def printable(text: str) -> str:
 
 def notice(message: str) -> None:
     _console.print(printable(message))
+
+
+class _Diversion:
+    """Standard output is the whole process's, so the first block in diverts it for all threads."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._blocks += 1
+            if self._blocks == 1:
+                sys.stdout.flush()
+                # The descriptor too, for C libraries and child processes.
+                kept = os.dup(1)
+                os.dup2(2, 1)
+                self._undo.callback(os.close, kept)
+                self._undo.callback(os.dup2, kept, 1)
+                self._undo.enter_context(redirect_stdout(sys.stderr))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._undo.close()
+
+
+_diversion = _Diversion()
+
+
+def printing_to_stderr() -> _Diversion:
+    """For a block that runs a user's code, whose printing must not mix with the results."""
+    return _diversion
 
 
 @contextmanager

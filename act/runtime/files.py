@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,10 +22,34 @@ R = TypeVar("R")
 
 
 def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """If this fails, the file is as it was."""
+    path = path.resolve() if path.is_symlink() else path
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-    flush_to_disk(partial)
-    partial.replace(path)
+    try:
+        with _naming(path):
+            partial.write_text(text, encoding="utf-8")
+            flush_to_disk(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A write that fails becomes an `OSError` about `path`, and not about a hidden file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    except Exception as error:
+        # safetensors and tokenizers pass on the system's error only as text.
+        if not (found := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
 
 
 def flush_to_disk(path: Path) -> None:
@@ -78,6 +103,15 @@ def read_records(path: Path, adapter: TypeAdapter[R], remedy: str) -> Iterator[t
         ) from None
 
 
+def require_count(path: Path, found: int, recorded: Any, remedy: str) -> None:
+    """A file that was cut at the end of a line reads well, so only its manifest shows the loss."""
+    if isinstance(recorded, int) and found < recorded:
+        raise InputError(
+            f"{path} has {found:,} of the {recorded:,} rows that were written. "
+            f"Copy it again. {remedy}"
+        )
+
+
 def digest_rows(*tables: Iterable[Mapping[str, Any]]) -> str:
     digest = hashlib.sha256()
     for row in chain(*tables):
@@ -120,9 +154,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
     partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)
     try:
-        yield partial
-        for path in (*partial.rglob("*"), partial):
-            flush_to_disk(path)
+        with _naming(folder):
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                flush_to_disk(path)
         try:
             if folder.exists():
                 folder.rmdir()

@@ -10,6 +10,14 @@ from typing import NoReturn
 _received: list[int] = []
 
 
+class Terminated(SystemExit):
+    """The program is ending on a signal, and not by some code's own `sys.exit`."""
+
+
+class Stalled(Terminated):
+    """A call hung while a signal was held back."""
+
+
 def received() -> int:
     """The signal that `deferred` is holding back, or 0."""
     return _received[0] if _received else 0
@@ -17,7 +25,7 @@ def received() -> int:
 
 def stop(number: int, _frame: object = None) -> NoReturn:
     """Ends the program as the signal asks, by an exception, so that everything is closed."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
 
 
 @contextmanager

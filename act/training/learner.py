@@ -104,6 +104,9 @@ class Learner:
     def _grad_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
 
+    def is_finite(self) -> bool:
+        return bool(torch.stack([weight.isfinite().all() for weight in self.weights]).all())
+
     def cost(self, examples: Sequence[Example]) -> int:
         """The `computed_tokens` that an update would report."""
         groups = [one.continuations for one in examples if one.weight and one.continuations]

@@ -3,23 +3,25 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from act.config.settings import TrainSettings
 from act.data.runs import DEV, Run
 from act.errors import ActError, InputError
+from act.models.tree import Continuation
 from act.runtime import ranks, signals
 from act.runtime.console import notice, progress
 from act.runtime.files import new_folder
 from act.training import checkpoints
 from act.training.learner import Learner
 from act.training.schedule import learning_rate
-from act.training.stage import POLICY, Stage
+from act.training.stage import POLICY, Stage, Stateless, Update
 from act.training.tracking import tracking
 from act.training.validation import Validation
 
 _MOST_SKIPPED_IN_A_ROW = 3
-_LOGGED_BY_THE_LOOP = ("step", "role", "learning_rate", "seconds")
+_DIVERGED = "Training diverged by step {}, so no model is saved. Lower learning_rate, in a new run."
 _STOPPING = "Stopping after this step, with a checkpoint. Ctrl-C twice stops at once."
 
 
@@ -39,73 +41,101 @@ def run_stage(
             validation.best = tuple(state["best"])
         notice(f"Going on after step {first} of {stage.steps}.")
     run.trim_logs(first)
+
+    def save(done: int) -> None:
+        _require_finite(learners[POLICY], done)
+        state = {"skipped": skipped, "stage": stage.state_dict()}
+        state |= {"best": validation.best} if validation else {}
+        with _writing(run, f"the checkpoint of step {done}"):
+            run.flush_logs()
+            checkpoints.save(run.checkpoints, done, state, learners, settings.keep_checkpoints)
+
+    def stop(done: int, signal: int) -> NoReturn:
+        if not (run.checkpoints / f"step_{done:06d}").exists():
+            save(done)
+        notice(f"Saved step {done}. Go on with {run.how_to_resume}.")
+        signals.stop(signal)
+
     with (
         tracking(settings.track, run, first) as track,
         signals.deferred(_STOPPING),
         progress(f"Training {run.stage}", stage.steps - first) as advance,
     ):
         for step in range(first, stage.steps):
-            usual = learning_rate(step, stage.steps, settings.learning_rate, settings.warmup_steps)
-            started, done = time.perf_counter(), step + 1
-            note, finite = "", True
-            for update in stage.updates(step):
-                rate = usual if update.learning_rate is None else update.learning_rate
-                measured = learners[update.role].update(update.examples, rate)
-                if taken := update.metrics.keys() & {*measured, *_LOGGED_BY_THE_LOOP}:
-                    raise InputError(f"act logs {min(taken)!r} itself. Rename the stage's metric.")
-                metrics = {**update.metrics, **measured}
-                seconds, started = time.perf_counter() - started, time.perf_counter()
-                # JSON has no NaN.
-                row = {key: x if math.isfinite(x) else None for key, x in metrics.items()}
-                row |= {"learning_rate": rate, "seconds": seconds}
-                with _writing(run, f"the log of step {done}"):
-                    run.log(done, update.role, row, update.samples)
-                track(done, update.role, row)
-                shown = ("loss", *update.metrics)[:3]
-                note = note or "  ".join(f"{key} {metrics[key]:.3f}" for key in shown)
-                finite = finite and not metrics["skipped"]
+            done, note, finite = step + 1, "", True
+            try:
+                for update, row in _updates(stage, step, learners, settings):
+                    # JSON has no NaN.
+                    logged = {key: x if math.isfinite(x) else None for key, x in row.items()}
+                    with _writing(run, f"the log of step {done}"):
+                        run.log(done, update.role, logged, update.samples)
+                    track(done, update.role, logged)
+                    shown = ("loss", *update.metrics)[:3]
+                    note = note or "  ".join(f"{key} {row[key]:.3f}" for key in shown)
+                    finite = finite and not row["skipped"]
+            except signals.Stalled:
+                # Half a step can be given up only if it has changed nothing.
+                if isinstance(stage, Stateless) and step and not note:
+                    stop(step, signals.received())
+                notice(
+                    f"A simulator hangs. Go on from the last checkpoint with {run.how_to_resume}."
+                )
+                raise
             skipped = 0 if finite else skipped + 1
             if skipped:
                 notice(f"Skipped step {done}: its loss or gradient is not finite.")
             if skipped == _MOST_SKIPPED_IN_A_ROW:
-                raise ActError(
-                    f"Training diverged at step {done}. Lower learning_rate, in a new run."
-                )
-            if validation and (figures := validation.after(done, stage.steps)):
-                with _writing(run, f"the log of step {done}"):
-                    run.log(done, DEV, figures, ())
-                track(done, DEV, figures)
-            signal = ranks.stop_signal()
-            if signal or (settings.checkpoint_every and done % settings.checkpoint_every == 0):
-                state = {"skipped": skipped, "stage": stage.state_dict()}
-                state |= {"best": validation.best} if validation else {}
-                with _writing(run, f"the checkpoint of step {done}"):
-                    run.flush_logs()
-                    keep = settings.keep_checkpoints
-                    checkpoints.save(run.checkpoints, done, state, learners, keep)
-            if signal:
-                notice(f"Saved step {done}. Go on with {run.how_to_resume}.")
-                signals.stop(signal)
+                raise ActError(_DIVERGED.format(done))
+            with suppress(signals.Stalled):
+                if validation and (figures := validation.after(done, stage.steps)):
+                    with _writing(run, f"the log of step {done}"):
+                        run.log(done, DEV, figures, ())
+                    track(done, DEV, figures)
+            if signal := ranks.stop_signal():
+                stop(done, signal)
+            if settings.checkpoint_every and done % settings.checkpoint_every == 0:
+                save(done)
             advance(note=note)
         if validation:
             validation.finish()
+        _require_finite(learners[POLICY], stage.steps, in_use=True)
         with _writing(run, "the model"), new_folder(run.model) as partial:
             learners[POLICY].model.save(partial)
+
+
+def _updates(
+    stage: Stage, step: int, learners: Mapping[str, Learner], settings: TrainSettings
+) -> Iterator[tuple[Update, dict[str, float]]]:
+    """Applies each of a step's updates, and yields it with its row of metrics."""
+    usual = learning_rate(step, stage.steps, settings.learning_rate, settings.warmup_steps)
+    started = time.perf_counter()
+    for update in stage.updates(step):
+        rate = usual if update.learning_rate is None else update.learning_rate
+        measured = learners[update.role].update(update.examples, rate)
+        seconds, started = time.perf_counter() - started, time.perf_counter()
+        measured |= {"learning_rate": rate, "seconds": seconds}
+        if taken := update.metrics.keys() & {"step", "role", *measured}:
+            raise InputError(f"act logs {min(taken)!r} itself. Rename the stage's metric.")
+        yield update, {**update.metrics, **measured}
+
+
+def _require_finite(learner: Learner, done: int, in_use: bool = False) -> None:
+    """Weights can be finite, and yet so large that nothing computed with them is."""
+    probe = [Continuation((0,), (0,))] * in_use
+    if not learner.is_finite() or (probe and not learner.score(probe)[0].isfinite().all()):
+        raise ActError(_DIVERGED.format(done))
 
 
 @contextmanager
 def _writing(run: Run, what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        # safetensors and tokenizers pass on the system's error only as text.
-        if not isinstance(error, OSError) and "os error" not in str(error):
-            raise
+    except OSError as error:
         stored = checkpoints.saved(run.checkpoints)
         kept = (
             f"The last checkpoint, {stored[-1]}, is whole." if stored else "It has no checkpoint."
         )
         raise ActError(
-            f"Could not write {what} to {run.folder}: {getattr(error, 'strerror', None) or error}. "
+            f"Could not write {what} to {run.folder}: {error.strerror or error}. "
             f"{kept} Make room on the disk, and go on with {run.how_to_resume}."
         ) from error

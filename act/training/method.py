@@ -1,6 +1,6 @@
 """What a method declares, and what it is given."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import count, groupby
@@ -212,13 +212,3 @@ def plan_questions(settings: TrainSettings, context: TrainContext) -> tuple[Batc
     return plan(
         ([q] for q in context.questions.questions_in("train")), settings, context, "questions"
     )
-
-
-class Stateless:
-    """For a stage that the seed and the step determine."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass

@@ -20,7 +20,7 @@ GROUPS_LOGGED_PER_STEP = 2
 
 
 class SampledSettings(TrainSettings):
-    samples_per_prompt: int = Field(8, ge=2)
+    samples_per_prompt: int = Field(8, ge=2, le=4096)
     """The size of a GRPO group. TRL calls it `num_generations`."""
     max_reply_tokens: PositiveInt = 2048
     """The longest reply that is sampled. TRL calls it `max_completion_length`."""

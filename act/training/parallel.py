@@ -41,6 +41,11 @@ class ShardedLearner(Learner):
     def swap(self, name: str) -> None:
         super().swap(name)
 
+    @ranks.together
+    def is_finite(self) -> bool:
+        shards = (w.to_local() if isinstance(w, DTensor) else w for w in self.weights)
+        return all(ranks.gather(all(bool(shard.isfinite().all()) for shard in shards)))
+
     def _passes(self, examples: Sequence[Example], total_weight: float) -> list[Sums]:
         groups = [example.continuations for example in examples]
         own = []

@@ -35,3 +35,13 @@ class Stage(Protocol):
         """What resuming needs besides the learners, as JSON values."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Stateless:
+    """For a stage that the seed and the step determine."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass

@@ -12,9 +12,10 @@ from pydantic import Field, PositiveInt
 from act.config import Settings
 from act.config.settings import Seed
 from act.data.records import SPLITS
-from act.envs import BUILT_IN, open_env
+from act.envs import BUILT_IN
+from act.envs.checked import open_checked
 from act.envs.conformance import check_env
-from act.errors import ActError, InputError
+from act.errors import ActError, InputError, MissingError
 
 _REINSTALL = "In act's checkout, run: pip install --force-reinstall ."
 
@@ -57,7 +58,7 @@ def _run(part: str, check: Callable[[], str], remedy: str) -> Finding:
     try:
         return Finding(part, "ok", check())
     except InputError as error:
-        return Finding(part, "fault" if part == "scienceworld" else "missing", str(error))
+        return Finding(part, "missing" if isinstance(error, MissingError) else "fault", str(error))
     except Exception as error:
         return Finding(part, "fault", f"{str(error).rstrip('.')}. {remedy}")
 
@@ -86,7 +87,7 @@ def _alfworld_data() -> str:
 
 
 def _simulator(name: str) -> str:
-    with closing(open_env(name)) as env:
+    with closing(open_checked(name)) as env:
         tasks = {split: env.tasks(split) for split in SPLITS}
         first = next((listed[0] for listed in tasks.values() if listed), None)
         if first is None:
@@ -100,7 +101,7 @@ def _gpu() -> str:
 
     if not torch.cuda.is_available():
         remedy = "check nvidia-smi" if torch.version.cuda else "install a CUDA build of PyTorch"
-        raise InputError(f"PyTorch {torch.__version__} runs on the CPU. For a GPU, {remedy}.")
+        raise MissingError(f"PyTorch {torch.__version__} runs on the CPU. For a GPU, {remedy}.")
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
 
@@ -118,5 +119,5 @@ def _kernel(seed: int) -> str:
     if not torch.allclose(scores.logprobs, logits.log_softmax(-1)[:, 0], atol=1e-4):
         raise ActError(f"The {backend} backend disagrees with log_softmax")
     if device.type == "cuda" and backend == "torch":
-        raise InputError("The slower torch backend serves the GPU. Run: pip install triton")
+        raise MissingError("The slower torch backend serves the GPU. Run: pip install triton")
     return f"The {backend} backend on {device} agrees with log_softmax."

@@ -8,7 +8,8 @@ from pydantic import Field, NonNegativeInt
 
 from act.config import Settings, validate
 from act.data.records import Split
-from act.envs import Observation, open_env
+from act.envs import Observation
+from act.envs.checked import open_checked
 from act.errors import InputError
 from act.runtime.console import notice, printable
 
@@ -30,7 +31,7 @@ def play_episode(
 ) -> Observation:
     """Plays until the episode, its step limit or `actions` ends. Returns the last observation."""
     settings = validate(PlaySettings, settings, "play")
-    with closing(open_env(settings.env, settings.env_options)) as env:
+    with closing(open_checked(settings.env, settings.env_options)) as env:
         tasks = env.tasks(settings.split)
         if settings.task >= len(tasks):
             remedy = f"Use --task 0 to {len(tasks) - 1}." if tasks else "Use another --split."

@@ -41,7 +41,7 @@ class InspectSettings(ModelSettings):
     model: str | None = None
     samples: NonNegativeInt = 3
     groups: PositiveInt = 16
-    samples_per_prompt: int = Field(8, ge=2)
+    samples_per_prompt: int = Field(8, ge=2, le=4096)
     max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 512
 
 
@@ -161,7 +161,7 @@ def _repeats(audit: Audit, data: PairSet) -> None:
             "leak",
             f"{len(leaks):,} episodes are copies of one in another split, such as {copy.id!r} "
             f"({copy.split}) of {twin.id!r} ({twin.split}).",
-            "Remove the copies from episodes.jsonl, with their pairs.",
+            "Remove the copies from the source, and build again.",
         )
     if count := audit.counts["leaked_pairs"]:
         audit.warn(

@@ -12,7 +12,8 @@ from act.config.settings import RequestSettings
 from act.data.pairs import PairSet, read_pairs, write_pairs
 from act.data.records import SPLITS, Episode, Pair, normalise
 from act.data.runs import model_stamp
-from act.envs import Demonstrator, Env, open_env
+from act.envs import Demonstrator, Env
+from act.envs.checked import open_checked
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
 from act.runtime.console import notice
@@ -85,7 +86,7 @@ def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack)
         raise InputError(f"'verify' needs a simulator, and {before.folder} names none.")
     env = None
     if before.env:
-        with closing(open_env(before.env, before.env_options)) as env:
+        with closing(open_checked(before.env, before.env_options)) as env:
             pass
     train = before.episodes_in("train")
     phrasebook = env if isinstance(env, Phrasebook) else None
@@ -127,7 +128,7 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
     env, system = None, ""
     if settings.env:
         # Opened now, so that a wrong name or option is not first met after training.
-        with closing(open_env(settings.env, settings.env_options)) as env:
+        with closing(open_checked(settings.env, settings.env_options)) as env:
             system = env.system
     logs = read_logs(settings)
     episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from act.config import Settings, validate
+from act.config import Settings, split_paths, validate
 from act.config.settings import Seed
 from act.data.questions.folder import QuestionSet, write_questions
 from act.data.questions.question import BOXED, Question
@@ -23,6 +23,7 @@ from act.runtime.files import require_unused
 
 _GENERATED_HELD_OUT, _GENERATED_TRAIN = 1000, 40_000
 _DRAWS_PER_QUESTION = 20
+_MOST_GENERATED = 10**7
 
 
 class QuestionSettings(Settings):
@@ -51,10 +52,7 @@ class QuestionSettings(Settings):
     seed: Seed = 0
     """The seed of the split, and of generated questions."""
 
-    @field_validator("sources", "test", "ood", mode="before")
-    @classmethod
-    def _as_list(cls, given: Any) -> Any:
-        return list(map(str, given if isinstance(given, list | tuple) else [given]))
+    _paths = field_validator("sources", "test", "ood", mode="before")(split_paths)
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -98,6 +96,8 @@ def _generated(settings: QuestionSettings) -> dict[Split, list[Question]]:
     """The same words in another order are the same question."""
     held_out = settings.questions or _GENERATED_HELD_OUT
     wanted = 2 * held_out + (settings.train_questions or _GENERATED_TRAIN)
+    if wanted > _MOST_GENERATED:
+        raise InputError(f"At most {_MOST_GENERATED:,} questions can be generated. Ask for fewer.")
     drawn = sorting.generate(settings.min_words, settings.max_words, settings.seed)
     found: dict[str, Question] = {}
     for question in islice(drawn, wanted * _DRAWS_PER_QUESTION):

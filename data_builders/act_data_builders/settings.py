@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from act.config import Mark, split_commas
+from act.config import Mark, split_commas, split_paths
 from act.config.settings import RequestSettings, Seed
 from act.data.records import Split
 
@@ -29,7 +29,7 @@ class PairSettings(RequestSettings):
     """The most episodes in each split. Unset, every task is played."""
     train_episodes: int | None = Field(default=None, ge=1)
     """The most episodes in `train`. Unset, it is `episodes`."""
-    alternatives_per_state: int = Field(default=1, ge=1)
+    alternatives_per_state: int = Field(default=1, ge=1, le=1000)
     """How many alternatives of each kind a state gets: the paper's K."""
     temperature: float = Field(default=1.0, gt=0)
     """The temperature at which `policy` alternatives are sampled."""
@@ -89,9 +89,12 @@ class PairSettings(RequestSettings):
             return {**values, "env": "scienceworld"}
         return values
 
-    @field_validator("sources", "ood_values", mode="before")
+    _paths = field_validator("sources", mode="before")(split_paths)
+
+    @field_validator("ood_values", mode="before")
     @classmethod
     def _as_texts(cls, given: Any) -> Any:
+        given = split_commas(given)
         listed = given if isinstance(given, list | tuple) else [given]
         return [str(one).lower() if isinstance(one, bool) else str(one) for one in listed]
 
@@ -120,8 +123,6 @@ class PairSettings(RequestSettings):
         if isinstance(values, dict) and values.get("alternatives") is None:
             return {**values, "alternatives": ["policy" if values.get("model") else "matched"]}
         return values
-
-    _split_commas = field_validator("alternatives", mode="before")(split_commas)
 
     @field_validator("alternatives")
     @classmethod

@@ -10,12 +10,21 @@ from pydantic import TypeAdapter
 
 from act.data.questions.question import Question
 from act.data.records import SPLITS, Split
+from act.data.sources.fields import nested
 from act.errors import InputError
-from act.runtime.files import append_jsonl, digest_rows, new_folder, read_records, read_versioned
+from act.runtime.files import (
+    append_jsonl,
+    digest_rows,
+    new_folder,
+    read_records,
+    read_versioned,
+    require_count,
+)
 
 FORMAT_VERSION = 1
 KIND = "questions"
 _REBUILD = "Make a questions folder with `act build-questions`."
+_ON_PURPOSE = "If you removed rows on purpose, remove 'counts' from manifest.json too."
 _QUESTION = TypeAdapter(Question)
 
 
@@ -67,6 +76,9 @@ def read_question_set(folder: Path) -> QuestionSet:
         split: [row for _, row in read_records(folder / f"{split}.jsonl", _QUESTION, _REBUILD)]
         for split in SPLITS
     }
+    for split, questions in splits.items():
+        recorded = nested(manifest, f"counts.{split}")
+        require_count(folder / f"{split}.jsonl", len(questions), recorded, _ON_PURPOSE)
     return QuestionSet(folder, splits, manifest)
 
 

@@ -13,11 +13,21 @@ from typing import Any
 from act.config import Settings
 from act.data.questions.question import Question, last_boxed
 from act.data.sources.decoding import BrokenRecord, parse_json
+from act.data.sources.fields import folded
 from act.data.sources.reader import HUB_NAME, Reader, read_data_set
 from act.errors import InputError
+from act.runtime.console import notice
 
 _FILE = re.compile(r"\.(jsonl|json|csv|tsv|parquet)(\.gz)?$", re.I)
-_WRONG_ANSWER = re.compile(r"incorrect answer \d+")
+_WRONG_ANSWER = re.compile(r"incorrect_answer_\d+")
+_OPTION = re.compile(r"(?:(?:option|choice|answer)_?)?([a-z])|(?:option|choice)_?(\d{1,2})")
+_USED = re.compile(
+    "question|problem|answer|correct_answer|choices|options|subject|category|solution|attempt|"
+    f"critique|{_WRONG_ANSWER.pattern}|{_OPTION.pattern}"
+)
+_TOTAL = re.compile(r"(grand_|sub_?)?totals?:?|sum:?|average:?")
+_THOUSANDS = re.compile(r"([-+]?\$?[1-9]\d{0,2}(?:,\d{3})+)(\.\d+)?")
+_NAMES_LISTED = 20
 
 
 class Columns(Settings):
@@ -43,35 +53,48 @@ def read_questions(
 
     With `maths`, an answer may come after `####`, or in a box in the solution.
     """
-    named = (columns or Columns()).model_dump(exclude_none=True)
-    questions = []
-    for number, row in enumerate(_rows(source, hub_split), start=1):
+    named = {k: folded(name) for k, name in (columns or Columns()) if name is not None}
+    questions, totals = [], 0
+    unused: dict[str, None] = {}
+    rows = _rows(source, hub_split, {"question", "problem", "answer", *named.values()})
+    for number, (place, row) in enumerate(rows, start=1):
+        where = f"{place}, question {number}"
         if not isinstance(row, Mapping):
-            raise InputError(f"{source}, question {number}: it is no JSON object. Correct it.")
-        given = {str(key).strip().lower(): value for key, value in row.items()}
-        try:
-            given |= {field: given[name.strip().lower()] for field, name in named.items()}
-        except KeyError as error:
+            raise InputError(f"{where}: it is no JSON object. Correct it.")
+        given = {folded(key): value for key, value in row.items()}
+        if _is_total(given):
+            totals += 1
+            continue
+        if missing := [name for name in named.values() if name not in given]:
             raise InputError(
-                f"{source} has no column {error}. Name one of: {', '.join(map(str, row))}."
-            ) from None
+                f"{source} has no column {missing[0]!r}. Name one of: {', '.join(map(str, row))}."
+            )
+        given |= {field: given[name] for field, name in named.items()}
         if "answer" in named:
-            given.pop("correct answer", None)
+            given.pop("correct_answer", None)
+        filled = {key: value for key, value in given.items() if _filled(value)}
+        unused |= dict.fromkeys(
+            k for k in filled if not (_USED.fullmatch(k) or k in named.values())
+        )
         try:
-            questions.append(_question({k: v for k, v in given.items() if _filled(v)}, maths))
+            questions.append(_question(filled, maths))
         except (ValueError, RecursionError) as error:
             raise InputError(
-                f"{source}, question {number}: {error}. Correct it. Its columns are "
-                f"{', '.join(map(repr, row))}."
+                f"{where}: {error}. Correct it. Its columns are {', '.join(map(repr, row))}."
             ) from None
+    if totals:
+        notice(f"Left out {totals} rows of {source} that only give a total.")
+    if unused:
+        listed = ", ".join(repr(name[:40]) for name in list(unused)[:_NAMES_LISTED])
+        notice(f"Columns of {source} that were not used: {listed}.")
     if not questions:
         raise InputError(f"{source} holds no questions. Name another file.")
     return questions
 
 
-def _rows(source: str, hub_split: str) -> Iterator[Any]:
+def _rows(source: str, hub_split: str, headings: set[str]) -> Iterator[tuple[str, Any]]:
     """Answers stay as typed: "007" and 2.50 are no numbers, and "None" is not missing."""
-    reader = Reader(as_typed=True)
+    reader = Reader(as_typed=True, headings=headings)
     if _FILE.search(source):
         items = reader.read(source)
     elif HUB_NAME.fullmatch(source) and not Path(source).exists():
@@ -85,7 +108,8 @@ def _rows(source: str, hub_split: str) -> Iterator[Any]:
         if isinstance(item.value, BrokenRecord):
             raise InputError(f"{item.where}: {item.value}. Correct it.")
         whole = item.whole_file or source.lower().removesuffix(".gz").endswith(".json")
-        yield from item.value if whole and isinstance(item.value, list) else [item.value]
+        rows = item.value if whole and isinstance(item.value, list) else [item.value]
+        yield from ((item.where, row) for row in rows)
 
 
 def _filled(value: Any) -> bool:
@@ -106,20 +130,24 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
     made = partial(
         Question,
         text,
-        subject=str(fields.get("subject") or fields.get("category") or ""),
+        subject=str(fields.get("subject") or fields.get("category") or "").strip(),
         solution=solution,
         attempt=_text(fields, "attempt"),
         critique=_text(fields, "critique"),
     )
-    if "correct answer" in fields:
-        right = str(fields["correct answer"]).strip()
+    lettered = _lettered(fields)
+    if lettered:
+        # As text, since a number could count from 0 or from 1.
+        fields = {**fields, "answer": _text(fields, "answer", "correct_answer")}
+    elif "correct_answer" in fields:
+        right = str(fields["correct_answer"]).strip()
         wrong = [str(fields[key]).strip() for key in sorted(fields) if _WRONG_ANSWER.fullmatch(key)]
         if not 0 < len(wrong) < len(ascii_uppercase):
             raise ValueError("it needs from 1 to 25 of 'Incorrect Answer 1' and so on")
         # Seeded by the question, so that every model sees one order.
         at = random.Random(text).randrange(len(wrong) + 1)
         return made(ascii_uppercase[at], (*wrong[:at], right, *wrong[at:]))
-    if (listed := fields.get("choices", fields.get("options"))) is not None:
+    if (listed := fields.get("choices", fields.get("options", lettered))) is not None:
         # A spreadsheet's cell holds the list as text.
         with suppress(json.JSONDecodeError, BrokenRecord):
             listed = parse_json(listed, as_typed=True) if isinstance(listed, str) else listed
@@ -132,8 +160,39 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
         raise ValueError("it has no 'answer'" + maths * ", and no 'solution' with a boxed one")
     working, marked, number = answer.rpartition("####")
     if maths and marked:
-        return made(number.strip().replace(",", ""), solution=solution or working.strip())
+        return made(without_thousands(number.strip()), solution=solution or working.strip())
     return made(answer)
+
+
+def without_thousands(answer: str) -> str:
+    """Only a whole answer such as `1,234.5` loses its commas: `2,3` and `(1,200)` keep theirs."""
+    return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
+
+
+def _is_total(row: Mapping[str, Any]) -> bool:
+    first = next(filter(_filled, row.values()), "")
+    asked = row.get("question", row.get("problem"))
+    return bool(_TOTAL.fullmatch(folded(first)[:20])) and (not _filled(asked) or asked is first)
+
+
+def _lettered(fields: Mapping[str, Any]) -> list[str] | None:
+    """The choices in columns such as `A` and `B`, or `option_1` and `option_2`."""
+    found = {}
+    for key, value in fields.items():
+        if option := _OPTION.fullmatch(key):
+            found[ord(option[1]) - ord("a") if option[1] else int(option[2]) - 1] = str(
+                value
+            ).strip()
+    first = min(found, default=1)
+    if first > 0 or first + 1 not in found:
+        return None
+    # Two columns `a` and `b` may as well be the numbers of a sum.
+    answer = folded(fields.get("answer", fields.get("correct_answer")))
+    if len(found) < 3 and {"a", "b"} <= fields.keys() and answer not in ("a", "b"):
+        return None
+    if sorted(found) != list(range(first, first + len(found))):
+        raise ValueError("one of its choices is empty, and a later one is not")
+    return [found[index] for index in sorted(found)]
 
 
 def _letter(answer: Any, choices: tuple[str, ...]) -> str:
@@ -142,7 +201,9 @@ def _letter(answer: Any, choices: tuple[str, ...]) -> str:
         raise ValueError("it has more than 26 choices")
     if isinstance(answer, str):
         meant = {letter for letter in letters if letter == answer.strip().upper()}
-        meant = meant or {letters[i] for i, choice in enumerate(choices) if choice == answer}
+        meant = meant or {
+            letters[i] for i, choice in enumerate(choices) if choice.strip() == answer.strip()
+        }
         if len(meant) == 1:
             return meant.pop()
     elif isinstance(answer, int | float) and answer in range(len(choices)):

@@ -1,7 +1,6 @@
 """Files, folders, archives and Hub data sets, as a stream of JSON values."""
 
 import codecs
-import csv
 import gzip
 import io
 import json
@@ -10,7 +9,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -40,11 +39,12 @@ class Item:
 
 @dataclass(frozen=True)
 class Reader:
-    """With `as_typed`, decimals stay text, and so CSV files, whose cells are text, can be read."""
+    """With `as_typed`, decimals stay text. A CSV file is read if its `headings` are given."""
 
     max_line_bytes: int = 1 << 40
     max_file_bytes: int = 1 << 40
     as_typed: bool = False
+    headings: Container[str] = ()
 
     def read(self, source: str) -> Iterator[Item]:
         path = Path(source).expanduser()
@@ -108,8 +108,8 @@ class Reader:
         # An indented array is not JSON Lines, whatever the file is called.
         if suffix in (".jsonl", ".ndjson") and not _ARRAY.match(cast(Any, file).peek(64)):
             return self._lines(name, file)
-        if self.as_typed and _SHEET.search(name):
-            return _sheet(name, file)
+        if self.headings and _SHEET.search(name):
+            return _sheet(name, file, self.headings)
         if suffix == ".parquet":
             return _parquet(name, file)
         return self._whole(name, file)
@@ -206,14 +206,17 @@ def _parquet(name: str, file: IO[bytes]) -> Iterator[Item]:
         raise InputError(f"Cannot read {name} as Parquet: {error} Export it again.") from None
 
 
-def _sheet(name: str, file: IO[bytes]) -> Iterator[Item]:
+def _sheet(name: str, file: IO[bytes], headings: Container[str]) -> Iterator[Item]:
     try:
-        rows = read_rows(list(io.TextIOWrapper(file, encoding="utf-8-sig", newline="")))
+        lines = list(io.TextIOWrapper(file, encoding="utf-8-sig", newline=""))
+        titles, rows = read_rows(lines, headings)
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8. Save it again as CSV UTF-8.") from None
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"Cannot read {name}: {error}. Check it.") from None
-    return (Item(f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
+    except ValueError as error:
+        raise InputError(f"Cannot read {name}: {error}.") from None
+    if titles:
+        notice(f"Passed over {titles} lines above the header of {name}.")
+    return (Item(f"{name}, line {line}", row) for line, row in rows)
 
 
 def read_data_set(

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 
 from act.data.records import Split
 from act.envs.protocol import Task
-from act.errors import InputError, not_installed
+from act.errors import MissingError, not_installed
 from act.runtime.console import notice
 
 TaskType = Literal[
@@ -49,7 +49,7 @@ def data_root() -> Path:
 def find_data() -> Path:
     root = data_root()
     if not any(root.glob(f"{GAMES}/*/*/*/{GAME_FILE}")):
-        raise InputError(
+        raise MissingError(
             f"No ALFWorld games under {root / GAMES}. Point ALFWORLD_DATA at the folder that "
             f"holds {GAMES}, or fetch them with: {_FETCH}"
         )

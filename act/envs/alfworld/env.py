@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from act.config import Settings, split_commas, validate
+from act.config import Settings, validate
 from act.data.records import Episode, Split
 from act.envs.alfworld import catalogue
 from act.envs.alfworld.grammar import (
@@ -38,8 +38,6 @@ class AlfWorldOptions(Settings):
     task_types: tuple[catalogue.TaskType, ...] = Field(catalogue.TASK_TYPES, min_length=1)
     max_steps: int = Field(default=50, ge=1)
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
-
-    _split_commas = field_validator("task_types", mode="before")(split_commas)
 
 
 class AlfWorld:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from act.config import Settings, split_commas, validate
+from act.config import Settings, validate
 from act.data.records import Split, normalise
 from act.envs.protocol import Observation, Task
 from act.envs.webshop import pages
@@ -33,8 +33,6 @@ class WebShopOptions(Settings):
     price_seed: int = 0
     search_anywhere: bool = True
     expert: Literal["oracle", "first_hit"] = "oracle"
-
-    _split_commas = field_validator("ood_categories", mode="before")(split_commas)
 
 
 class WebShop:

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from act.envs.webshop.products import Product
-from act.errors import DISTRIBUTION, InputError
+from act.errors import DISTRIBUTION, MissingError
 
 _TAGGING = threading.Lock()
 
@@ -25,7 +25,7 @@ def tagger() -> Any:
 
         return spacy.load("en_core_web_sm", exclude=["parser", "ner", "lemmatizer"])
     except (ImportError, OSError) as error:
-        raise InputError(
+        raise MissingError(
             "WebShop's reward needs the nouns of every title. No title_nouns*.json in WEBSHOP_DATA "
             "lists them all, and spaCy's en_core_web_sm is not installed. Run:\n"
             f'  pip install "{DISTRIBUTION}[webshop]"\n'

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import ijson
 
-from act.errors import InputError
+from act.errors import InputError, MissingError
 
 ProductSet = Literal["small", "full"]
 
@@ -59,7 +59,7 @@ def find_sources(product_set: ProductSet | None, needs_human: bool) -> Sources:
             else "WEBSHOP_DATA is not set. Set it to a folder, and run there:"
         )
         commands = "".join(f"\n  gdown {_DRIVE_IDS[name]} -O {name}" for name in missing)
-        raise InputError(f"WebShop has no data: {cause}\n  pip install gdown{commands}")
+        raise MissingError(f"WebShop has no data: {cause}\n  pip install gdown{commands}")
     products, attributes = (folder / name for name in _NAMES[product_set])
     human = folder / _HUMAN if (folder / _HUMAN).is_file() else None
     nouns = tuple(sorted(folder.glob("title_nouns*.json")))

@@ -16,13 +16,13 @@ from act.data.folders import QUESTIONS
 from act.data.questions.question import Question
 from act.inference.protocol import Sample
 from act.training.group_sampler import Case, GroupSampler
-from act.training.method import Method, Stateless, TrainContext, plan_questions
+from act.training.method import Method, TrainContext, plan_questions
 from act.training.on_policy import SampledSettings, grpo_update, prepare
-from act.training.stage import Update
+from act.training.stage import Stateless, Update
 
 
 class CritiqueGrpoSettings(SampledSettings, CheckSettings):
-    samples_per_prompt: int = Field(7, ge=2)
+    samples_per_prompt: int = Field(7, ge=2, le=4096)
     critique: Literal["none", "indicative", "answer", "steps"] = "answer"
     standardise: bool = False
     """Divides each advantage by its group's standard deviation."""

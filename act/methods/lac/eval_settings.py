@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from act.config import Mark
 from act.config.evaluation import EvalSettings
@@ -20,7 +20,7 @@ class LacEvalSettings(EvalSettings):
     """If false, LAC ignores the policy's probabilities, and its critic decides alone."""
     reflection: Annotated[bool, Mark.NAMES_ARM, Mark.FROM_CRITIC] = True
     """LAC's critic writes a reflection before each verdict."""
-    imagined_steps: Annotated[NonNegativeInt, Mark.NAMES_ARM, Mark.FROM_CRITIC] = 4
+    imagined_steps: Annotated[NonNegativeInt, Mark.NAMES_ARM, Mark.FROM_CRITIC] = Field(4, le=1000)
     """How many steps LAC's critic may imagine after a candidate."""
     max_imagined_tokens: PositiveInt = 128
     """The longest line that LAC's critic may write. Lines that are cut are counted."""

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from act.config.settings import Simulators, TrainSettings
 from act.data.records import Episode
@@ -34,9 +34,9 @@ from act.models.tree import Continuation
 from act.runtime.console import notice
 from act.training.example import Example
 from act.training.losses import NllLoss
-from act.training.method import Method, Stateless, TrainContext, plan_states
+from act.training.method import Method, TrainContext, plan_states
 from act.training.on_policy import GROUPS_LOGGED_PER_STEP
-from act.training.stage import Update
+from act.training.stage import Stateless, Update
 
 _FEW_BAD = 0.05
 
@@ -44,7 +44,7 @@ _FEW_BAD = 0.05
 class LacSettings(TrainSettings):
     reflection: bool = True
     """The critic learns to write a reflection before each verdict."""
-    imagined_steps: NonNegativeInt = 4
+    imagined_steps: NonNegativeInt = Field(4, le=1000)
     """How many steps the critic may imagine after a candidate. With 0 it imagines none."""
     detours: Literal["unknown", "bad"] = "unknown"
     """The verdict for an alternative that only wastes a step."""

@@ -25,7 +25,7 @@ class NlacSettings(TrainSettings, CheckSettings):
     """Fills targets and critiques into fixed forms. A teacher turns the default off."""
     observation_chars: NonNegativeInt = 80
     """How much of the next observation a templated target quotes."""
-    replays_per_step: PositiveInt = 16
+    replays_per_step: PositiveInt = Field(16, le=100_000)
     """How many windows are drawn from the replay buffer in each update."""
     replay_capacity: PositiveInt = 20_000
     """How many transitions the replay buffer holds. The oldest episodes leave first."""
@@ -35,9 +35,9 @@ class NlacSettings(TrainSettings, CheckSettings):
     """The share by which the target network moves towards the model after a step."""
     critic_only_steps: NonNegativeInt = 0
     """Steps before the first refinement. In them, the policy imitates its starting weights."""
-    refinement_rounds: PositiveInt = 1
+    refinement_rounds: PositiveInt = Field(1, le=1000)
     """How often an action is critiqued and refined: the paper's m."""
-    refinements: PositiveInt = 1
+    refinements: PositiveInt = Field(1, le=1000)
     """How many refinements are drawn in a round. With a teacher the default is 1."""
     check_refinements: bool = False
     """Keeps a refinement only if its predicted score is higher, or as high and sooner. A teacher

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from act.config import Mark, Settings
 from act.config.evaluation import EvalSettings
@@ -29,7 +29,7 @@ class Rl4fEvalSettings(EvalSettings, RepairSettings):
         "writer"
     )
     """Where the critique comes from. `writer` is the model being evaluated."""
-    rounds: Annotated[NonNegativeInt, Mark.NAMES_ARM] = 1
+    rounds: Annotated[NonNegativeInt, Mark.NAMES_ARM] = Field(1, le=1000)
     """How often an answer is critiqued and revised."""
 
     @model_validator(mode="after")

@@ -34,7 +34,7 @@ _REWARDS = ("score", "gain")
 
 class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
     task_model: ModelName
-    warm_start_steps: NonNegativeInt | None = None
+    warm_start_steps: NonNegativeInt | None = Field(None, le=10**8)
     """Steps of SFT on example critiques, before `steps`. Unset, it is one epoch."""
     warm_start_learning_rate: PositiveFloat = 1e-4
     """The peak learning rate of the warm start."""
@@ -42,7 +42,7 @@ class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
     """If false, training stops after the warm start."""
     reward: str | None = None
     """`score`, `gain` or `package.module:function`. Unset, the checker decides."""
-    ppo_epochs: PositiveInt = 2
+    ppo_epochs: PositiveInt = Field(2, le=1000)
     """How many passes are made over one step's critiques."""
     critiques_per_update: PositiveInt = 32
     """PPO's mini-batch size."""

@@ -132,7 +132,7 @@ def _span(span: Fields) -> dict[str, Any]:
 
 def _inspect(sample: Fields) -> dict[str, Any]:
     """With several scorers, the lowest score counts."""
-    values = []
+    values: list[Any] = []
     for score in expect(sample.get("scores") or {}, dict, "'scores'").values():
         value = expect(score, dict, "a score").get("value")
         values += value.values() if isinstance(value, dict) else [value]

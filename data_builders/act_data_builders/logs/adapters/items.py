@@ -60,6 +60,7 @@ def standard(item: dict[str, Any]) -> Iterator[Message]:
 
 def _langchain(item: dict[str, Any]) -> Message | None:
     """From `messages_to_dict`, `dumpd` or `model_dump`, which name the role in `type`."""
+    kind: Any
     if "lc" in item and isinstance(item.get("id"), list) and isinstance(item.get("kwargs"), dict):
         kind, data = "".join(map(str, item["id"][-1:])), item["kwargs"]
     else:

@@ -1,0 +1,156 @@
+"""The wrapper through which act calls every environment, so that no bad value becomes a result."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+from act.data.records import Split
+from act.envs import Env, Observation, Task, open_env
+from act.errors import ActError
+from act.runtime.console import printing_to_stderr
+from act.runtime.signals import Terminated
+
+# Scores that are sums of fractions pass 1 by rounding, in float32 too.
+_ROUNDING = 1e-6
+# The members that an environment may have. They are copied, so that protocols see them.
+_OPTIONAL = (
+    *("is_needless", "did_nothing", "valid_actions", "canonical", "is_clarification"),
+    *("translate", "replan"),
+)
+
+
+class Breach(ActError):
+    """An environment broke its contract."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Converted(Task):
+    given: Task | None = field(default=None, repr=False, compare=False)
+
+
+def _as_given(task: Task) -> Task:
+    return task.given or task if isinstance(task, _Converted) else task
+
+
+def open_checked(name: str, options: Mapping[str, Any] | None = None) -> "CheckedEnv":
+    with _guarded(name, "its constructor"):
+        env = open_env(name, options)
+    try:
+        return CheckedEnv(env, name)
+    except Breach:
+        env.close()
+        raise
+
+
+class CheckedEnv:
+    """Takes what is plainly right, such as NumPy's numbers or a task id that is an integer."""
+
+    system: str
+    max_steps: int
+
+    def __init__(self, env: Env, name: str) -> None:
+        self._env, self._name, self._playing = env, name, ""
+        if not isinstance(env.system, str):
+            self._refuse("system must be a string", env.system)
+        if not isinstance(env.max_steps, Integral) or env.max_steps < 1:
+            self._refuse("max_steps must be a positive integer", env.max_steps)
+        if hasattr(env, "expert"):
+            self.expert = self._expert
+        self.system, self.max_steps = str(env.system), int(env.max_steps)
+        vars(self).update({key: getattr(env, key) for key in _OPTIONAL if hasattr(env, key)})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        with _guarded(self._name, f"tasks({split!r})"):
+            given: Any = self._env.tasks(split)
+            listed = list(given) if isinstance(given, Iterable) else [given]
+        tasks = []
+        for task in listed:
+            named = isinstance(task, Task) and (task.id, task.type)
+            if not named or not all(isinstance(part, str | Integral) for part in named):
+                self._refuse(f"tasks({split!r}) must return a list of Task, with string ids", task)
+            if type(task.id) is str and type(task.type) is str:
+                tasks.append(task)
+            else:
+                tasks.append(_Converted(str(task.id), str(task.type), task))
+        return tasks
+
+    def reset(self, task: Task) -> Observation:
+        self._playing = task.id
+        seen = self._observation("reset()", self._call("reset", _as_given(task)))
+        # Some environments word these for each task.
+        self.system, self.max_steps = str(self._env.system), int(self._env.max_steps)
+        return seen
+
+    def step(self, action: str) -> Observation:
+        return self._observation("step()", self._call("step", action))
+
+    def close(self) -> None:
+        with _guarded(self._name, "close()"):
+            self._env.close()
+
+    def _expert(self, task: Task) -> Sequence[str]:
+        self._playing = task.id
+        given = self._call("expert", _as_given(task))
+        with _guarded(self._name, "expert()"):
+            return self._texts(given, "expert() must return a list of strings")
+
+    def _call(self, member: str, argument: object) -> Any:
+        with _guarded(self._name, f"{member}() on the task {self._playing!r}"):
+            return getattr(self._env, member)(argument)
+
+    def _observation(self, member: str, seen: Any) -> Observation:
+        if not isinstance(seen, Observation):
+            kind = type(seen).__name__
+            self._refuse(f"{member} must return an Observation, not {kind}", seen)
+        for key in ("text", "goal"):
+            if not isinstance(getattr(seen, key), str):
+                self._refuse(f"{member} must give {key} as a string", getattr(seen, key))
+        score, done, success = map(_plain, (seen.score, seen.done, seen.success))
+        if not (isinstance(score, Real) and 0 <= float(score) <= 1 + _ROUNDING):
+            self._refuse(f"{member} must give a score from 0 to 1", score)
+        for key, flag in (("done", done), ("success", success)):
+            if not isinstance(flag, Real) or flag not in (0, 1):
+                self._refuse(f"{member} must give {key} as true or false", flag)
+        valid = seen.admissible
+        if valid is not None:
+            valid = self._texts(valid, f"{member} must give admissible as strings, or None")
+        texts = {"text": str(seen.text), "goal": str(seen.goal), "admissible": valid}
+        flags: dict[str, Any] = {"done": bool(done), "success": bool(success), **texts}
+        return replace(seen, score=min(float(score), 1.0), **flags)
+
+    def _texts(self, given: Any, rule: str) -> tuple[str, ...]:
+        listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [0]
+        if not all(isinstance(text, str) for text in listed):
+            self._refuse(rule, given)
+        # A set's order differs from one process to the next.
+        return tuple(map(str, sorted(listed) if isinstance(given, set | frozenset) else listed))
+
+    def _refuse(self, rule: str, found: object) -> NoReturn:
+        task = f", on the task {self._playing!r}" if self._playing else ""
+        raise Breach(f"{self._name}{task}: {rule}. It gave {found!r:.80}.")
+
+
+def _plain(number: Any) -> Any:
+    """NumPy's and PyTorch's scalars, as Python's."""
+    return number.item() if getattr(number, "shape", None) == () else number
+
+
+@contextmanager
+def _guarded(name: str, member: str) -> Iterator[None]:
+    """Standard output is for results, and an environment cannot end the program as a success."""
+    try:
+        with printing_to_stderr():
+            yield
+    except Terminated:
+        raise
+    except SystemExit as error:
+        raise Breach(f"{name} called sys.exit({error.code!r}) in {member}. Remove that.") from error
+    except Exception as error:
+        if not isinstance(error, ActError):
+            error.add_note(f"This comes from {name}, in {member}.")
+        raise
