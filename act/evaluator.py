@@ -145,6 +145,9 @@ def _defaults(
     values = endpoint_judge(target) | trained_with(target, inherited)
     if isinstance(data, QuestionSet):
         values.pop("max_reply_tokens", None)
+        if run and run.config.checker is None:
+            # Whether an agent thinks before it acts says nothing about how it answers.
+            values.pop("think", None)
         return {"think": True} | values
     if run and (measures := measures_of(run)):
         values["measures"] = measures

@@ -294,6 +294,7 @@ def test_doctor_tells_corrupt_data_from_missing_data(tmp_path, monkeypatch):
     assert _run("webshop", lambda: _simulator("webshop"), "").status == "missing"
     for name in ("items_shuffle_1000.json", "items_ins_v2_1000.json"):
         (tmp_path / name).write_text('[{"asin": ')
+    (tmp_path / "title_nouns.json").write_text("{}")
     assert _run("webshop", lambda: _simulator("webshop"), "").status == "fault"
 
 
