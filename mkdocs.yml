@@ -50,6 +50,7 @@ nav:
   - Methods:
       - methods/act.md
       - methods/imitation.md
+      - methods/rounds.md
       - methods/action-rl.md
       - methods/controls.md
       - methods/lac.md

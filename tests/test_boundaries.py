@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -174,12 +175,12 @@ def test_sigterm_ends_a_build_whose_simulator_hangs(tmp_path):
 
 
 def test_sigterm_saves_a_run_whose_simulator_hangs(novice, toy_pairs, tmp_path, monkeypatch):
-    step, log = Doors.step, tmp_path / "metrics.jsonl"
+    step, log, released = Doors.step, tmp_path / "metrics.jsonl", threading.Event()
 
     def hang(self, action):
         if log.exists() and log.read_text():
             signal.raise_signal(signal.SIGTERM)
-            time.sleep(30)
+            released.wait(30)
         return step(self, action)
 
     monkeypatch.setattr(Doors, "step", hang)
@@ -187,6 +188,10 @@ def test_sigterm_saves_a_run_whose_simulator_hangs(novice, toy_pairs, tmp_path, 
     settings = {"mode": "online", "steps": 3, "max_reply_tokens": 16}
     with pytest.raises(SystemExit) as ended:
         act.train("action-rl", toy_pairs, tmp_path, init=novice, settings=settings)
+    released.set()
+    for thread in threading.enumerate():
+        if "_work" in thread.name:
+            thread.join(5)
     assert ended.value.code == 143 and (tmp_path / "checkpoints/step_000001").is_dir()
 
 

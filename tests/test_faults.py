@@ -131,7 +131,7 @@ def test_updates_that_are_not_finite(poison, tiny_model, toy_pairs, tmp_path, mo
     assert [row["skipped"] for row in metrics(run)] == [0, 1, 1, 0, 1, 0]
     assert all(weight.isfinite().all() for weight in weights(run).values())
     bad.add(4)
-    with pytest.raises(ActError, match=r"diverged at step 4\. Lower learning_rate"):
+    with pytest.raises(ActError, match=r"diverged by step 4, .* Lower learning_rate"):
         act.train("imitation", toy_pairs, tmp_path / "stops", **options)
 
 

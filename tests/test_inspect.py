@@ -19,7 +19,7 @@ from act_data_builders.verify import verify_pairs
 def folder_of(path, alternative, extra=()):
     """Each episode has its own goal, and the expert says `yes` in every other one."""
     episodes = [
-        Episode(f"{split}{n}", split, f"{split} {n}", (Step("Well?", ("yes", "no")[n % 2]),))
+        Episode(f"{split}{n}", split, f"{split}{n}", (Step("Well?", ("yes", "no")[n % 2]),))
         for split in ("train", "id")
         for n in range(12)
     ]

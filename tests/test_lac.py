@@ -81,7 +81,7 @@ def test_alpha_is_chosen_on_dev_alone(bridge, tmp_path):
     data = tmp_path / "pairs"
     data.mkdir()
     (data / "pairs.jsonl").touch()
-    (data / "manifest.json").write_bytes((pairs / "manifest.json").read_bytes())
+    (data / "manifest.json").write_text(json.dumps(read_pairs(pairs).manifest | {"kept": {}}))
     # Here dev has no trap, so that the critic is of no use on it.
     kept = [
         e

@@ -178,7 +178,7 @@ def test_an_endpoint_takes_and_gives_tool_calls(server):
     state = State("Settle up.", "7", history, results=("7",), tools=json.dumps(tools))
     with PolicyAgent.open("openai:teacher", {}) as agent:
         server.chat = calling('{"to":"Ann","sum":7}')
-        assert agent.act([state]) == ['pay({"sum": 7, "to": "Ann"})']
+        assert agent.act([state]) == ['pay({"to": "Ann", "sum": 7})']
         server.chat = calling('{"to":')
         assert agent.act([state]) == [None]
         server.faults = [lambda *_: (401, f"Bad key {KEY}")]

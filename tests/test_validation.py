@@ -92,5 +92,5 @@ def test_a_study_reuses_built_in_simulators_unless_a_job_fails(monkeypatch):
         with pytest.raises(KeyError), open_pool("doors", {"max_steps": 5}, 4) as second:
             assert second.envs[:2] == first.envs and not closed
             raise KeyError
-        assert set(closed) == set(second.envs)
-    assert closed[4:] == other.envs
+        assert set(closed) == {one._env for one in second.envs}
+    assert closed[4:] == [one._env for one in other.envs]

@@ -58,6 +58,8 @@ class CheckedEnv:
             self._refuse("max_steps must be a positive integer", env.max_steps)
         if hasattr(env, "expert"):
             self.expert = self._expert
+        if hasattr(env, "advise"):
+            self.advise = self._advise
         self.system, self.max_steps = str(env.system), int(env.max_steps)
         vars(self).update({key: getattr(env, key) for key in _OPTIONAL if hasattr(env, key)})
 
@@ -99,9 +101,15 @@ class CheckedEnv:
         with _guarded(self._name, "expert()"):
             return self._texts(given, "expert() must return a list of strings")
 
-    def _call(self, member: str, argument: object) -> Any:
+    def _advise(self) -> str | None:
+        action = self._call("advise")
+        if not isinstance(action, str | None):
+            self._refuse("advise() must return a string or None", action)
+        return action or None
+
+    def _call(self, member: str, *arguments: object) -> Any:
         with _guarded(self._name, f"{member}() on the task {self._playing!r}"):
-            return getattr(self._env, member)(argument)
+            return getattr(self._env, member)(*arguments)
 
     def _observation(self, member: str, seen: Any) -> Observation:
         if not isinstance(seen, Observation):

@@ -34,6 +34,8 @@ STAGES = {
     "nlac": "nlac",
     "critique-grpo": "critique_grpo",
     "rl4f": "rl4f.stage",
+    "dagger": "dagger",
+    "self-imitation": "self_imitation",
 }
 
 

@@ -8,10 +8,11 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from act.config import Mark
 from act.config.settings import Simulators, ValidationSettings
 from act.data.records import Episode
 from act.inference.protocol import Sample, SamplingParams
@@ -19,7 +20,7 @@ from act.prompts.messages import CLOSE
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.rewards.actions import action_reward
 from act.rewards.custom import Completion, load_reward
-from act.training.advantages import group_advantages
+from act.training.advantages import group_advantages, step_advantages
 from act.training.group_sampler import Case, GroupSampler
 from act.training.grpo import Credit, clipped_examples
 from act.training.method import Method, TrainContext, Trajectory, plan_states, plan_tasks
@@ -41,6 +42,19 @@ class ActionRlSettings(SampledSettings, ValidationSettings):
     """The policy reasons before it acts. `max_reply_tokens` then defaults as the critic's does."""
     simulators: Simulators = 8
     """How many episodes are played side by side."""
+
+    advantage: Annotated[Literal["episode", "step"], Mark.ADDED] = "episode"
+    """Online, `step` also compares the steps that were taken in the same state, as GiGPO does."""
+    discount: Annotated[float, Mark.ADDED] = Field(0.95, gt=0, le=1)
+    """With `advantage=step`, a step's return is the score times this for each step that follows."""
+
+    @model_validator(mode="after")
+    def _step_credit_needs_episodes(self) -> Self:
+        if self.mode == "offline":
+            self.require_defaults(["advantage"], "offline. Add --set mode=online")
+        if self.advantage == "episode":
+            self.require_defaults(["discount"], "without advantage=step")
+        return self
 
     @model_validator(mode="after")
     def _critiques_need_an_expert(self) -> Self:
@@ -98,8 +112,9 @@ class OnlineActionRl(Stateless):
         credits, scores = [], []
         for group in groups:
             scores.append([self._score(played) for played in group])
-            for (_, turns), advantage in zip(group, group_advantages(scores[-1]), strict=True):
-                credits += [Credit(*turn, advantage, 1 / len(turns)) for turn in turns]
+            for (_, turns), each in zip(group, self._advantages(group, scores[-1]), strict=True):
+                steps = zip(turns, each, strict=True)
+                credits += [Credit(*turn, advantage, 1 / len(turns)) for turn, advantage in steps]
         episodes = [episode for group in groups for episode, _ in group]
         asked = len(self._batches.at(step)) * settings.samples_per_prompt
         metrics = {
@@ -122,6 +137,14 @@ class OnlineActionRl(Stateless):
         learner = self._context.learner
         examples = clipped_examples(learner, credits, settings.clip_epsilon, settings.kl_beta)
         yield Update(examples, metrics=metrics, samples=logged)
+
+    def _advantages(
+        self, group: Sequence[Trajectory], scores: Sequence[float | None]
+    ) -> list[list[float]]:
+        states = [[(s.observation, s.admissible) for s in one.episode.steps] for one in group]
+        if self._settings.advantage == "step":
+            return step_advantages(states, scores, self._settings.discount)
+        return [[a] * len(seen) for a, seen in zip(group_advantages(scores), states, strict=True)]
 
     def _score(self, played: Trajectory) -> float | None:
         text = "\n".join(sample.text for _, sample in played.turns)

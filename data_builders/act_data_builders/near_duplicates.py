@@ -7,7 +7,9 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 
 from act.data.records import Episode
 
-SIMILAR = 0.5
+# In τ-bench's airline log, this finds 59 of the 72 wins that share a task with another, and takes 6
+# of all 84 for a twin of another task.
+SIMILAR = 0.35
 """The cosine of two episodes' TF-IDF vectors, over words, from which they count as alike."""
 MOST_CHECKED = 500
 _ROWS_AT_ONCE = 25
@@ -20,10 +22,8 @@ def near_duplicates(episodes: Sequence[Episode], seed: int) -> tuple[int, list[t
     held = Random(seed).sample(held, min(len(held), MOST_CHECKED))
     if not train or not held:
         return 0, []
-    counts = HashingVectorizer(binary=True, norm=None, token_pattern=r"\w+").transform(
-        " ".join([e.goal, *(f"{s.observation} {s.action}" for s in e.steps)])
-        for e in (*train, *held)
-    )
+    vectorizer = HashingVectorizer(binary=True, norm=None, token_pattern=r"\w+")
+    counts = vectorizer.transform(map(_told, (*train, *held)))
     weighing = TfidfTransformer().fit(counts)
     # Without scikit-learn's floor, a word that every episode has counts for nothing.
     weighing.idf_ = weighing.idf_ - 1
@@ -36,3 +36,9 @@ def near_duplicates(episodes: Sequence[Episode], seed: int) -> tuple[int, list[t
             if row.max() >= SIMILAR:
                 found.append((episode.id, train[row.argmax()].id))
     return len(held), found
+
+
+def _told(episode: Episode) -> str:
+    """What the agent was told. Tools' results are left out, since unlike tasks share them."""
+    said = (step.observation[len("\n".join(step.results)) :] for step in episode.steps)
+    return " ".join([episode.goal, *said])

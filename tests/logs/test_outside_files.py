@@ -131,7 +131,7 @@ def test_tau_bench_is_split_by_task_and_its_failures_are_pairs(tmp_path):
         tmp_path / "leaky", {"sources": [path], "reader": f"{__name__}:unnamed"}
     )
     found = [inspect_pairs(one.folder).counts["near_duplicates"] for one in (data, by_episode)]
-    assert found[1]["found"] >= 12 and found[0]["found"] <= 3
+    assert found[1]["found"] >= 10 and found[0]["found"] <= 3
 
 
 def unnamed(record):

@@ -175,7 +175,7 @@ class Translating:
 
 def test_the_rejected_side_is_translated_too(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        import_module("act_data_builders.build"), "open_env", lambda *_: Translating()
+        import_module("act_data_builders.build"), "open_checked", lambda *_: Translating()
     )
     record = {"prompt": "p", "chosen": "put cd 1 in/on desk 1", "rejected": "put cd 1 in/on bed 1"}
     (pair,) = build(tmp_path, [record], env="alfworld").pairs

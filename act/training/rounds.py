@@ -1,0 +1,150 @@
+"""SFT in rounds: the agent plays, its episodes become lessons, and it learns from all so far."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
+
+from act.agents.decoding import Decoding
+from act.agents.policy import PolicyAgent
+from act.agents.rollout import ENVIRONMENT_FAILURE, play
+from act.config.settings import Simulators, TrainSettings, ValidationSettings
+from act.data.records import Episode
+from act.envs import Env, Task
+from act.errors import InputError, SimulatorError
+from act.training.losses import sft_examples
+from act.training.method import TrainContext
+from act.training.schedule import Batches
+from act.training.stage import Update
+
+
+class RoundSettings(TrainSettings, ValidationSettings):
+    """Here the decoding settings also say how the agent plays its training tasks."""
+
+    rounds: int = Field(4, ge=1, le=10_000)
+    """How often the agent plays. `steps`, if given, is the length of the whole run instead."""
+    episodes_per_round: PositiveInt = 64
+    """How many of the simulator's training tasks a round plays, demonstrated or not."""
+    steps_per_round: PositiveInt = 100
+    """How many updates follow each round of play."""
+    temperature: PositiveFloat = 1.0
+    """The temperature of play under free decoding. Constrained decoding is greedy."""
+    simulators: Simulators = 8
+    """How many episodes are played side by side."""
+
+    @model_validator(mode="after")
+    def _is_measured(self) -> Self:
+        if not self.eval_every:
+            self.require_defaults(
+                ("eval_episodes", "eval_metric", "keep_best"), "without eval_every"
+            )
+        self.require_defaults(["epochs"], "here. Set rounds and steps_per_round")
+        return self
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        return {"episodes_per_step": 1, "learning_rate": 5e-4} if small else {}
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """An episode, and for each of its states the action to learn, or None."""
+
+    episode: Episode
+    actions: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Lesson":
+        return cls(episode, tuple(None if step.masked else step.action for step in episode.steps))
+
+
+_LESSONS = TypeAdapter(list[Lesson])
+
+
+class Rounds(ABC):
+    """The demonstrations stay among the lessons, so that the agent does not forget them."""
+
+    def __init__(self, settings: RoundSettings, context: TrainContext, name: str) -> None:
+        self.settings, self.context = settings, context
+        self.pool = context.simulators(settings.simulators, name)
+        self._demonstrations = list(map(Lesson.of, context.data.episodes_in("train")))
+        tasks = self.pool.envs[0].tasks("train")
+        if not (tasks and self._demonstrations):
+            raise InputError(f"{name} needs training tasks and episodes. Build the pairs again.")
+        context.renderer.require_steps_fit(context.data.episodes_in("train"))
+        self._tasks = Batches(
+            ([task] for task in tasks), 1, settings.episodes_per_round, settings.seed
+        )
+        self.steps = settings.steps or settings.rounds * settings.steps_per_round
+        self.lessons: list[Lesson] = []
+        self._batches: Batches[tuple[Episode, int, str]] | None = None
+
+    @abstractmethod
+    def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
+        """What is to be learnt from an episode that the agent played. It may use the simulator."""
+
+    def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
+        """Adds a round's lessons, and returns what is to be logged about them."""
+        self.lessons += lessons
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lessons": _LESSONS.dump_python(self.lessons, mode="json")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.lessons = _LESSONS.validate_python(state["lessons"])
+
+    def updates(self, step: int) -> Iterator[Update]:
+        settings = self.settings
+        number, within = divmod(step, settings.steps_per_round)
+        metrics = {} if within else self._play(number)
+        if self._batches is None or not within:
+            places = (
+                [(one.episode, i, action) for i, action in enumerate(one.actions) if action]
+                for one in (*self._demonstrations, *self.lessons)
+            )
+            sizes = settings.states_per_episode, settings.episodes_per_step
+            self._batches = Batches(places, *sizes, settings.seed + number)
+        replies = (
+            self.context.demonstration(episode.state(i), action)
+            for episode, i, action in self._batches.at(within)
+        )
+        yield Update(sft_examples(replies), metrics=metrics)
+
+    def _play(self, number: int) -> dict[str, float]:
+        tasks = {task.id: task for task in self._tasks.at(number)}
+        episodes = self._episodes([*tasks.values()], number)
+
+        def work(env: Env, episode: Episode) -> Lesson | None:
+            try:
+                return self.lesson(env, tasks[episode.id], episode)
+            except SimulatorError:
+                return None
+
+        lessons = [one for one in self.pool.each(work, episodes) if one]
+        return {
+            "reward": fmean(episode.score for episode in episodes),
+            "success": fmean(episode.success for episode in episodes),
+            "played_steps": sum(len(episode.steps) for episode in episodes),
+            "environment_failures": len(tasks) - len(episodes),
+            "lessons": len(lessons),
+            **self.keep(lessons),
+        }
+
+    def _episodes(self, tasks: Sequence[Task], number: int) -> list[Episode]:
+        settings, policy = self.settings, self.context.policy
+        tokens = policy.action_tokens(self.context.data.episodes_in("train"))
+        decoding = Decoding.of(dict(settings))
+        if decoding.is_free:
+            seed = f"{settings.seed}/round/{number}"
+            drawn = self.context.play(
+                self.pool, tasks, seed=seed, max_tokens=tokens, temperature=settings.temperature
+            )
+            return [one.episode for one in drawn]
+        agent = PolicyAgent(policy.reserving(tokens), tokens, settings.seed, decoding=decoding)
+        played = play(agent.live(), self.pool, tasks, "train")
+        if episodes := [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]:
+            return episodes
+        raise SimulatorError("The simulator failed in every episode of this round.")

@@ -1,0 +1,97 @@
+"""DAgger, self-imitation and step advantages, each on a task that the starting policy loses."""
+
+from itertools import product
+
+import pytest
+
+import act
+from act.data.pairs import read_pairs
+from act.data.records import Step
+from act.methods.self_imitation import without_loops
+from act.prompts.messages import tagged
+from act.training.advantages import step_advantages
+from act_data_builders import build_pairs
+from tests.run_folders import metrics
+from tests.teaching import assert_resumes_exactly, taught, totals
+from tests.test_nlac import state_after
+from tests.tiny import FAST
+from tests.toy_env import Doors
+
+MEASURING = {"measures": ["live"], "show_admissible": False, "dtype": "fp32"}
+
+
+class AdvisedDoors(Doors):
+    def advise(self):
+        return self._plan[self._done]
+
+
+@pytest.fixture(scope="module")
+def few_demos(tiny_model, tmp_path_factory):
+    """Five demonstrations, learnt by heart, are too few to show that the goal names the key."""
+    folder = tmp_path_factory.mktemp("few")
+    env = {"env": f"{__name__}:AdvisedDoors", "env_options": {"tasks_per_split": 96}}
+    data = build_pairs(folder / "pairs", env | {"episodes": 24, "train_episodes": 5}).folder
+    settings = FAST | {"steps": 60, "episodes_per_step": 5}
+    run = act.train("imitation", data, folder / "run", model=tiny_model, settings=settings)
+    return data, run, totals(run, **MEASURING)["success"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "change"),
+    [
+        ("dagger", {"decoding": "valid"}),
+        ("self-imitation", {"rounds": 5, "episodes_per_round": 96}),
+    ],
+)
+def test_it_beats_the_imitation_that_it_starts_from(stage, change, few_demos, tmp_path):
+    data, start, before = few_demos
+    settings = {"rounds": 3, "steps_per_round": 40, "episodes_per_round": 48, "simulators": 48}
+    settings |= {"episodes_per_step": 6, "learning_rate": 2e-3, "dtype": "fp32"} | change
+    run = act.train(stage, data, tmp_path / "r", init=start, settings=settings)
+    after = totals(run, **MEASURING)["success"]
+    assert before < 0.6 and after > before + 0.25
+    if stage == "dagger":
+        added = len(read_pairs(run / "pairs").pairs) - len(read_pairs(data).pairs)
+        assert added == sum(row.get("disagreements", 0) for row in metrics(run)) > 0
+
+
+@pytest.mark.parametrize("stage", ["dagger", "self-imitation"])
+def test_it_resumes_exactly_within_a_round(stage, few_demos, tmp_path):
+    settings = {"rounds": 2, "steps_per_round": 2, "episodes_per_round": 8, "checkpoint_every": 1}
+    assert_resumes_exactly(stage, *few_demos[:2], settings, tmp_path, after_updates=1)
+
+
+def test_dagger_needs_an_expert_that_can_be_asked(novice, toy_pairs, tmp_path):
+    with pytest.raises(act.InputError, match=r"no advise\(\)"):
+        act.train("dagger", toy_pairs, tmp_path, init=novice)
+
+
+def test_loops_and_invalid_actions_are_cut():
+    way = [("a", "1"), ("b", "2"), ("c", "3"), ("b", "4"), ("d", ""), ("d", "9"), ("d", "5")]
+    steps = [Step(seen, action, tuple("12345")) for seen, action in way]
+    assert without_loops(steps) == ["1", "4", "5"]
+
+
+def test_step_advantages_by_hand():
+    """Both win, one by a detour. Returns from `a` are 0.5, 0.125 and 0.5, and from `b` 1 and 1."""
+    found = step_advantages([["a", "b"], ["a", "c", "a", "b"]], [1.0, 1.0], discount=0.5)
+    third = 3**-0.5
+    assert found[0] == pytest.approx([third, 0], abs=1e-4)
+    assert found[1] == pytest.approx([-2 * third, 0, third, 0], abs=1e-4)
+
+
+def test_step_credit_turns_a_losing_policy_into_a_winning_one(tmp_path):
+    def lessons(renderer):
+        for actions in (way for n in range(3) for way in product(("red", "blue"), repeat=n)):
+            for colour in ("red", "red", "blue", "blue", "blue"):
+                yield renderer.acting(state_after(*actions)), tagged(colour)
+
+    data = build_pairs(tmp_path / "p", {"env": "tests.toy_env:Chain", "alternatives": "admissible"})
+    model = taught(tmp_path / "model", lessons, 60, per_step=35)
+    assert totals(model, data.folder, **MEASURING, episodes=1)["success"] == 0
+    settings = FAST | {"mode": "online", "advantage": "step", "max_reply_tokens": 12}
+    settings |= {"steps": 8, "episodes_per_step": 4, "simulators": 32, "learning_rate": 5e-4}
+    run = act.train("action-rl", data.folder, tmp_path / "r", model=model, settings=settings)
+    assert totals(run, **MEASURING, episodes=1)["success"] == 1
+    short = settings | {"steps": 2, "episodes_per_step": 1, "checkpoint_every": 1}
+    assert_resumes_exactly("action-rl", data.folder, model, short, tmp_path, after_updates=1)
