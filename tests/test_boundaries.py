@@ -319,3 +319,23 @@ def test_explanations_survive_a_kill(novice, toy_pairs, tmp_path, monkeypatch):
         act.train("early-experience", toy_pairs, tmp_path, init=novice, settings=settings)
     run = act.train("early-experience", toy_pairs, tmp_path, resume=True)
     assert asked[0] + sum(asked[2:]) == metrics(run)[0]["explanations"] > asked[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "choices"),
+    [
+        ("question,A,B,answer\nBigger?,Sun,Moon,Sun", "A", 2),
+        ("n,question,a,b,c,answer\n1,Which?,x,y,z,c", "C", 3),
+        ("question,a,b,c,answer\nLargest?,3,9,4,9", "9", 0),
+        ("question,answer,correct_answer\n2+2?,4,4", "4", 0),
+        ('subject,question,answer\nsum,1+1?,"#### 1,200 dollars"\nTotal,1,4', "1200 dollars", 0),
+    ],
+)
+def test_columns_that_look_like_others(text, answer, choices, tmp_path):
+    (one,) = questions(tmp_path, text)
+    assert (one.answer, len(one.choices)) == (answer, choices)
+
+
+def test_an_empty_first_choice_is_refused(tmp_path):
+    with pytest.raises(act.InputError, match="one of its choices is empty"):
+        questions(tmp_path, "question,A,B,C,answer\nx,,1,2,C")

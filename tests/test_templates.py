@@ -190,6 +190,24 @@ def test_an_action_inside_a_thought_is_no_answer(name, opening, closing):
     assert read(f"{opening}Perhaps <action>a</action>.{closing}<action>b</action>") == "b"
 
 
+@pytest.mark.parametrize(
+    ("name", "thought", "reply"),
+    [
+        ("qwen3", "Hm.", "<think>\nHm.\n</think>\n\n<action>go</action><|im_end|>"),
+        ("glm4_7", "Hm.", "Hm.</think><action>go</action><|user|>"),
+        ("glm4_7", "", "</think><action>go</action><|user|>"),
+        ("gemma4", "Hm.", "<|channel>thought\nHm.\n<channel|><action>go</action><turn|>"),
+        ("mistral_medium_3_5", "Hm.", "[THINK]Hm.[/THINK]<action>go</action></s>"),
+    ],
+)
+def test_logged_reasoning_is_written_as_the_template_writes_a_thought(name, thought, reply):
+    made, episode = (
+        renderer(name),
+        Episode("e", "train", "Go.", (Step("Go.", "go", thought=thought),)),
+    )
+    assert made.chat.spell(made.logged(episode, 0, think=True).tokens) == reply
+
+
 def test_a_template_that_changes_a_reply_is_refused():
     made = Renderer(ChatEncoder(tiny.tokenizer(tiny.THINKING)), 4096)
     with pytest.raises(act.InputError, match=r"step 0 of episode 'e'.*does not show the reply"):

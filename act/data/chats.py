@@ -12,7 +12,6 @@ _THOUGHT_MARKS = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|end|>",
     "[THINK]": "[/THINK]",
-    "<thinking>": "</thinking>",
 }
 _AFTER_ANALYSIS = "<|start|>assistant<|channel|>final<|message|>"
 

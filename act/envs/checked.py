@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -61,7 +62,7 @@ class CheckedEnv:
         if hasattr(env, "advise"):
             self.advise = self._advise
         self.system, self.max_steps = str(env.system), int(env.max_steps)
-        vars(self).update({key: getattr(env, key) for key in _OPTIONAL if hasattr(env, key)})
+        vars(self).update({key: partial(self._call, key) for key in _OPTIONAL if hasattr(env, key)})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
@@ -107,9 +108,9 @@ class CheckedEnv:
             self._refuse("advise() must return a string or None", action)
         return action or None
 
-    def _call(self, member: str, *arguments: object) -> Any:
+    def _call(self, member: str, *arguments: object, **options: object) -> Any:
         with _guarded(self._name, f"{member}() on the task {self._playing!r}"):
-            return getattr(self._env, member)(*arguments)
+            return getattr(self._env, member)(*arguments, **options)
 
     def _observation(self, member: str, seen: Any) -> Observation:
         if not isinstance(seen, Observation):

@@ -125,8 +125,9 @@ class Endpoint(TextGenerator):
         self, chats: Sequence[_Request], sampling: SamplingParams, think: bool
     ) -> list[Reply]:
         """No request turns thinking off on every server, so a limit can be spent on it."""
-        replies = [choice.reply() for choice in self._complete(chats, sampling)]
-        mute = [reply.truncated and not after_thought(reply.text) for reply in replies]
+        choices = self._complete(chats, sampling)
+        replies = [choice.reply() for choice in choices]
+        mute = [c.finish_reason == "length" and not after_thought(c.reply().text) for c in choices]
         if mute and all(mute) and not think:
             raise ActError(
                 f"{self._name} spent all of {sampling.max_tokens} tokens thinking, in each of "

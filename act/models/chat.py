@@ -100,10 +100,12 @@ class ChatEncoder:
             shown = template.with_thought(safe, hidden, after_tool) if thought else None
             if shown is None:
                 shown = template.turn(safe, after_tool, thinking=True)
+                own = template.thought_frame if template.thought_marks else None
+                opening, closing = own or ("<think>\n", END_OF_THOUGHT)
                 if thought and template.opens_thought(after_tool):
-                    shown = hidden + shown
+                    shown = hidden + closing + shown.removeprefix(END_OF_THOUGHT)
                 elif thought:
-                    shown = f"<think>\n{hidden}{END_OF_THOUGHT}{shown}"
+                    shown = opening + hidden + closing + shown
             tokens = self._following("", shown, after_tool, True)
         end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
         if end is not None:

@@ -55,7 +55,8 @@ class ChatTemplate:
             return whole[len(prompt) :]
         # The generation prompt holds a thought, empty or still open, that a finished turn lacks.
         shared = _OPEN_TAG.sub("", prompt[: common_prefix(prompt, whole)])
-        return END_OF_THOUGHT * _ends_in_thought(prompt) + whole[len(shared) :]
+        rest = whole[len(shared) :]
+        return END_OF_THOUGHT * (_ends_in_thought(prompt) and "</think>" not in rest[:12]) + rest
 
     def _lead(self, after_tool: bool) -> str:
         """What comes before the words of a reply that has no thought, such as a channel's name."""
@@ -110,13 +111,22 @@ class ChatTemplate:
         return None
 
     @cached_property
+    def thought_frame(self) -> tuple[str, str] | None:
+        """What the template writes before a thought and after it, if it shows thoughts at all."""
+        # Some show a thought only before a call.
+        for reply in (_TEXT, _CALL) if self.shows_calls else (_TEXT,):
+            if turn := self.with_thought(reply, _THOUGHT, after_tool=False):
+                opening, _, rest = turn.partition(_THOUGHT)
+                return opening, rest.removesuffix(
+                    self.turn(reply).removeprefix(self.closure(False))
+                )
+        return None
+
+    @cached_property
     def thought_marks(self) -> tuple[str, str] | None:
         """How this template begins and ends a thought, if it does not use `<think>`."""
-        turn = self.with_thought(_TEXT, _THOUGHT, after_tool=False) or ""
-        opening, _, closing = turn.partition(_SAID)[0].partition(_THOUGHT)
-        closing = closing.removesuffix(self.lead(False)).strip()
-        own = opening.strip() and closing and "think>" not in turn
-        return (opening.strip(), closing) if own else None
+        opening, closing = (text.strip() for text in self.thought_frame or ("", ""))
+        return (opening, closing) if opening and closing and "think>" not in closing else None
 
     def plain(self, reply: str) -> str:
         """A reply without the template's own marks, and with any thought in `<think>` tags."""

@@ -26,7 +26,7 @@ def fixed_bytes(place: Place) -> int:
     episode, index, question = place
     step = episode.steps[index]
     texts = episode.system, episode.tools or "", episode.goal, step.observation, question
-    return sum(len(t) if t.isascii() else 3 * len(t) for t in (*texts, *(step.admissible or ())))
+    return sum(len(t.encode(errors="replace")) for t in (*texts, *(step.admissible or ())))
 
 
 def _places(data: PairSet) -> Iterator[Place]:

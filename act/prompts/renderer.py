@@ -112,6 +112,8 @@ class Renderer:
             return self.chat.turn(message, after_tool, thought)
         if thought is None:
             return self.chat.reply(message["content"])
+        if self._thinks:
+            return self.chat.turn(message, False, thought)
         return self.chat.reasoned_reply(thought, message["content"])
 
     def read(self, state: State, reply: str, truncated: bool, think: bool = False) -> str | None:
@@ -231,8 +233,7 @@ class Renderer:
 
     @cached_property
     def _thinks(self) -> bool:
-        said = action_message("?", native=True)
-        return self.chat.opens_thought or bool(self.chat.template.with_thought(said, "?", False))
+        return self.chat.opens_thought or self.chat.template.thought_frame is not None
 
     def is_native(self, state: State) -> bool:
         """Whether actions here are written as the template's own tool calls."""

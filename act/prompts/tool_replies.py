@@ -42,6 +42,12 @@ def xml_calls(text: str, tools: str) -> Iterator[Call]:
     schemas = parameters_of(tools)
     for name, body in _elements(text, "function"):
         declared = schemas.get(name) or {}
+        if body.strip() and "<parameter=" not in body:
+            # Llama puts one JSON object there.
+            if not isinstance(given := json.loads(body), dict):
+                raise ValueError("arguments that are no object")
+            yield name, given
+            continue
         values = _elements(body, "parameter")
         yield name, {key: _typed(value, declared.get(key)) for key, value in values}
 
@@ -70,6 +76,10 @@ def _typed(text: str, schema: Any) -> Any:
     if kinds - {"null"} == {"string"}:
         return text
     try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
+        spelt = text.lower() if text in ("True", "False") else text
+        value = json.loads(spelt)
     except ValueError:
         return text
+    # Without a schema, text is converted only if it would be written the same again.
+    plain = not isinstance(value, dict | str) and json.dumps(value) == spelt
+    return value if kinds or plain else text

@@ -1,5 +1,6 @@
 """Notices and progress on standard error."""
 
+import ctypes
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -42,6 +44,8 @@ class _Diversion:
                 os.dup2(2, 1)
                 self._undo.callback(os.close, kept)
                 self._undo.callback(os.dup2, kept, 1)
+                if os.name == "posix":
+                    self._undo.callback(_libc().fflush, None)
                 self._undo.enter_context(redirect_stdout(sys.stderr))
 
     def __exit__(self, *_: object) -> None:
@@ -52,6 +56,7 @@ class _Diversion:
 
 
 _diversion = _Diversion()
+_libc = cache(lambda: ctypes.CDLL(None))
 
 
 def printing_to_stderr() -> _Diversion:

@@ -39,9 +39,9 @@ def test_a_mark_is_obeyed_on_a_record_and_on_a_merged_turn(mark, tmp_path):
 
 
 def test_a_masked_opening_stays_in_the_history(tmp_path):
-    record = chat("Hi", "Yo", "Well?", "Fine.")
+    record = chat("Hi", "Sure, which?", "Well?", "Fine.")
     record["messages"][1]["train"] = False
-    assert actions(read(write(tmp_path, [record])).episodes[0]) == ["Yo", "Fine."]
+    assert actions(read(write(tmp_path, [record])).episodes[0]) == ["Sure, which?", "Fine."]
 
 
 @pytest.mark.parametrize(
@@ -53,10 +53,74 @@ def test_a_masked_opening_stays_in_the_history(tmp_path):
             ["ls", "pwd"],
         ),
         (("How?", "Use:\n```bash\nls\n```", "And all?", "```bash\nls -a\n```"), None),
+        (
+            ("List.", "So:\n```bash\nls\n```", "Now all.", "```bash\nls -a\n```", "Thanks", "Bye."),
+            None,
+        ),
+        (("Write.", "```python\nf()\n```", "Output is wrong.", "Sorry."), None),
+        (
+            ("Go.", "I use <execute>.\n<execute>ls</execute>", "a", "So <solution>a</solution>"),
+            ["ls", "<solution>a</solution>"],
+        ),
+        (("Go.", "```bash\ncat <<E\n```\nx\n```\nE\n```", "exit 0"), ["cat <<E\n```\nx\n```\nE"]),
     ],
 )
 def test_a_command_is_taken_from_an_agent_and_not_from_advice(texts, taken, tmp_path):
     assert actions(read(write(tmp_path, [chat(*texts)])).episodes[0]) == (taken or [*texts[1::2]])
+
+
+@pytest.mark.parametrize(
+    ("reply", "arguments"),
+    [
+        ({"content": '<function=f>{"a": 1}</function>'}, '{"a": 1}'),
+        ({"content": "<function=f><parameter=a>1.10</parameter></function>"}, '{"a": "1.10"}'),
+        ({"toolCalls": [{"name": "f", "arguments": {"a": 1}}]}, '{"a": 1}'),
+        ({"toolInvocations": [{"toolCallId": "c", "toolName": "f", "args": {"a": 1}}]}, '{"a": 1}'),
+    ],
+)
+def test_a_call_keeps_its_arguments(reply, arguments, tmp_path):
+    path = write(tmp_path, [{"messages": [CHAT[0], {"role": "assistant"} | reply]}])
+    assert actions(read(path).episodes[0]) == [f"f({arguments})"]
+
+
+def test_a_result_that_lists_objects_stays_data(tmp_path):
+    log = [{"messages": [*CHAT[:2], CHAT[2] | {"content": [{"id": 7}]}, CHAT[3]]}]
+    assert read(write(tmp_path, log)).episodes[0].steps[1].observation == '[{"id": 7}]'
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"epoch": 1, "target": "4", "score": 0}, False),
+        ({"metadata": {"train": False}}, False),
+        ({"isSuccess": False}, False),
+        ({"info": {"success": False}}, False),
+        ({"success": True, "label": "negative", "correct": "0", "passed": 12}, True),
+        ({"trace_id": "t", "attributes": {"env": "prod"}}, True),
+    ],
+)
+def test_fields_that_look_like_others(fields, kept, tmp_path):
+    assert (
+        len(read(write(tmp_path, [chat("x", "y"), chat("q", "a", **fields)])).episodes) == 1 + kept
+    )
+
+
+def test_a_lines_fields_belong_to_it_or_to_its_conversation(tmp_path):
+    log = [message | {"id": 1} for message in CHAT] + [
+        m | {"id": 2, "status": "failed"} for m in CHAT
+    ]
+    log[1]["trainable"] = log[2]["success"] = False
+    (episode,) = read(write(tmp_path, log)).episodes
+    assert [step.masked for step in episode.steps] == [True, False]
+
+
+def test_complete_episodes_are_not_merged_and_equal_openings_share_a_split(tmp_path):
+    log = [chat("Go.", "press", success=True), chat("Go.", "press", "On.", "wait", success=True)]
+    assert len(read(write(tmp_path, log)).episodes) == 2
+    log = [chat(f"Task {n % 40}", f"try {n}", task_id=n) for n in range(160)]
+    assert len({(e.goal, e.split) for e in read(write(tmp_path, log)).episodes}) == 40
+    log = [chat("Hi", f"Hello {n}", success=bool(n % 2)) for n in range(100)]
+    assert not read(write(tmp_path, log)).failed_pairs
 
 
 def test_outcomes_ignore_case_and_space_and_never_default():

@@ -5,9 +5,11 @@ import random
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import product, takewhile
 from pathlib import Path
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from act.config import Settings
@@ -20,13 +22,13 @@ from act.runtime.console import notice
 
 _FILE = re.compile(r"\.(jsonl|json|csv|tsv|parquet)(\.gz)?$", re.I)
 _WRONG_ANSWER = re.compile(r"incorrect_answer_\d+")
-_OPTION = re.compile(r"(?:(?:option|choice|answer)_?)?([a-z])|(?:option|choice)_?(\d{1,2})")
+_OPTION_PREFIXES = ("option", "choice", "option_", "choice_", "answer_", "")
 _USED = re.compile(
     "question|problem|answer|correct_answer|choices|options|subject|category|solution|attempt|"
-    f"critique|{_WRONG_ANSWER.pattern}|{_OPTION.pattern}"
+    f"critique|{_WRONG_ANSWER.pattern}"
 )
 _TOTAL = re.compile(r"(grand_|sub_?)?totals?:?|sum:?|average:?")
-_THOUSANDS = re.compile(r"([-+]?\$?[1-9]\d{0,2}(?:,\d{3})+)(\.\d+)?")
+_THOUSANDS = re.compile(r"[^\d,(\[{]{0,20}[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]{0,40}")
 _NAMES_LISTED = 20
 
 
@@ -62,7 +64,7 @@ def read_questions(
         if not isinstance(row, Mapping):
             raise InputError(f"{where}: it is no JSON object. Correct it.")
         given = {folded(key): value for key, value in row.items()}
-        if _is_total(given):
+        if _is_total(given, named.get("question")):
             totals += 1
             continue
         if missing := [name for name in named.values() if name not in given]:
@@ -73,11 +75,11 @@ def read_questions(
         if "answer" in named:
             given.pop("correct_answer", None)
         filled = {key: value for key, value in given.items() if _filled(value)}
-        unused |= dict.fromkeys(
-            k for k in filled if not (_USED.fullmatch(k) or k in named.values())
-        )
+        options = _option_columns(row, filled)
+        known = {*named.values(), *options}
+        unused |= dict.fromkeys(k for k in filled if not (_USED.fullmatch(k) or k in known))
         try:
-            questions.append(_question(filled, maths))
+            questions.append(_question(filled, options, maths))
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{where}: {error}. Correct it. Its columns are {', '.join(map(repr, row))}."
@@ -89,7 +91,9 @@ def read_questions(
         notice(f"Columns of {source} that were not used: {listed}.")
     if not questions:
         raise InputError(f"{source} holds no questions. Name another file.")
-    return questions
+    # A subject goes by its first spelling.
+    subjects = {folded(one.subject): one.subject for one in reversed(questions)}
+    return [replace(one, subject=subjects[folded(one.subject)]) for one in questions]
 
 
 def _rows(source: str, hub_split: str, headings: set[str]) -> Iterator[tuple[str, Any]]:
@@ -123,7 +127,7 @@ def _text(fields: Mapping[str, Any], *names: str) -> str:
     return str(fields[name]) if name else ""
 
 
-def _question(fields: Mapping[str, Any], maths: bool) -> Question:
+def _question(fields: Mapping[str, Any], options: list[str], maths: bool) -> Question:
     text, solution = _text(fields, "question", "problem").strip(), _text(fields, "solution")
     if not text:
         raise ValueError("it has no 'question' or 'problem'")
@@ -135,11 +139,15 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
         attempt=_text(fields, "attempt"),
         critique=_text(fields, "critique"),
     )
-    lettered = _lettered(fields)
+    lettered = [str(fields[key]).strip() for key in options if key in fields] or None
+    if lettered and not fields.keys() >= set(options[: len(lettered)]):
+        raise ValueError("one of its choices is empty, and a later one is not")
     if lettered:
         # As text, since a number could count from 0 or from 1.
         fields = {**fields, "answer": _text(fields, "answer", "correct_answer")}
-    elif "correct_answer" in fields:
+    elif "correct_answer" in fields and (
+        "answer" not in fields or any(map(_WRONG_ANSWER.fullmatch, fields))
+    ):
         right = str(fields["correct_answer"]).strip()
         wrong = [str(fields[key]).strip() for key in sorted(fields) if _WRONG_ANSWER.fullmatch(key)]
         if not 0 < len(wrong) < len(ascii_uppercase):
@@ -165,34 +173,29 @@ def _question(fields: Mapping[str, Any], maths: bool) -> Question:
 
 
 def without_thousands(answer: str) -> str:
-    """Only a whole answer such as `1,234.5` loses its commas: `2,3` and `(1,200)` keep theirs."""
+    """Only one number such as `1,234.5 km` loses its commas: `2,3` and `(1,200)` keep theirs."""
     return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
 
 
-def _is_total(row: Mapping[str, Any]) -> bool:
-    first = next(filter(_filled, row.values()), "")
-    asked = row.get("question", row.get("problem"))
-    return bool(_TOTAL.fullmatch(folded(first)[:20])) and (not _filled(asked) or asked is first)
+def _is_total(row: Mapping[str, Any], column: str | None) -> bool:
+    """One that says so where its question would be, or before a question that has no words."""
+    asked = str(row.get(column or "question", row.get("problem")) or "")
+    first = folded(next(filter(_filled, row.values()), ""))[:20]
+    has_no_question = folded(asked) == first or not asked.strip("0123456789., ")
+    return has_no_question and bool(_TOTAL.fullmatch(first))
 
 
-def _lettered(fields: Mapping[str, Any]) -> list[str] | None:
-    """The choices in columns such as `A` and `B`, or `option_1` and `option_2`."""
-    found = {}
-    for key, value in fields.items():
-        if option := _OPTION.fullmatch(key):
-            found[ord(option[1]) - ord("a") if option[1] else int(option[2]) - 1] = str(
-                value
-            ).strip()
-    first = min(found, default=1)
-    if first > 0 or first + 1 not in found:
-        return None
-    # Two columns `a` and `b` may as well be the numbers of a sum.
-    answer = folded(fields.get("answer", fields.get("correct_answer")))
-    if len(found) < 3 and {"a", "b"} <= fields.keys() and answer not in ("a", "b"):
-        return None
-    if sorted(found) != list(range(first, first + len(found))):
-        raise ValueError("one of its choices is empty, and a later one is not")
-    return [found[index] for index in sorted(found)]
+def _option_columns(row: Mapping[str, Any], filled: Mapping[str, Any]) -> list[str]:
+    """The columns that hold choices, such as `A` and `B`, or `option_1` and `option_2`."""
+    names = set(map(folded, row))
+    for prefix, marks in product(_OPTION_PREFIXES, (ascii_lowercase, "123456789", "0123456789")):
+        found = list(takewhile(names.__contains__, (prefix + mark for mark in marks)))
+        answer = folded(filled.get("answer", filled.get("correct_answer")))
+        # Columns `a` and `b` may as well be the numbers of a sum.
+        meant = prefix or answer in found or "A" in (str(key).strip() for key in row)
+        if len(found) > 1 and meant and not (marks[0] == "1" and f"{prefix}0" in names):
+            return found
+    return []
 
 
 def _letter(answer: Any, choices: tuple[str, ...]) -> str:

@@ -1,5 +1,6 @@
 """The one way to read a user's field: case and surrounding space do not matter."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ class UnknownValue(BrokenRecord):
 
 def folded(value: object) -> str:
     """`Timed out ` and `timed-out` both become `timed_out`."""
-    return "_".join(str(value).casefold().replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFKC", str(value)).casefold().replace("-", " ").split())
 
 
 def with_folded_keys(record: dict[str, Any]) -> dict[str, Any]:

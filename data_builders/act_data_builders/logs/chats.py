@@ -82,7 +82,7 @@ def _is_assent(turn: Turn, labelled: bool) -> bool:
     text = turn.text.strip()
     if turn.calls or wording.is_labelled(text):
         return False
-    return bool((_ASSENT if labelled or not turn.learnt else _PROMISE).fullmatch(text))
+    return bool((_ASSENT if labelled else _PROMISE).fullmatch(text))
 
 
 def _start_of_task(turns: list[Turn], labelled: bool) -> int:

@@ -16,7 +16,15 @@ from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
 from act_data_builders.logs.draft import Draft, Record, first_of
 from act_data_builders.logs.forks import LostRuns, merge_requests
 from act_data_builders.logs.formats import ALFRED, CHATS, read_record
-from act_data_builders.logs.outcomes import FLAGS, MARKS, SCORES, STATUSES, is_to_be_learnt, judge
+from act_data_builders.logs.outcomes import (
+    FLAGS,
+    MARKS,
+    SCORES,
+    STATUSES,
+    is_to_be_learnt,
+    judge,
+    with_metadata,
+)
 from act_data_builders.logs.records import records_in, tools_in
 from act_data_builders.logs.splits import assign, held_out_values, identify, join_prefixes
 from act_data_builders.logs.steps import named_split
@@ -176,6 +184,7 @@ class _Reader:
         )
         if draft.format == ALFRED:
             return self._drop("alfred_plan")
+        fields = with_metadata(fields)
         split = named_split(fields, settings.split_values)
         if success is False:
             if draft.steps:
@@ -198,7 +207,9 @@ class _Reader:
             self.without_outcome.add(episode.id)
         if draft.rejected:
             logs.rejected[episode.id] = draft.rejected[0], self._mend(draft.rejected[1])
-        if draft.rejected or draft.format == "act episodes":
+        # A record that is no request, and says how it ended or where it belongs, is complete.
+        is_judged = (success or split) and fields.keys().isdisjoint(("request", "response"))
+        if draft.rejected or is_judged or draft.format in ("act episodes", "lists of steps"):
             self.whole.add(episode.id)
         return True
 

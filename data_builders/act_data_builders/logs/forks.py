@@ -4,16 +4,18 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from act.data.records import Episode, Pair, normalise
 from act.data.tool_calls import canonical_calls
 
 _RULES = ("same_state", "same_calls")
+_MOST_IN_A_STATE = 8
 
 
 def _path(episode: Episode) -> Iterator[tuple[bytes, bytes]]:
     """For each step, a hash of its whole state, and one of that with its action."""
-    digest = hashlib.blake2b(ascii(episode.goal).encode(), digest_size=16)
+    digest = hashlib.blake2b(ascii((episode.group, episode.goal)).encode(), digest_size=16)
     for step in episode.steps:
         digest.update(ascii(step.observation).encode())
         state = digest.digest()
@@ -85,7 +87,11 @@ class LostRuns:
             winning = {after for *_, after in choices}
             for episode, index, state, _ in choices:
                 step = episode.steps[index]
-                for after, action in self._actions.get(state, {}).items():
+                lost = self._actions.get(state, {})
+                # So many unnamed runs meet only at an opening that is as common as a greeting.
+                if len(lost) > _MOST_IN_A_STATE and not episode.group:
+                    continue
+                for after, action in islice(lost.items(), _MOST_IN_A_STATE):
                     if after not in winning and not step.masked:
                         pair = Pair(episode.id, index, episode.split, step.action, action, "failed")
                         found.setdefault((episode.id, index, normalise(action)), pair)

@@ -128,7 +128,7 @@ def read_record(
     is_pair = "chosen" in fields or "rejected" in fields
     name, found = (not is_pair and adapt(fields)) or ("", {})
     own = {**fields, **found}
-    if found:
+    if found and name != "Inspect samples":
         own |= {"request": None, "response": None}
     reader = _read_conversation if found else _reader(own)
     if reader is None:

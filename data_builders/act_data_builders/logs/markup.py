@@ -12,8 +12,11 @@ _FENCE = re.compile(r"^[ \t]*```([\w+-]*)[ \t]*\r?\n(.*?)\r?\n[ \t]*```[ \t]*\r?
 _SHELL = re.compile(r"|.*bash.*|sh|zsh|shell|console", re.I)
 _EXECUTE = re.compile(r"<(execute\w{0,20})>")
 _OUTPUT = re.compile(
-    r"\W{0,4}(exit|return ?code|output|observation|execution|traceback|stdout)", re.I
+    r"\W{0,4}(exit( code| status)?|return ?code|output|observation|execution result|stdout)"
+    r"( of \S{1,60})?\s?[:=>\d]|Traceback \(",
+    re.I,
 )
+_ANSWER = re.compile(r"<(solution|finish)>")
 _RESULT_LABEL = re.compile(r"\A(?:EXECUTION RESULT of \[[^\]\n]*\]|OBSERVATION):\n?")
 _EXAMPLE_START = re.compile(r"^-{3,} ?(?:START OF EXAMPLE|DEMONSTRATION) ?-{3,}$", re.M)
 _EXAMPLE_END = re.compile(r"^-{3,} ?END OF (?:EXAMPLE|DEMONSTRATION) ?-{3,}$", re.M)
@@ -73,9 +76,9 @@ def writes_commands(turns: list[Turn]) -> bool:
         return True
     asked = " ".join(turn.text for turn in turns[: replies[0]]).lower()
     in_shell = all(_SHELL.fullmatch(fence[1]) for fence in fenced.values())
-    questioned = any(turn.text.rstrip().endswith("?") for turn in answers)
+    sentences = sum(turn.text.rstrip().endswith((".", "?", "!")) for turn in answers)
     instructed = turns[0].role == "system" and "command" in asked
-    return in_shell and (instructed or (len(fenced) > 1 and not questioned))
+    return in_shell and (instructed or (len(answers) > 1 and not sentences))
 
 
 def command_of(reply: str) -> tuple[str, str]:
@@ -83,17 +86,26 @@ def command_of(reply: str) -> tuple[str, str]:
     if found := _executed(reply):
         return found
     fence = _last_fence(reply)
-    return (reply[: fence.start()], fence[2].strip()) if fence else (reply, "")
+    if fence is None:
+        answer = _ANSWER.search(reply)
+        return (reply[: answer.start()], reply[answer.start() :].strip()) if answer else (reply, "")
+    # A here-document may hold fences of its own.
+    end = reply.rfind("```") if "<<" in fence[2] else fence.end(2)
+    return reply[: fence.start()], reply[fence.start(2) : end].strip()
 
 
 def _executed(reply: str) -> tuple[str, str] | None:
-    tag = _EXECUTE.search(reply)
-    inside = reply[tag.end() :].partition(f"</{tag[1]}>")[0].strip() if tag else ""
-    return (reply[: tag.start()], inside) if tag and inside else None
+    first = _EXECUTE.search(reply)
+    # The prose may name the tag before it uses it.
+    before, _, inside = (
+        reply.partition(f"</{first[1]}>")[0].rpartition(first[0]) if first else ("", "", "")
+    )
+    return (before, inside.strip()) if inside.strip() else None
 
 
 def _last_fence(reply: str) -> re.Match[str] | None:
     """Earlier fences quote code. One in a shell's language is preferred."""
     fences = list(_FENCE.finditer(reply)) if 1 < reply.count("```") <= _MOST_FENCES else []
     named = [fence for fence in fences if fence[1] and _SHELL.fullmatch(fence[1])]
-    return (named or fences)[-1] if fences else None
+    writing = [fence for fence in named if "<<" in fence[2]][:1]
+    return (writing or named or fences)[-1] if fences else None

@@ -10,7 +10,7 @@ from act.data.chats import paragraphs
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded
 from act.data.tool_calls import Call
-from act_data_builders.logs.adapters.items import is_message, standard
+from act_data_builders.logs.adapters.items import TOOL_ROLES, is_message, standard
 from act_data_builders.logs.draft import decoded, expect, first_of
 from act_data_builders.logs.outcomes import is_to_be_learnt
 
@@ -20,8 +20,7 @@ _ROLES = {
     **dict.fromkeys(("user", "human", "environment"), "user"),
     **dict.fromkeys(("assistant", "gpt", "ai", "model", "agent", "bot", "gemini"), "assistant"),
     **dict.fromkeys(_CALLERS, "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-    **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
+    **dict.fromkeys(TOOL_ROLES, "tool"),
 }
 _MEDIA = re.compile(r"image|audio|video|document|file|inline_?data|source", re.I)
 # The provider ran these itself, so they are none of the agent's calls.

@@ -9,16 +9,27 @@ from act.data.sources.fields import UnknownValue, folded, meaning, truth, with_f
 from act.errors import InputError
 from act_data_builders.logs.draft import first_of
 
-FLAGS = ("success", "is_success", "successful", "won", "resolved", "solved", "passed", "correct")
+# These may as well hold a count or an answer, so they are flags only if they are true or false.
+_MAYBE_FLAGS = ("solved", "passed", "correct")
+FLAGS = ("success", "is_success", "issuccess", "successful", "won", "resolved", *_MAYBE_FLAGS)
 SCORES = ("reward", "final_reward", "score")
 STATUSES = ("status", "outcome")
-_LEARN = ("train", "trainable", "loss", "weight", "label", "loss_mask", "step_loss_mask")
+_LEARN = (
+    "train",
+    "training",
+    "trainable",
+    "loss",
+    "weight",
+    "label",
+    "loss_mask",
+    "step_loss_mask",
+)
 MARKS = (*_LEARN, "mask", "masked")
 _SUCCESSES = "success succeeded successful pass passed won win solved resolved correct true yes 1"
 _FAILURES = (
     "failure failed fail error errored exception crashed timeout timed_out aborted cancelled "
     "canceled killed interrupted incomplete unsuccessful unresolved unsolved incorrect lost loss "
-    "rejected truncated max_steps step_limit gave_up bad negative undesirable false no 0"
+    "rejected truncated max_steps step_limit gave_up false no 0"
 )
 # These say that the run ended, and not that it went well.
 _ENDINGS = "completed complete done finished ended ok submitted 200"
@@ -39,8 +50,7 @@ def judge(
 
     `own` is the user's table of outcomes.
     """
-    if isinstance(metadata := fields.get("metadata"), dict):
-        fields = {**with_folded_keys(metadata), **fields}
+    fields = with_metadata(fields)
     if _is_false(fields.get("label")):
         return False, 0.0
     flag, score = _outcome(fields, FLAGS, own), _score(fields)
@@ -61,6 +71,15 @@ def judge(
     return flag, score if 0 <= score <= 1 else 1.0
 
 
+def with_metadata(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A record's fields, over those of its `metadata` and the flags of its `info`."""
+    if isinstance(metadata := fields.get("metadata"), dict):
+        fields = {**with_folded_keys(metadata), **fields}
+    if isinstance(info := fields.get("info"), dict):
+        fields = {**{k: v for k, v in with_folded_keys(info).items() if k in FLAGS}, **fields}
+    return fields
+
+
 def is_to_be_learnt(fields: Mapping[str, Any]) -> bool:
     """False for a record, message or step that says "do not learn this" in any usual spelling."""
     if fields.keys().isdisjoint(MARKS):
@@ -75,7 +94,7 @@ def is_to_be_learnt(fields: Mapping[str, Any]) -> bool:
 
 
 def _is_false(value: Any) -> bool:
-    return value is not None and _OUTCOMES.get(folded(value)) == "failure"
+    return truth(value) is False or folded(value) in ("bad", "undesirable", "rejected")
 
 
 def _outcome(
@@ -85,6 +104,8 @@ def _outcome(
     found = set()
     for key in keys:
         if (value := fields.get(key)) is None or not folded(value):
+            continue
+        if key in _MAYBE_FLAGS and folded(value) not in ("true", "false"):
             continue
         try:
             found.add(_SUCCEEDED[meaning(value, _OUTCOMES, own)])

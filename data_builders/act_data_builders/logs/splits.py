@@ -108,7 +108,7 @@ def _groups(identities: Sequence[Identity], share: float) -> dict[bytes, bytes]:
     groups = {
         whole: start if attempts[start] <= most else whole for whole, start in openings.items()
     }
-    # An episode that two tasks share joins them.
+    # An episode or an opening that two tasks share joins them.
     joined: dict[bytes, bytes] = {}
 
     def root(key: bytes) -> bytes:
@@ -118,8 +118,9 @@ def _groups(identities: Sequence[Identity], share: float) -> dict[bytes, bytes]:
 
     for one in identities:
         if one.task:
-            first, second = sorted([root(b"task " + one.task.encode()), root(b"twin " + one.whole)])
-            joined[second] = first
+            for alike in (b"twin " + one.whole, groups[one.whole]):
+                first, second = sorted([root(b"task " + one.task.encode()), root(alike)])
+                joined[second] = first
     return groups | {one.whole: root(b"twin " + one.whole) for one in identities if one.task}
 
 

@@ -21,9 +21,12 @@ def adapt(fields: Fields) -> tuple[str, dict[str, Any]] | None:
         return "ATIF trajectories", _atif(fields)
     if isinstance(content, list) and any(isinstance(e, dict) and "class_" in e for e in content):
         return "Agent Data Protocol trajectories", {"messages": list(_adp(content))}
-    if "attributes" in fields and fields.keys() & {"context", "trace_id", "traceId", "span_id"}:
+    is_span = "attributes" in fields and fields.keys().isdisjoint(
+        ("messages", "conversations", "steps")
+    )
+    if is_span and fields.keys() & {"context", "trace_id", "traceId", "span_id"}:
         return "OpenTelemetry GenAI spans", _span(fields)
-    if {"epoch", "messages", "target"} <= fields.keys():
+    if {"epoch", "messages", "target"} <= fields.keys() and fields.keys() & {"scores", "events"}:
         return "Inspect samples", _inspect(fields)
     request = first_of(fields, "request", "responses_create_params")
     request = request if isinstance(request, dict) else fields
@@ -64,6 +67,9 @@ def _atif(fields: Fields) -> dict[str, Any]:
         messages.append(step | said | copied | {"tool_calls": calls})
         observation = expect(step.get("observation") or {}, dict, "an 'observation'")
         results = _objects(observation.get("results"))
+        if len(calls) > 1 == len(results) and results[0].get("source_call_id") is None:
+            # One screen of a terminal answers all the commands that were typed.
+            results = [{}] * (len(calls) - 1) + results
         for result in results:
             call_id = result.get("source_call_id")
             answers = calls and (call_id is not None or len(results) == len(calls))
@@ -116,6 +122,11 @@ def _span(span: Fields) -> dict[str, Any]:
         return list(expect(value, list, f"gen_ai.{name}"))
 
     operation = expect(attributes, dict, "'attributes'").get("gen_ai.operation.name")
+    if "gen_ai.prompt.0.content" in attributes and "gen_ai.input.messages" not in attributes:
+        raise BrokenRecord(
+            "the span has the older gen_ai.prompt.N attributes, and no gen_ai.input.messages. "
+            "Convert it with --reader"
+        )
     if operation in _NOT_A_MODEL_CALL or not listed("input.messages"):
         return {"messages": [], "status": None}
     status = span.get("status")
@@ -138,14 +149,26 @@ def _inspect(sample: Fields) -> dict[str, Any]:
         values += value.values() if isinstance(value, dict) else [value]
     grades = [_INSPECT_GRADES.get(str(value), value) for value in values]
     odd = [grade for grade in grades if not isinstance(grade, int | float)]
+    attachments = expect(sample.get("attachments") or {}, dict, "'attachments'")
     asked = (e.get("tools") for e in _objects(sample.get("events")) if e.get("event") == "model")
     return {
         "id": f"{sample.get('id')}/{sample['epoch']}",
         "task_id": sample.get("id"),
         "score": odd[0] if odd else min(grades, default=None),
         "status": "error" if sample.get("error") else None,
-        "tools": next(filter(None, asked), None),
+        "tools": _attached(next(filter(None, asked), None), attachments),
+        "messages": _attached(sample["messages"], attachments),
     }
+
+
+def _attached(value: Any, attachments: Fields) -> Any:
+    """Inspect keeps long texts apart, and leaves references to them."""
+    if isinstance(value, dict):
+        return {key: _attached(item, attachments) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_attached(item, attachments) for item in value]
+    is_reference = isinstance(value, str) and value.startswith("attachment://")
+    return attachments.get(value.removeprefix("attachment://"), value) if is_reference else value
 
 
 def _gemini(request: Fields, response: Any) -> dict[str, Any]:
@@ -168,7 +191,10 @@ def _responses(request: Fields, response: Any) -> list[Any]:
     """The items that were sent and those that came back, if this is such a record."""
     sent = first_of(request, "input", "items")
     output = response.get("output") if isinstance(response, dict) else None
-    output = output if isinstance(output, list) and any(map(is_message, output)) else []
+    if isinstance(output, str) and isinstance(sent, list):
+        output = {"role": "assistant", "content": output}
+    output = output if isinstance(output, list) else [output]
+    output = output if any(map(is_message, output)) else []
     if isinstance(sent, str) and output:
         sent = [{"role": "user", "content": sent}]
     if not (isinstance(sent, list) and any(map(is_message, sent))):

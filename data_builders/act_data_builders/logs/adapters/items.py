@@ -12,6 +12,16 @@ _RESPONSES_CALLS = ("function_call", "custom_tool_call", "local_shell_call", "sh
 _RESPONSES_RESULTS = tuple(f"{kind}_output" for kind in _RESPONSES_CALLS)
 _RESPONSES = ("reasoning", *_RESPONSES_CALLS, *_RESPONSES_RESULTS)
 _SPEAKERS = ("human", "ai", "system", "tool", "user", "assistant", "gemini")
+_RESULT_PARTS = ("tool-result", "tool-error", "tool_call_response")
+TOOL_ROLES = (
+    "tool",
+    "function",
+    "observation",
+    "ipython",
+    "function_response",
+    "tool_response",
+    "tool_result",
+)
 _UNFINISHED = ("input-streaming", "input-available", "partial-call", "call")
 
 
@@ -52,10 +62,29 @@ def standard(item: dict[str, Any]) -> Iterator[Message]:
         yield _responses_item(item, kind)
     elif isinstance(item.get("toolCalls"), list):
         yield from _with_results(item)
-    elif isinstance(parts := first_of(item, "parts", "content"), list):
+    elif isinstance(item.get("toolInvocations"), list) and "parts" not in item:
+        calls = [{"type": "tool-invocation", "toolInvocation": c} for c in item["toolInvocations"]]
+        yield from _by_turn(item, [*calls, *filter(None, [item.get("content")])])
+    elif isinstance(parts := first_of(item, "parts", "content"), list) and not _is_data(
+        item, parts
+    ):
         yield from _by_turn(item, parts)
     else:
         yield _with_error(item)
+
+
+def _is_data(message: Message, parts: list[Any]) -> bool:
+    """A tool may return a list of objects, and those are no parts."""
+    wrapped = (
+        isinstance(part, dict)
+        and (
+            part.get("type") in _RESULT_PARTS
+            or part.keys() & {"functionResponse", "function_response"}
+        )
+        for part in parts
+    )
+    speaker = folded(first_of(message, "role", "from"))
+    return speaker in TOOL_ROLES and "parts" not in message and not any(wrapped)
 
 
 def _langchain(item: dict[str, Any]) -> Message | None:
@@ -107,9 +136,15 @@ def _with_error(message: Message) -> Message:
 def _with_results(item: dict[str, Any]) -> Iterator[Message]:
     """Gemini CLI keeps each call's result inside the call."""
     calls = [expect(call, dict, "a call") for call in item["toolCalls"]]
-    yield item | {"tool_calls": [{k: c.get(k) for k in ("id", "name", "args")} for c in calls]}
+    yield item | {
+        "tool_calls": [{k: v for k, v in call.items() if k != "result"} for call in calls]
+    }
     for call in calls:
-        yield from _by_turn({"role": "user"}, expect(call.get("result") or [], list, "a result"))
+        result = call.get("result")
+        if isinstance(result, list) and not _is_data({"role": "tool"}, result):
+            yield from _by_turn({"role": "user"}, result)
+        elif "result" in call:
+            yield _result(call.get("id"), result)
 
 
 def _by_turn(message: Message, parts: list[Any]) -> Iterator[Message]:

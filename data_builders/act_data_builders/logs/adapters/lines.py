@@ -6,8 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from act.data.sources.decoding import BrokenRecord
-from act_data_builders.logs.adapters.items import is_message
+from act.data.sources.fields import folded
+from act_data_builders.logs.adapters.items import TOOL_ROLES, is_message
 from act_data_builders.logs.draft import Record, first_of
+from act_data_builders.logs.outcomes import MARKS
 
 CONVERSATION_KEYS = (
     *("conversation_id", "conversationid", "session_id", "sessionid", "thread_id", "threadid"),
@@ -16,7 +18,7 @@ CONVERSATION_KEYS = (
 _POSITIONS = ("turn_index", "message_index", "position", "sequence", "seq", "turn", "index")
 # On a line, these are about the message, and not about its conversation.
 _OWN = {"role", "content", "message", "payload", "parts", "from", "value", "type", "id", "name"}
-_OWN |= {"status", "train", "loss", "weight", "label", "mask", "masked", "loss_mask", "response"}
+_OWN |= {"status", "response", *MARKS}
 _OWN |= {"tool_calls", "tool_call_id", "input", "output", *_POSITIONS}
 
 
@@ -45,7 +47,8 @@ def conversations(
             yield from others
             continue
         left_out.update(f"other_lines/{_fields(one)['type'][:40]}" for one in others)
-        yield from map(_joined, found.values())
+        for name, lines in found.items():
+            yield from map(_joined, _by_id(lines) if isinstance(name, int) else [lines])
 
 
 def _fields(record: Record) -> dict[str, Any]:
@@ -61,6 +64,15 @@ def _message(line: dict[str, Any]) -> dict[str, Any] | None:
     return line if is_message(line) else None
 
 
+def _by_id(lines: list[Record]) -> Iterable[list[Record]]:
+    """A plain `id` names the conversation, and not the message, if several speakers share it."""
+    found: dict[str, list[Record]] = defaultdict(list)
+    for line in lines:
+        found[str(_fields(line).get("id"))].append(line)
+    shared = all(len({str(_role(line)) for line in some}) > 1 for some in found.values())
+    return found.values() if shared else [lines]
+
+
 def _role(record: Record) -> Any:
     return (_message(_fields(record)) or {}).get("role")
 
@@ -74,7 +86,10 @@ def _joined(lines: list[Record]) -> Record:
     messages: list[dict[str, Any]] = []
     for message in filter(None, map(_message, rows)):
         last = messages[-1] if messages else {}
-        both = last.get("content"), message.get("content")
+        both = (
+            last.get("content"),
+            last.get("role") == message.get("role") and message.get("content"),
+        )
         # One reply can be spread over lines that share its id.
         if (
             message.get("id")
@@ -84,6 +99,10 @@ def _joined(lines: list[Record]) -> Record:
             messages[-1] = last | {"content": [*last["content"], *message["content"]]}
         else:
             messages.append(message)
-    shared = {k: v for row in rows for k, v in row.items() if k not in _OWN and v is not None}
+    # On a tool's line, an outcome is that of the call.
+    spoken = (row for row in rows if folded((_message(row) or {}).get("role")) not in TOOL_ROLES)
+    shared = {k: v for row in spoken for k, v in row.items() if k not in _OWN and v is not None}
+    if all(row.get("status") == rows[0].get("status") for row in rows):
+        shared["status"] = rows[0].get("status")
     fields = shared | {"id": first_of(shared, *CONVERSATION_KEYS), "messages": messages}
     return Record(f"{lines[0].where} and the lines of its conversation", fields, lines[0].file)
