@@ -19,7 +19,7 @@ def test_the_documented_example_builds_trains_and_evaluates(tmp_path, monkeypatc
     assert (ROOT / "examples/safe.py").read_text() in page
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("act.trainer.DEFAULT_MODEL", str(tiny_model))
-    for line in re.findall(r"^act (.*)", page, re.MULTILINE):
+    for line in re.findall(r"^act (.*)", page.split("```sh")[1].split("```")[0], re.MULTILINE):
         result = CliRunner().invoke(cli, shlex.split(line), catch_exceptions=False)
         assert result.exit_code == 0, result.output
     assert {"success", "action_accuracy"} <= {

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from act.data.tool_calls import parse_calls
-from act_data_builders import build_pairs, inspect_pairs
+from act_data_builders import build_pairs
+from act_data_builders.near_duplicates import near_duplicates
 from tests.logs.samples import read
 
 DATA = Path(os.environ.get("ACT_TEST_DATA", "none"))
@@ -127,11 +128,13 @@ def test_tau_bench_is_split_by_task_and_its_failures_are_pairs(tmp_path):
     looser = build_pairs(tmp_path / "looser", {"sources": [path], "failed_pairs": "same_calls"})
     assert sum(pair.origin == "failed" for pair in looser.pairs) == forks > 0
 
-    by_episode = build_pairs(
-        tmp_path / "leaky", {"sources": [path], "reader": f"{__name__}:unnamed"}
-    )
-    found = [inspect_pairs(one.folder).counts["near_duplicates"] for one in (data, by_episode)]
-    assert found[1]["found"] >= 10 and found[0]["found"] <= 3
+
+def test_tries_at_one_task_are_near_duplicates():
+    path, found = needs(DATA / "trajectories/tau_airline.json.gz"), []
+    for reader in (None, f"{__name__}:unnamed"):
+        found.append(len(near_duplicates(read(path, reader=reader).episodes, seed=0)[1]))
+    # Split by episode, 14 of the 16 held-out episodes have their task in train.
+    assert found[0] <= 3 and found[1] >= 10
 
 
 def unnamed(record):
