@@ -53,8 +53,10 @@ def with_prompt_limit(settings: P, source: str | Path, data: Data) -> P:
     """
     if not isinstance(data, PairSet) or "max_prompt_tokens" in settings.model_fields_set:
         return settings
+    if str(source).startswith(ENDPOINT):
+        return settings
     longest = longest_prompts(data, settings.max_prompt_tokens)
-    if not longest or str(source).startswith(ENDPOINT):
+    if not longest:
         return settings
     renderer = load_renderer(model_source(source), settings)
     need = max(renderer.needed_tokens(*place) for place in longest)

@@ -55,8 +55,9 @@ def settings(name: str) -> None:
     Example:
       act settings critic
     """
+    kind = settings_of(name)
     for key, (large, small) in default_settings(name).items():
-        click.echo(f"\n# {settings_of(name).describe(key)}")
+        click.echo(f"\n# {kind.describe(key)}")
         if isinstance(large, bool | int | float | str | list | tuple):
             note = f"  # under a billion parameters, {json.dumps(small)}" * (small != large)
             click.echo(f"{key} = {json.dumps(large)}{note}")

@@ -18,8 +18,7 @@ class UnknownValue(BrokenRecord):
     """A value of an enumerated field that has no meaning yet. `setting` can give it one."""
 
     def __init__(self, field: str, value: object, setting: str, meanings: str) -> None:
-        self.field, self.value, self.setting = field, folded(value)[:40], setting
-        self.meanings = meanings
+        self.value, self.setting, self.meanings = folded(value)[:40], setting, meanings
         super().__init__(f"the {field} {self.value!r} is not {meanings}")
 
 
