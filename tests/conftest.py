@@ -54,3 +54,19 @@ def novice(tiny_model, toy_pairs, tmp_path_factory):
     settings = FAST | {"steps": 40, "episodes_per_step": 6}
     out = tmp_path_factory.mktemp("novice") / "run"
     return act.train("imitation", toy_pairs, out, model=tiny_model, settings=settings)
+
+
+@pytest.fixture(scope="session")
+def few_demos(tiny_model, tmp_path_factory):
+    """Five demonstrations, learnt by heart, are too few to show that the goal names the key."""
+    import act
+    from act_data_builders import build_pairs
+    from tests.teaching import MEASURING, totals
+    from tests.tiny import FAST
+
+    folder = tmp_path_factory.mktemp("few")
+    env = {"env": "tests.toy_env:AdvisedDoors", "env_options": {"tasks_per_split": 96}}
+    data = build_pairs(folder / "pairs", env | {"episodes": 24, "train_episodes": 5}).folder
+    settings = FAST | {"steps": 60, "episodes_per_step": 5}
+    run = act.train("imitation", data, folder / "run", model=tiny_model, settings=settings)
+    return data, run, totals(run, **MEASURING)["success"]

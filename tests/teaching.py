@@ -16,6 +16,8 @@ from act.training.losses import NllLoss
 from tests import tiny
 from tests.run_folders import assert_same_run
 
+MEASURING = {"measures": ["live"], "show_admissible": False, "dtype": "fp32"}
+
 
 def taught(folder, lessons, steps, per_step=12, phrases=()):
     """`lessons(renderer)` lists prompts with their replies' texts. Returns the model's folder.

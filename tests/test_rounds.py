@@ -12,28 +12,9 @@ from act.prompts.messages import tagged
 from act.training.advantages import step_advantages
 from act_data_builders import build_pairs
 from tests.run_folders import metrics
-from tests.teaching import assert_resumes_exactly, taught, totals
+from tests.teaching import MEASURING, assert_resumes_exactly, taught, totals
 from tests.test_nlac import state_after
 from tests.tiny import FAST
-from tests.toy_env import Doors
-
-MEASURING = {"measures": ["live"], "show_admissible": False, "dtype": "fp32"}
-
-
-class AdvisedDoors(Doors):
-    def advise(self):
-        return self._plan[self._done]
-
-
-@pytest.fixture(scope="module")
-def few_demos(tiny_model, tmp_path_factory):
-    """Five demonstrations, learnt by heart, are too few to show that the goal names the key."""
-    folder = tmp_path_factory.mktemp("few")
-    env = {"env": f"{__name__}:AdvisedDoors", "env_options": {"tasks_per_split": 96}}
-    data = build_pairs(folder / "pairs", env | {"episodes": 24, "train_episodes": 5}).folder
-    settings = FAST | {"steps": 60, "episodes_per_step": 5}
-    run = act.train("imitation", data, folder / "run", model=tiny_model, settings=settings)
-    return data, run, totals(run, **MEASURING)["success"]
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,11 @@ class Doors:
         return colours, draw.choice(colours)
 
 
+class AdvisedDoors(Doors):
+    def advise(self):
+        return self._plan[self._done]
+
+
 class Bridge:
     """A rotten bridge loses at once. Without `rot`, an agent learns always to take the bridge."""
 

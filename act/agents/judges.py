@@ -11,7 +11,6 @@ from act.config.settings import ModelSettings
 from act.data.records import Pair, State, normalise
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.protocol import SamplingParams
-from act.inference.split import total_logprobs
 from act.prompts.messages import Judge, both_orders, parse_action, question_about
 
 Verdicts = tuple[float | None, float | None]
@@ -42,12 +41,31 @@ class DirectJudge:
 
     def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
         answers = [answer for case in cases for answer in self.generator.renderer.verdicts(*case)]
-        totals = total_logprobs(self.generator.model, answers, self.tokens_per_microbatch)
+        totals = self.generator.totals(answers, self.tokens_per_microbatch)
         margins = [expert - other for expert, other in zip(totals[0::2], totals[1::2], strict=True)]
         return [
             Judgment((_pick(first), _pick(second)), chance=float(expit((first + second) / 2)))
             for first, second in zip(margins[0::2], margins[1::2], strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class PointwiseJudge:
+    """Sees one action at a time, so the order of a pair cannot sway it."""
+
+    generator: LocalGenerator
+    tokens_per_microbatch: int
+
+    def log_odds(self, cases: Sequence[tuple[State, str]]) -> list[float]:
+        """Of each action's being right."""
+        answers = [answer for case in cases for answer in self.generator.renderer.approval(*case)]
+        totals = self.generator.totals(answers, self.tokens_per_microbatch)
+        return [yes - no for yes, no in zip(totals[0::2], totals[1::2], strict=True)]
+
+    def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
+        odds = self.log_odds([(s, a) for s, pair in cases for a in (pair.expert, pair.alternative)])
+        margins = (expert - other for expert, other in zip(odds[0::2], odds[1::2], strict=True))
+        return [Judgment((_pick(m), _pick(m)), chance=float(expit(m))) for m in margins]
 
 
 @dataclass(frozen=True)
@@ -77,8 +95,9 @@ def make_judge(
 ) -> PairJudge:
     if kind == "reasoned":
         return ReasonedJudge(generator.reserving(max_reply_tokens), max_reply_tokens)
-    scorer = generator.require_scorer("The direct judge", "Use --set judge=reasoned.")
-    return DirectJudge(scorer, settings.microbatch(scorer.model.device.type))
+    scorer = generator.require_scorer(f"The {kind} judge", "Use --set judge=reasoned.")
+    scored = DirectJudge if kind == "direct" else PointwiseJudge
+    return scored(scorer, settings.microbatch(scorer.model.device.type))
 
 
 def _pick(margin: float) -> float:

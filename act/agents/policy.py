@@ -47,7 +47,9 @@ class PolicyAgent:
 
     @classmethod
     @contextmanager
-    def open(cls, name: str, settings: Mapping[str, Any]) -> Iterator["PolicyAgent"]:
+    def open(
+        cls, name: str, settings: Mapping[str, Any], decoding: Decoding | None = None
+    ) -> Iterator["PolicyAgent"]:
         """`name` is as in `open_generator`. A run is prompted as it was trained."""
         chosen = inherit(ModelSettings, name, settings, "the agent")
         with open_generator(name, chosen) as generator:
@@ -55,7 +57,7 @@ class PolicyAgent:
             think = bool(trained.get("think"))
             tokens = MAX_ACTION_TOKENS if generator.scorer else _ENDPOINT_REPLY_TOKENS
             tokens += trained.get("max_reply_tokens", _ENDPOINT_REPLY_TOKENS) if think else 0
-            yield cls(generator.reserving(tokens), tokens, chosen.seed, think)
+            yield cls(generator.reserving(tokens), tokens, chosen.seed, think, decoding)
 
     def live(self) -> "PolicyAgent":
         """The same agent, for a caller that asks about all of its running episodes at each step."""

@@ -11,7 +11,8 @@ from act.data.records import Episode, Split, State, Step
 from act.envs import Env, Observation, Task
 from act.envs.pool import EnvPool
 from act.errors import SimulatorError
-from act.runtime.console import notice
+from act.runtime.console import notice, progress
+from act.runtime.journal import Journal
 
 ENVIRONMENT_FAILURE = "environment_failure"
 NO_ACTION = "Your reply named no action, so nothing was done."
@@ -84,6 +85,23 @@ def play(agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split) -> It
         return [(action, None) for action in agent.act(states)]
 
     return (episode for episode, _ in collect_rollouts(decide, pool, tasks, split))
+
+
+def play_all(
+    agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split, journal: Journal
+) -> list[Episode]:
+    """One episode a task, in their order. Those in the journal are not played again."""
+    played = {t.id: journal.recall(t.id, Episode) for t in tasks if journal.has(t.id)}
+    # The first release ended an episode at a reply without an action. Those are played again.
+    played = {name: one for name, one in played.items() if one.end_reason != "no_action"}
+    waiting = [task for task in tasks if task.id not in played]
+    with progress("Playing episodes", len(waiting)) as advance:
+        for episode in play(agent, pool, waiting, split):
+            played[episode.id] = episode
+            if episode.end_reason != ENVIRONMENT_FAILURE:
+                journal.note(episode.id, Episode, episode)
+            advance(note=f"{sum(one.success for one in played.values())} won")
+    return [played[task.id] for task in tasks]
 
 
 def collect_rollouts(

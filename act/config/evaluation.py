@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from act.config import Mark
 from act.config.settings import (
@@ -31,9 +31,9 @@ class EvalSettings(ModelSettings, CheckSettings, DecodingSettings):
     """The most episodes or questions. Unset, it is all that the data folder has."""
     live_episodes: Annotated[PositiveInt | None, Mark.SCOPE] = None
     """How many episodes are played live. Unset, it is `episodes`."""
-    judge: Annotated[Literal["reasoned", "direct"], Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC] = (
-        "direct"
-    )
+    judge: Annotated[
+        Literal["reasoned", "direct", "pointwise"], Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC
+    ] = "direct"
     """How pairs are judged."""
     think: Annotated[bool, Mark.EVALUATED_AS_TRAINED] = False
     """The model reasons before it acts. On questions, the default is true."""
@@ -57,8 +57,14 @@ class EvalSettings(ModelSettings, CheckSettings, DecodingSettings):
     candidates: Annotated[int, Mark.NAMES_ARM] = Field(5, ge=2, le=32)
     """How many of the policy's proposals are reranked."""
 
+    critic_weight: Annotated[PositiveFloat | None, Mark.NAMES_ARM, Mark.ADDED] = None
+    """The `judged` agent takes the highest log π + this × the judge's chance, so that a weak critic
+    cannot overrule a sure policy. Unset, the critic decides alone."""
+
     @model_validator(mode="after")
     def _a_critic_is_asked(self) -> Self:
+        if self.agent != "judged":
+            self.require_defaults(["critic_weight"], "without --agent judged")
         if self.agent == "policy":
             self.require_defaults(("critic", "candidates"), "without an --agent that reranks")
         return self

@@ -85,6 +85,12 @@ class ValidationSettings(DecodingSettings):
         return self
 
 
+class JointSettings(Settings):
+    judge_weight: Annotated[NonNegativeFloat, Mark.ADDED] = 0.0
+    """Above 0, each update also trains the direct judge on the pairs of its states. At 1, a pair
+    counts as much as an action."""
+
+
 class CheckSettings(Settings):
     checker_seconds: Annotated[PositiveFloat, Mark.MAY_CHANGE] = 10
     """How long the checker may take over one reply."""

@@ -69,6 +69,22 @@ class PairSet:
         chosen = (pair for pair in self.pairs if pair.split == split)
         return sorted(chosen, key=lambda pair: (rank[pair.episode_id], pair.step))
 
+    def pairs_at(self, episode_id: str, step: int) -> list[Pair]:
+        return self._by_state.get((episode_id, step), [])
+
+    @cached_property
+    def _by_state(self) -> dict[tuple[str, int], list[Pair]]:
+        found: dict[tuple[str, int], list[Pair]] = {}
+        for pair in self.pairs:
+            found.setdefault((pair.episode_id, pair.step), []).append(pair)
+        return found
+
+    def labels(self, episode: Episode, step: int) -> dict[str, bool]:
+        """Whether each action is right, of those that a state has labels for."""
+        taken, pairs = episode.steps[step], self.pairs_at(episode.id, step)
+        right = [pair.expert for pair in pairs] or [taken.action] * (not taken.masked)
+        return dict.fromkeys(right, True) | {pair.alternative: False for pair in pairs}
+
     def state(self, pair: Pair) -> State:
         return self.episodes[pair.episode_id].state(pair.step)
 
@@ -247,7 +263,7 @@ def _fault(pair: Pair, episodes: Mapping[str, Episode]) -> str | None:
     if pair.split != episode.split:
         return f"the pair is in {pair.split!r}, but its episode is in {episode.split!r}"
     expert, taken = normalise(pair.expert), episode.steps[pair.step].action
-    if pair.expert != taken and expert != normalise(taken):
+    if pair.expert != taken and expert != normalise(taken) and not episode.is_corrected_by(pair):
         return f"'expert' is {pair.expert!r}, but the episode's action is {taken!r}"
     if normalise(pair.alternative) in ("", expert):
         return "'alternative' is empty, or the same as 'expert'"

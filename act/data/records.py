@@ -68,6 +68,11 @@ class Episode:
         """The steps to learn from."""
         return [index for index, step in enumerate(self.steps) if not step.masked]
 
+    def is_corrected_by(self, pair: "Pair") -> bool:
+        """Whether an agent played this episode, and took the pair's alternative."""
+        step = self.steps[pair.step]
+        return step.masked and normalise(step.action) == normalise(pair.alternative)
+
     def state(self, step: int) -> State:
         """The state in which `steps[step]` was taken."""
         now = self.steps[step]

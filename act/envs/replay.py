@@ -20,7 +20,8 @@ def replay(env: Env, task: Task, actions: Sequence[str]) -> Replayed:
 
 def carry_on(env: Env, start: Replayed, actions: Sequence[str]) -> Replayed:
     seen, steps = start
-    for action in actions:
+    # A step in which an agent named no action never reached the simulator.
+    for action in filter(None, actions):
         if seen.done:
             break
         seen, steps = env.step(action), steps + 1

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from act.agents.policy import Agent
-from act.agents.rollout import ENVIRONMENT_FAILURE, play
+from act.agents.rollout import ENVIRONMENT_FAILURE, play_all
 from act.data.records import Episode, Split
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.summary import Outcome
-from act.runtime.console import notice, progress
+from act.runtime.console import notice
 from act.runtime.journal import UNKEPT, Journal
 
 
@@ -30,23 +30,14 @@ def play_split(
             raise InputError(f"{env} has no {split} tasks. Evaluate another split.")
         if len(tasks) < count:
             notice(f"{env} has only {len(tasks)} {split} tasks, of the {count} asked for.")
-        played = {t.id: journal.recall(t.id, Episode) for t in tasks if journal.has(t.id)}
-        # The first release ended an episode at a reply without an action. Those are played again.
-        played = {name: one for name, one in played.items() if one.end_reason != "no_action"}
-        waiting = [task for task in tasks if task.id not in played]
-        with progress("Playing episodes", len(waiting)) as advance:
-            for episode in play(agent, pool, waiting, split):
-                played[episode.id] = episode
-                if episode.end_reason != ENVIRONMENT_FAILURE:
-                    journal.note(episode.id, Episode, episode)
-                advance(note=f"{sum(one.success for one in played.values())} won")
-    endings = Counter(episode.end_reason for episode in played.values())
+        played = play_all(agent, pool, tasks, split, journal)
+    endings = Counter(episode.end_reason for episode in played)
     notice("Episodes ended by: " + ", ".join(f"{k} {n}" for k, n in endings.most_common()) + ".")
-    if silent := sum(not step.action for one in played.values() for step in one.steps):
+    if silent := sum(not step.action for one in played for step in one.steps):
         notice(f"{silent} replies named no action, and each cost a step.")
     if endings[ENVIRONMENT_FAILURE] == len(tasks):
         raise SimulatorError(f"{env} failed in every episode, so nothing was measured.")
-    return [played[task.id] for task in tasks]
+    return played
 
 
 def live_outcomes(episodes: Sequence[Episode]) -> Iterator[Outcome]:

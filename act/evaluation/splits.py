@@ -6,8 +6,8 @@ from pathlib import Path
 
 from act.agents.decoding import Decoding
 from act.agents.judges import make_judge
-from act.agents.policy import Agent, PolicyAgent
-from act.agents.reranking.agent import Actor, OpenAgent
+from act.agents.policy import PolicyAgent
+from act.agents.reranking.agent import Actor, OpenAgent, RerankingAgent
 from act.agents.reranking.proposals import SHORT_LIST
 from act.config import merge
 from act.config.evaluation import EvalSettings
@@ -105,7 +105,7 @@ def measure_split(
 
 
 def _act(
-    agent: Agent,
+    agent: PolicyAgent | RerankingAgent,
     settings: EvalSettings,
     episodes: Sequence[Episode],
     journal: Journal,
@@ -120,8 +120,7 @@ def _act(
     if "live" in settings.measures and settings.env is not None:
         count = settings.live_episodes or settings.episodes or len(episodes)
         where = settings.env, settings.env_options, settings.split
-        player = agent.live() if isinstance(agent, PolicyAgent) else agent
-        measured.episodes = play_split(player, *where, count, settings.simulators, journal)
+        measured.episodes = play_split(agent.live(), *where, count, settings.simulators, journal)
         if settings.decoding == "valid":
             _report_unlisted(measured.episodes)
         measured.outcomes += live_outcomes(measured.episodes)

@@ -8,6 +8,7 @@ all the replies of a batch in step.
 import heapq
 import math
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 
@@ -22,7 +23,7 @@ from act.models.tree import Tokens, common_prefix
 
 Logits = Callable[[list[int], list[Tokens], list[int]], Tensor]
 """Given rows, their whole sequences and counts: the logits at that many last positions of each."""
-_Search = Generator[tuple[Tokens, int], Tensor, PartialReply]
+_Search = Generator[tuple[Tokens, int], Tensor, list[PartialReply]]
 _Pick = Callable[[Tensor], int]
 
 # A trained model needs a second descent now and then. An untrained one would try every action.
@@ -44,12 +45,12 @@ def decode(
 
     descents = 1 if sampling.temperature else _MOST_DESCENTS
     searches = [
-        _among(sorted(set(one.allowed)), pick, descents)
+        _among(sorted(set(one.allowed)), pick, descents, one.ranked)
         if one.allowed
         else _avoiding(one.barred, pick, sampling, chat)
         for one in constraints
     ]
-    replies: dict[int, PartialReply] = {}
+    replies: dict[int, list[PartialReply]] = {}
     asked = {row: next(search) for row, search in enumerate(searches)}
     while asked:
         rows, counts = list(asked), [count for _, count in asked.values()]
@@ -63,30 +64,38 @@ def decode(
             except StopIteration as ended:
                 replies[row] = ended.value
                 del asked[row]
-    return [replies[row].sample(chat) for row in range(len(prompts))]
+    samples = []
+    for row, one in enumerate(constraints):
+        ranking = ((tuple(r.tokens), sum(r.logprobs)) for r in replies[row][: one.ranked])
+        samples.append(replace(replies[row][0].sample(chat), ranking=tuple(ranking)))
+    return samples
 
 
-def _among(replies: list[Tokens], pick: _Pick, descents: int) -> _Search:
+def _among(replies: list[Tokens], pick: _Pick, descents: int, ranked: int) -> _Search:
     """Walks the trie of `replies`, which are sorted. A run of forced tokens takes a single pass.
 
     Token by token, a model that begins `take` with an absent object in mind would be forced to take
     another. So a reply counts by its whole probability, and the search descends again from any
-    branch that could still beat it. A reply is written whole, whatever the limit on tokens.
+    branch that could still beat it. A reply is written whole, whatever the limit on tokens. The
+    `ranked` likeliest are exact, however many descents that takes.
     """
     # A branch is its negated log-probability, its replies, and the scores of its tokens so far.
     branches: list[tuple[float, list[Tokens], list[float]]] = [(0.0, replies, [])]
-    best, best_total = PartialReply(), -math.inf
+    found: list[PartialReply] = []
+    to_beat, wanted = -math.inf, ranked or 1
     # Every reply has this opening, so its probability decides nothing.
-    opening = min(common_prefix(replies[0], replies[-1]), len(replies[0]) - 1)
-    for _ in range(descents):
-        if not branches or -branches[0][0] <= best_total:
+    opening = 0 if ranked else min(common_prefix(replies[0], replies[-1]), len(replies[0]) - 1)
+    for _ in range(len(replies) if ranked else descents):
+        if not branches or -branches[0][0] <= to_beat:
             break
         _, below, logprobs = heapq.heappop(branches)
         logprobs = logprobs or [0.0] * opening
-        while sum(logprobs) > best_total or not best.tokens:
+        while sum(logprobs) > to_beat or not found:
             first, known = below[0], len(logprobs)
             if known == len(first):
-                best, best_total = PartialReply(list(first), logprobs, True), sum(logprobs)
+                found.append(PartialReply(list(first), logprobs, True))
+                found.sort(key=lambda reply: -sum(reply.logprobs))
+                to_beat = sum(found[wanted - 1].logprobs) if len(found) >= wanted else to_beat
                 break
             forced = min(common_prefix(first, below[-1]), len(first) - 1)
             scores = yield first[:forced], forced - known + 1
@@ -101,7 +110,7 @@ def _among(replies: list[Tokens], pick: _Pick, descents: int) -> _Search:
             _, below, logprobs = options.pop(chosen)
             for option in options:
                 heapq.heappush(branches, option)
-    return best
+    return found
 
 
 def _avoiding(
@@ -128,4 +137,4 @@ def _avoiding(
             _, tokens, logprobs = heapq.heappop(turnings)
             reply = PartialReply()
             reply.extend(tokens, logprobs, sampling, chat)
-    return reply
+    return [reply]

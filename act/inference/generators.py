@@ -8,11 +8,14 @@ from typing import Self
 from act.data.chats import Chat
 from act.data.records import Episode, Pair, State
 from act.errors import InputError
+from act.inference.histories import HistoryCache
 from act.inference.protocol import Reply, Sampler, SamplingParams
+from act.inference.split import total_logprobs
 from act.models.language_model import LanguageModel
-from act.models.tree import Tokens
+from act.models.tree import Continuation, Tokens
 from act.prompts.messages import Judge
 from act.prompts.renderer import Renderer
+from act.runtime import ranks
 
 # By default a reply may be this much longer than the expert's longest.
 _SPARE_ACTION_TOKENS = 16
@@ -53,6 +56,10 @@ class TextGenerator(ABC):
         """One that leaves room in the context for replies this long."""
         return self
 
+    def remembering(self) -> Self:
+        """One for running episodes: it scores a step without reading the history again."""
+        return self
+
     def action_tokens(self, episodes: Sequence[Episode], most: int = 0) -> int:
         """How long a reply may be. An endpoint may think before it acts, so it gets the `most`."""
         return most
@@ -79,6 +86,7 @@ class LocalGenerator(TextGenerator):
     model: LanguageModel
     sampler: Sampler
     renderer: Renderer
+    histories: HistoryCache | None = None
 
     @property
     def scorer(self) -> Self:
@@ -86,6 +94,15 @@ class LocalGenerator(TextGenerator):
 
     def reserving(self, reply_tokens: int) -> Self:
         return replace(self, renderer=self.renderer.reserving(reply_tokens))
+
+    def remembering(self) -> Self:
+        return replace(self, histories=HistoryCache(self.model))
+
+    def totals(self, replies: list[Continuation], tokens_per_microbatch: int) -> list[float]:
+        """Each reply's log-probability."""
+        if self.histories and self.model.uses_tree and ranks.size() == 1:
+            return self.histories.totals(replies, tokens_per_microbatch)
+        return total_logprobs(self.model, replies, tokens_per_microbatch)
 
     def action_tokens(self, episodes: Sequence[Episode], most: int = 0) -> int:
         answer = self.renderer.answer

@@ -100,8 +100,7 @@ class LocalSampler:
     def _logits_of(self, _: list[int], sequences: list[Tokens], counts: list[int]) -> Tensor:
         model, asked = self.model, list(zip(sequences, counts, strict=True))
         if model.uses_tree:
-            prefixes = [one[: len(one) - n] for one, count in asked for n in range(count)[::-1]]
-            return model.head.logits(self._read_in(prefixes).last_hidden)
+            return model.head.logits(self._read_in(sequences, counts).last_hidden)
         self.prefilled_tokens += sum(map(len, sequences))
         return torch.cat([model.last_logits(one, count) for one, count in asked])
 
@@ -113,9 +112,9 @@ class LocalSampler:
         asked = [prompts[row] for row in rows], [limits[row] for row in rows]
         return constrained.decode(logits_of, *asked, sampling, self.model.chat, self._rng)
 
-    def _read_in(self, prompts: list[Tokens]) -> Prefill:
+    def _read_in(self, prompts: list[Tokens], counts: list[int] | None = None) -> Prefill:
         earlier, self._prefill = self._prefill, None
-        self._prefill = prefill(self.model, prompts, earlier)
+        self._prefill = prefill(self.model, prompts, earlier, counts)
         self.prefilled_tokens += self._prefill.computed_tokens
         return self._prefill
 

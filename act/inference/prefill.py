@@ -14,7 +14,7 @@ from act.models.tree import Indices, PrefixTree, Tokens, longest_match
 
 @dataclass(frozen=True)
 class Prefill:
-    """Each layer's keys and values over the nodes, and the last hidden state of each prompt."""
+    """Each layer's keys and values over the nodes, and the last hidden states of each prompt."""
 
     prompts: Sequence[Tokens]
     paths: list[Indices]
@@ -29,10 +29,19 @@ class Prefill:
         return replace(self, prompts=prompts, paths=paths, last_hidden=self.last_hidden[list(rows)])
 
 
-def prefill(model: LanguageModel, prompts: Sequence[Tokens], earlier: Prefill | None) -> Prefill:
-    """Computes only the nodes that `earlier` lacks, which it is emptied to make room for."""
+def prefill(
+    model: LanguageModel,
+    prompts: Sequence[Tokens],
+    earlier: Prefill | None,
+    counts: Sequence[int] | None = None,
+) -> Prefill:
+    """Computes only the nodes that `earlier` lacks, which it is emptied to make room for.
+
+    `counts` says how many of each prompt's last hidden states are wanted, if that is not one.
+    """
     tree = PrefixTree.build(prompts, model.share)
-    last = np.array([path[-1] for path in tree.paths])
+    ends = zip(tree.paths, counts or [1] * len(prompts), strict=True)
+    last = np.concatenate([path[-count:] for path, count in ends])
     origin = np.full(len(tree), -1)
     reusable = earlier is not None and earlier.version == model.version and model.share
     if earlier is not None and reusable:

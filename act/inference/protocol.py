@@ -9,10 +9,14 @@ from act.models.tree import Tokens
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """A reply must be one of `allowed`, if any are listed, and else none of `barred`."""
+    """A reply must be one of `allowed`, if any are listed, and else none of `barred`.
+
+    At temperature 0, a sample also lists the `ranked` likeliest of `allowed`, if that is above 0.
+    """
 
     allowed: tuple[Tokens, ...] = ()
     barred: tuple[Tokens, ...] = ()
+    ranked: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,8 @@ class Sample:
     tokens: Tokens
     logprobs: tuple[float, ...]
     truncated: bool
+    ranking: tuple[tuple[Tokens, float], ...] = ()
+    """Replies with their log-probabilities, likeliest first, if a `Constraint` asked for them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -121,6 +121,7 @@ class OnlineActionRl(Stateless):
             "reward": mean([score for group in scores for score in group if score is not None]),
             "dead_groups": fmean(len(set(group) - {None}) <= 1 for group in scores),
             "success": fmean(episode.success for episode in episodes),
+            "played_steps": sum(len(episode.steps) for episode in episodes),
             "environment_failures": asked - len(episodes),
             **sample_metrics([credit.sample for credit in credits]),
         }

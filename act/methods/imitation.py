@@ -6,20 +6,20 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from act.config import Mark
-from act.config.settings import TrainSettings, ValidationSettings
+from act.config.settings import JointSettings, TrainSettings, ValidationSettings
 from act.data.pairs import PairSet
 from act.errors import InputError
 from act.prompts.renderer import Renderer
 from act.runtime.console import notice
 from act.training.example import Example
-from act.training.losses import sft_examples
-from act.training.method import Method, Shown, TrainContext, plan_states
+from act.training.losses import judging_examples, sft_examples
+from act.training.method import Method, Shown, TrainContext, plan_pairs, plan_states
 from act.training.stage import Update
 
 _FEW_STEPS = 100
 
 
-class ImitationSettings(TrainSettings, ValidationSettings):
+class ImitationSettings(TrainSettings, ValidationSettings, JointSettings):
     tokens: PositiveInt | None = Field(None, le=10**13)
     """Trains until this many tokens have been computed, in place of `steps`."""
 
@@ -41,6 +41,9 @@ class ImitationSettings(TrainSettings, ValidationSettings):
 class Imitation:
     def __init__(self, settings: ImitationSettings, context: TrainContext) -> None:
         self._renderer, self._think = context.renderer, settings.think
+        self._data, self._judge_weight = context.data, settings.judge_weight
+        if settings.judge_weight:
+            plan_pairs(settings, context, "direct")
         self._batches, self.steps = plan_states(settings, context, settings.think)
         _report_unused(settings, context.data)
         if settings.tokens:
@@ -69,7 +72,13 @@ class Imitation:
 
     def _examples(self, step: int) -> list[Example]:
         places = self._batches.at(step)
-        return sft_examples(self._renderer.logged(*place, self._think) for place in places)
+        acting = sft_examples(self._renderer.logged(*place, self._think) for place in places)
+        verdicts = (
+            self._renderer.verdicts(episode.state(i), pair)
+            for episode, i in places
+            for pair in self._data.pairs_at(episode.id, i)
+        )
+        return acting + judging_examples(verdicts, self._judge_weight)
 
 
 def _report_unused(settings: ImitationSettings, data: PairSet) -> None:

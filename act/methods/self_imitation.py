@@ -25,7 +25,8 @@ class SelfImitation(Rounds):
                     steps.append(Step(seen.text, action, seen.admissible))
                     seen = env.step(action)
             if seen.success:
-                return Lesson.of(replace(episode, steps=tuple(steps)))
+                cut = replace(episode, steps=tuple(steps))
+                return Lesson.of(cut, _loop_starts(steps, episode.steps))
         return Lesson.of(episode)
 
     def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
@@ -49,6 +50,17 @@ def without_loops(steps: Sequence[Step]) -> list[str]:
                 kept.popitem()
             kept[state] = step.action
     return list(kept.values())
+
+
+def _loop_starts(kept: Sequence[Step], played: Sequence[Step]) -> dict[int, str]:
+    """For each kept step, what the agent first did in that state, if it was something else."""
+    first = {(step.observation, step.admissible): step.action for step in reversed(played)}
+    tried = (first.get((step.observation, step.admissible), "") for step in kept)
+    return {
+        index: action
+        for index, (step, action) in enumerate(zip(kept, tried, strict=True))
+        if normalise(action) not in ("", normalise(step.action))
+    }
 
 
 METHOD = Method(RoundSettings, SelfImitation, measures=("action", "live"))

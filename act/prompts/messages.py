@@ -12,10 +12,11 @@ from act.data.chats import Message, after_thought, call_message, paragraphs, res
 from act.data.records import Pair, State, Step
 from act.data.tool_calls import parse_calls
 
-Judge = Literal["reasoned", "direct"]
+Judge = Literal["reasoned", "direct", "pointwise"]
 
 OPEN, CLOSE = "<action>", "</action>"
 VALID_ACTIONS, BETWEEN_ACTIONS = "Valid actions: ", "; "
+YES, NO = "Yes", "No"
 _INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
 _QUESTIONS: dict[Judge, str] = {
     "direct": "Which is better?\n1. {}\n2. {}",
@@ -23,11 +24,12 @@ _QUESTIONS: dict[Judge, str] = {
         "Which is the better next action?\n1. {}\n2. {}\n"
         f"Reason about what each would achieve, then copy the better one into {OPEN}...{CLOSE}."
     ),
+    "pointwise": f"Answer {YES} or {NO}. Is this the right next action?\n{{}}",
 }
 UNCHANGED = "(The same as before.)"
 THINK_FIRST = "Reason about what to do next, then act."
 _WHY_BETTER = (
-    "The right action here is: {}\nIt leads to: {}\n\nAnother action is: {}\nIt leads to: {}\n\n"
+    "The right action here is: {}\n\nAnother action is: {}\n\n"
     "In a few sentences, reason from the goal to why the first serves it better. Write as if you "
     "had yet to choose, and do not give the action in tags."
 )
@@ -50,12 +52,14 @@ def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
     return (pair.expert, pair.alternative), (pair.alternative, pair.expert)
 
 
-def question_about(candidates: tuple[str, str], judge: Judge) -> str:
+def question_about(candidates: tuple[str, ...], judge: Judge) -> str:
+    """The pointwise judge is asked about the first candidate alone."""
     return _QUESTIONS[judge].format(*candidates)
 
 
-def explanation_request(pair: Pair, consequences: tuple[str, str]) -> str:
-    return _WHY_BETTER.format(pair.expert, consequences[0], pair.alternative, consequences[1])
+def explanation_request(pair: Pair, consequences: tuple[str, str] | None) -> str:
+    after = [f"\nIt leads to: {text}" for text in consequences or ()] or ["", ""]
+    return _WHY_BETTER.format(pair.expert + after[0], pair.alternative + after[1])
 
 
 def messages(

@@ -14,7 +14,9 @@ from act.errors import InputError
 from act.models.chat import ChatEncoder
 from act.models.tree import Continuation, Tokens
 from act.prompts.messages import (
+    NO,
     THINK_FIRST,
+    YES,
     Judge,
     action_message,
     both_orders,
@@ -83,7 +85,7 @@ class Renderer:
             )
         return prompt
 
-    def judging(self, state: State, candidates: tuple[str, str], judge: Judge) -> Tokens:
+    def judging(self, state: State, candidates: tuple[str, ...], judge: Judge) -> Tokens:
         return self._fit(state, question_about(candidates, judge), thinking=judge == "reasoned")
 
     def demonstration(
@@ -145,6 +147,12 @@ class Renderer:
         answers = [self.chat.opening(tagged(action)) for action in (pair.expert, pair.alternative)]
         return tuple(Continuation(prompt, answer) for prompt in prompts for answer in answers)
 
+    def approval(self, state: State, action: str) -> tuple[Continuation, Continuation]:
+        """The pointwise judge's two answers about one action: yes, and no."""
+        prompt = self.judging(state, (action,), "pointwise")
+        yes, no = (Continuation(prompt, self.chat.opening(word)) for word in (YES, NO))
+        return yes, no
+
     def require_steps_fit(self, episodes: Iterable[Episode], think: bool = False) -> None:
         """Raises now for a step that would fail later, and counts what the template leaves out."""
         lost: Counter[str] = Counter()
@@ -169,7 +177,8 @@ class Renderer:
         self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
     ) -> None:
         for pair in pairs:
-            question = question_about((pair.expert, pair.alternative), judge)
+            longer_first = sorted((pair.expert, pair.alternative), key=len, reverse=True)
+            question = question_about(tuple(longer_first), judge)
             self._require_fit(episodes[pair.episode_id], pair.step, question, judge == "reasoned")
 
     def report(self) -> None:

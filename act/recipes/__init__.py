@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -26,14 +26,21 @@ Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]
 Primary = Literal[
     "action_accuracy", "success", "score", "judgment_accuracy", "answer_accuracy", "answer_score"
 ]
+Resource = Literal["demonstrations", "simulator", "expert"]
+RESOURCES: tuple[Resource, ...] = get_args(Resource)
+"""Each includes those before it. The `expert` is one that can be asked in any state."""
 
 
 class Arm(Settings):
-    """A chain of entries of `stages`; an empty one is the untrained model."""
+    """A chain of entries of `stages`; an empty one is the untrained model.
+
+    Of the arms that have `needs`, a study runs only those that make most of what the data offers.
+    """
 
     stages: tuple[Name, ...]
     seeds: tuple[Seed, ...] | None = Field(None, min_length=1)
     versus: tuple[str, ...] = ()
+    needs: Resource | None = None
     eval: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -79,6 +86,20 @@ class Recipe(Settings):
             if not table.get("source"):
                 raise ValueError(f"[questions.{name}] needs a `source`")
         return self
+
+    def given(self, resource: Resource) -> "Recipe":
+        """Without the arms that need more than `resource`, or make less of it than others."""
+        possible = RESOURCES[: RESOURCES.index(resource) + 1]
+        needs = [arm.needs for arm in self.arms.values() if arm.needs in possible]
+        best = max(needs, key=RESOURCES.index, default=None)
+        kept = {name for name, arm in self.arms.items() if arm.needs in (None, best)}
+        kept |= {other for name in kept for other in self.arms[name].versus}
+        if not kept:
+            raise InputError(f"Every arm needs more than the data's {resource}. Add --env.")
+        update: dict[str, Any] = {"arms": {n: arm for n, arm in self.arms.items() if n in kept}}
+        if resource == "demonstrations" and self.primary in ("success", "score"):
+            update |= {"primary": "action_accuracy", "eval": self.eval | {"measures": ["action"]}}
+        return self.model_copy(update=update)
 
     def seeds_of(self, arm: Arm) -> tuple[int, ...]:
         return tuple(dict.fromkeys(arm.seeds or self.seeds or (self.seed,)))

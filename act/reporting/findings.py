@@ -1,5 +1,6 @@
 """Reads studies, runs and evaluations into what a report says."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 from act.config import Mark
 from act.config.evaluation import QUESTIONS
 from act.data.runs import Run, kind_of
+from act.data.sources.fields import nested
 from act.errors import InputError
 from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
 from act.evaluation.stored import Stored, stored_in
@@ -32,6 +34,7 @@ METRIC_NAMES = {
     "answer_score": "Score of the answers",
     "accuracy": "General reasoning",
 }
+_OF_THE_SIMULATOR = ("expert_labels", "played_steps")
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,10 @@ class Findings:
             configs = [Run.open(run).config for run in chains[0]]
             spent = {
                 key: fmean(sum(row.get(key) or 0 for row in log) for log in logs)
-                for key in ("computed_tokens", "sampled_tokens", "seconds")
+                for key in ("computed_tokens", "sampled_tokens", "seconds", *_OF_THE_SIMULATOR)
             }
+            for key in _OF_THE_SIMULATOR:
+                spent[key] += fmean(_in_the_data(chain)[key] for chain in chains)
             stages = " → ".join(_stage_name(one.stages[-1], one.settings) for one in configs)
             yield {"arm": arm.name, "stages": stages, "seeds": len(chains), **spent}
 
@@ -162,6 +167,19 @@ def _lineage(folder: str | Path | None) -> list[Path]:
 def _with_critic(chain: Sequence[Path], evaluations: Sequence[Stored]) -> list[Path]:
     critics = [run for one in evaluations for run in _lineage(one.settings.get("critic"))]
     return list(dict.fromkeys(run.resolve() for run in (*chain, *critics)))
+
+
+def _in_the_data(chain: Sequence[Path]) -> Counter[str]:
+    """The expert's labels in the runs' training data, and the steps that an agent played for it."""
+    spent = Counter[str]()
+    for path in {Run.open(run).data.resolve() / "manifest.json" for run in chain}:
+        manifest = next(iter(read_jsonl(path)), {}) if path.is_file() else {}
+        steps = nested(manifest, "kept.train.steps") or 0
+        played = nested(manifest, "settings.played")
+        # A folder that was only mined again has the labels of the one that it came from.
+        new = played or not nested(manifest, "settings.mine") or len(chain) == 1
+        spent.update(expert_labels=steps * bool(new), played_steps=steps * bool(played))
+    return spent
 
 
 def _stage_name(stage: str, settings: dict[str, Any]) -> str:

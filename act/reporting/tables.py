@@ -41,11 +41,17 @@ def paired(findings: Findings) -> list[Table]:
 
 
 def cost(findings: Findings) -> list[Table]:
-    columns = ["arm", "stages", "seeds", "trained tokens", "sampled tokens", "training time"]
+    counts = {
+        "expert_labels": "expert labels",
+        "played_steps": "played steps",
+        "computed_tokens": "trained tokens",
+        "sampled_tokens": "sampled tokens",
+    }
+    columns = ["arm", "stages", "seeds", *counts.values(), "training time"]
     lines = [
         [
             *(str(row[key]) for key in ("arm", "stages", "seeds")),
-            *(f"{row[key]:,.0f}" for key in ("computed_tokens", "sampled_tokens")),
+            *(f"{row[key]:,.0f}" for key in counts),
             str(timedelta(seconds=round(row["seconds"]))),
         ]
         for row in findings.costs()

@@ -1,4 +1,4 @@
-"""The alphabetisation task: lists of words, their corruptions, and critiques by rule."""
+"""The sorting tasks: lists of words or numbers, their corruptions, and critiques by rule."""
 
 import random
 from collections import Counter
@@ -21,18 +21,23 @@ river road rock roof rope rose salt sand school sheep ship shoe snake snow spoon
 sun table tea tent tiger tower town train tree truck umbrella uncle valley village violin wagon wall
 water whale wheel window wing wolf wood yard year zebra zoo
 """.split()  # noqa: SIM905
+# Numbers of two digits sort as their text does.
+TASKS = {
+    NAME: ("Sort alphabetically", WORDS),
+    "numbers": ("Sort in ascending order", [str(number) for number in range(10, 100)]),
+}
 _FAULTS = ("none", "misplaced", "missing", "extra", "substituted", "repeated")
 
 
-def generate(fewest: int, most: int, seed: int) -> Iterator[Question]:
+def generate(fewest: int, most: int, seed: int, task: str = NAME) -> Iterator[Question]:
     """Endless, and it may repeat itself. Each has a corrupted attempt and its critique."""
-    draws = random.Random(f"{seed}/{NAME}")
+    draws, (request, items) = random.Random(f"{seed}/{task}"), TASKS[task]
     while True:
-        stranger, *listed = draws.sample(WORDS, draws.randint(fewest, most) + 1)
+        stranger, *listed = draws.sample(items, draws.randint(fewest, most) + 1)
         answer = " ".join(sorted(listed))
         attempt = " ".join(_corrupted(sorted(listed), stranger, draws))
         yield Question(
-            f"Sort alphabetically: {' '.join(listed)}",
+            f"{request}: {' '.join(listed)}",
             answer,
             subject=f"{len(listed)} words",
             attempt=attempt,

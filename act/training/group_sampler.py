@@ -48,7 +48,9 @@ class GroupSampler:
     def __init__(self, settings: SampledSettings, context: TrainContext) -> None:
         self._settings, self._context = settings, context
         self._reward = load_reward(settings.reward)
-        writer = context.generator(settings.teacher, settings)
+        writer = context.generator(
+            settings.teacher if settings.critique == "steps" else None, settings
+        )
         self._writer = writer.reserving(settings.max_reply_tokens)
 
     def first(self, cases: Sequence[Case], sampling: SamplingParams) -> list[Group]:

@@ -96,6 +96,19 @@ class ExpectedReward:
         return 1 - right.detach() - (right - right.detach()) / spread
 
 
+def judging_examples(verdicts: Iterable[tuple[Continuation, ...]], weight: float) -> list[Example]:
+    """The direct judge's examples. Beside `sft_examples`, a weight of 1 equals one whole reply."""
+    return [Example(answers, ExpectedReward(), weight) for answers in verdicts] if weight else []
+
+
+@dataclass(frozen=True)
+class LogisticLoss:
+    """-log σ(Δ), with Δ the right answer's log-probability less the wrong one's."""
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        return -torch.nn.functional.logsigmoid(logprobs[0].sum() - logprobs[1].sum())
+
+
 @dataclass(frozen=True)
 class DpoLoss:
     """DPO: -log σ(β(Δ - Δ_ref)), with Δ the first reply's log-probability less the second's."""

@@ -189,6 +189,17 @@ def plan_states(
     return plan(places, settings, context, "episodes")
 
 
+def plan_labelled(
+    settings: TrainSettings, context: TrainContext
+) -> tuple[Batches[tuple[Episode, int]], int]:
+    """As `plan_states`, with the masked steps that a pair corrects."""
+    data = context.data
+    episodes = data.episodes_in("train")
+    context.renderer.require_steps_fit(episodes)
+    places = ([(e, i) for i in range(len(e.steps)) if data.labels(e, i)] for e in episodes)
+    return plan(places, settings, context, "episodes")
+
+
 def plan_pairs(
     settings: TrainSettings, context: TrainContext, judge: Judge | None = None
 ) -> tuple[Batches[Pair], int]:

@@ -33,7 +33,8 @@ class SampledSettings(TrainSettings):
     critique: Literal["none", "indicative", "answer", "steps"] = "none"
     """What a group in which every reply failed is told before it tries again."""
     teacher: ModelName | None = None
-    """The model, run or endpoint that writes `steps` critiques. Unset, it is the policy."""
+    """The model, run or endpoint that writes `steps` critiques, or a judge's rationales. Unset, it
+    is the policy."""
     shaping_gamma: PositiveFloat = 0.1
     """The token probability at which a refinement's gradient is largest."""
     reward: Annotated[str | None, Mark.ADDED] = None
@@ -41,7 +42,8 @@ class SampledSettings(TrainSettings):
 
     @model_validator(mode="after")
     def _teacher_has_work(self) -> Self:
-        if self.teacher and self.critique != "steps":
+        explains = getattr(self, "rationales", None) == "teacher"
+        if self.teacher and self.critique != "steps" and not explains:
             raise ValueError("a teacher writes the `steps` kind. Add --set critique=steps")
         return self
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
@@ -11,17 +11,17 @@ from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, model_valid
 from act.agents.decoding import Decoding
 from act.agents.policy import PolicyAgent
 from act.agents.rollout import ENVIRONMENT_FAILURE, play
-from act.config.settings import Simulators, TrainSettings, ValidationSettings
-from act.data.records import Episode
+from act.config.settings import JointSettings, Simulators, TrainSettings, ValidationSettings
+from act.data.records import Episode, Pair
 from act.envs import Env, Task
 from act.errors import InputError, SimulatorError
-from act.training.losses import sft_examples
+from act.training.losses import judging_examples, sft_examples
 from act.training.method import TrainContext
 from act.training.schedule import Batches
 from act.training.stage import Update
 
 
-class RoundSettings(TrainSettings, ValidationSettings):
+class RoundSettings(TrainSettings, ValidationSettings, JointSettings):
     """Here the decoding settings also say how the agent plays its training tasks."""
 
     rounds: int = Field(4, ge=1, le=10_000)
@@ -50,14 +50,23 @@ class RoundSettings(TrainSettings, ValidationSettings):
 
 @dataclass(frozen=True)
 class Lesson:
-    """An episode, and for each of its states the action to learn, or None."""
+    """An episode, and for each of its states the action to learn, or None.
+
+    `rejected` has, by step, an action that the agent took there and that proved worse.
+    """
 
     episode: Episode
     actions: tuple[str | None, ...]
+    rejected: dict[int, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, episode: Episode) -> "Lesson":
-        return cls(episode, tuple(None if step.masked else step.action for step in episode.steps))
+    def of(cls, episode: Episode, rejected: Mapping[int, str] | None = None) -> "Lesson":
+        actions = tuple(None if step.masked else step.action for step in episode.steps)
+        return cls(episode, actions, dict(rejected or {}))
+
+    def pair(self, step: int) -> Pair:
+        both = str(self.actions[step]), self.rejected[step]
+        return Pair(self.episode.id, step, "train", *both, "policy")
 
 
 _LESSONS = TypeAdapter(list[Lesson])
@@ -79,7 +88,7 @@ class Rounds(ABC):
         )
         self.steps = settings.steps or settings.rounds * settings.steps_per_round
         self.lessons: list[Lesson] = []
-        self._batches: Batches[tuple[Episode, int, str]] | None = None
+        self._batches: Batches[tuple[Lesson, int, str]] | None = None
 
     @abstractmethod
     def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
@@ -102,16 +111,20 @@ class Rounds(ABC):
         metrics = {} if within else self._play(number)
         if self._batches is None or not within:
             places = (
-                [(one.episode, i, action) for i, action in enumerate(one.actions) if action]
+                [(one, i, action) for i, action in enumerate(one.actions) if action]
                 for one in (*self._demonstrations, *self.lessons)
             )
             sizes = settings.states_per_episode, settings.episodes_per_step
             self._batches = Batches(places, *sizes, settings.seed + number)
-        replies = (
-            self.context.demonstration(episode.state(i), action)
-            for episode, i, action in self._batches.at(within)
+        batch, renderer = self._batches.at(within), self.context.renderer
+        replies = (renderer.demonstration(one.episode.state(i), action) for one, i, action in batch)
+        verdicts = (
+            renderer.verdicts(one.episode.state(i), one.pair(i))
+            for one, i, _ in batch
+            if i in one.rejected
         )
-        yield Update(sft_examples(replies), metrics=metrics)
+        examples = sft_examples(replies) + judging_examples(verdicts, settings.judge_weight)
+        yield Update(examples, metrics=metrics)
 
     def _play(self, number: int) -> dict[str, float]:
         tasks = {task.id: task for task in self._tasks.at(number)}

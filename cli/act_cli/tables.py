@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -72,6 +73,17 @@ def print_differences(summary: Mapping[str, Any]) -> None:
         _print(f"Paired differences in {summary['primary']}", columns, lines)
 
 
+def print_findings(study: Path) -> None:
+    """What each arm used, and in words whether it helped."""
+    from act.reporting import findings, tables
+
+    found = findings.gather([study])
+    for table in tables.cost(found):
+        _print(table.title, table.columns, table.lines, caption="")
+    for _, sentence in found.verdicts():
+        click.echo(printable(sentence))
+
+
 def print_audit(audit: "Audit") -> None:
     rows = [row for row in [*audit.rows, *audit.pooled] if row["task"] is None]
     print_comparison([row | {"arm": row["origin"] or "all pairs", "origin": None} for row in rows])
@@ -90,11 +102,15 @@ def _figure(row: Row) -> str:
 
 
 def _print(
-    title: str | None, columns: Sequence[str], lines: Sequence[Sequence[str]], *notes: str
+    title: str | None,
+    columns: Sequence[str],
+    lines: Sequence[Sequence[str]],
+    *notes: str,
+    caption: str = _CAPTION,
 ) -> None:
     table = Table(
         title=title and printable(title),
-        caption="\n".join([*notes, _CAPTION]),
+        caption="\n".join([*notes, caption]),
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Protocol
 
@@ -127,6 +128,13 @@ def _shuffled_valid(
         yield others
 
 
+def _asked(episode: Episode, index: int, settings: PairSettings) -> State:
+    """Under valid decoding the expert's action is withheld, since a trained model would take it."""
+    state, expert = episode.state(index), normalise(episode.steps[index].action)
+    others = tuple(action for action in state.admissible or () if normalise(action) != expert)
+    return replace(state, admissible=others) if others and settings.decoding == "valid" else state
+
+
 def _sampled(
     places: Sequence[tuple[Episode, int]], agent: Proposer, settings: PairSettings, journal: Journal
 ) -> list[list[str | None]]:
@@ -135,7 +143,7 @@ def _sampled(
         with progress("Sampling alternatives", len(waiting)) as advance:
             # Consecutive states extend each other, so the sampler can share their prefixes.
             for start in range(0, len(waiting), _STATES_PER_CALL):
-                states = [e.state(i) for e, i in waiting[start : start + _STATES_PER_CALL]]
+                states = [_asked(*at, settings) for at in waiting[start : start + _STATES_PER_CALL]]
                 yield from agent.propose(states, count, settings.temperature)
                 advance(len(states))
 

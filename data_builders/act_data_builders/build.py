@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from act.agents.decoding import Decoding
 from act.config import validate
 from act.config.settings import RequestSettings
 from act.data.pairs import PairSet, read_pairs, write_pairs
@@ -25,6 +26,9 @@ from act_data_builders.hints import Phrasebook, Translator
 from act_data_builders.logs import Logs, read_logs
 from act_data_builders.settings import PairSettings
 from act_data_builders.verify import AS_GOOD, verify_pairs
+
+if TYPE_CHECKING:
+    from act.agents.policy import PolicyAgent
 
 _LEADING_CHARS = 1_000_000
 
@@ -82,8 +86,11 @@ def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack)
     assert settings.mine is not None
     before = read_pairs(Path(settings.mine))
     settings = settings.model_copy(update={"env": before.env, "env_options": before.env_options})
-    if settings.verify and before.env is None:
-        raise InputError(f"'verify' needs a simulator, and {before.folder} names none.")
+    for name in ("verify", "played"):
+        if getattr(settings, name) and before.env is None:
+            raise InputError(f"{name!r} needs a simulator, and {before.folder} names none.")
+    if settings.played:
+        return _played(out, before, settings, journal)
     env = None
     if before.env:
         with closing(open_checked(before.env, before.env_options)) as env:
@@ -99,6 +106,22 @@ def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack)
     manifest = _manifest(settings, env, episodes, pairs, dropped) | verified
     manifest |= {"simulated": before.manifest.get("simulated", False)}
     return write_pairs(out, episodes, pairs, manifest)
+
+
+def _played(out: Path, before: PairSet, settings: PairSettings, journal: Journal) -> PairSet:
+    # It imports PyTorch.
+    from act_data_builders.played import play_and_correct
+
+    assert before.env is not None
+    size = settings.simulators if "simulators" in settings.model_fields_set else None
+    with open_pool(before.env, before.env_options, size) as pool, _open_policy(settings) as agent:
+        episodes, pairs, lost = play_and_correct(agent.live(), pool, before, settings, journal)
+    dropped = {"episodes": lost, "states": Counter[str](), "alternatives": Counter[str]()}
+    pairs, verified = _verified(episodes, pairs, settings, dropped, journal)
+    if not pairs:
+        raise InputError(f"{settings.model} made no mistake in these tasks. Raise --episodes.")
+    manifest = _manifest(settings, pool.envs[0], episodes, pairs, dropped) | verified
+    return write_pairs(out, episodes, pairs, manifest | {"simulated": True})
 
 
 def _verified(
@@ -252,12 +275,17 @@ def _open_agent(settings: PairSettings) -> AbstractContextManager[Proposer | Non
         if settings.model:
             notice(f"{settings.model} is not loaded: only 'policy' alternatives use a model.")
         return nullcontext()
-    # Only this kind needs torch, which takes seconds to import.
+    return _open_policy(settings)
+
+
+def _open_policy(settings: PairSettings) -> AbstractContextManager["PolicyAgent"]:
+    # Only `policy` alternatives need torch, which takes seconds to import.
     from act.agents.policy import PolicyAgent
 
     assert settings.model is not None
     shared = {"max_prompt_tokens", "seed", *RequestSettings.model_fields}
-    return PolicyAgent.open(settings.model, settings.model_dump(include=shared, exclude_unset=True))
+    given = settings.model_dump(include=shared, exclude_unset=True)
+    return PolicyAgent.open(settings.model, given, Decoding.of(dict(settings)))
 
 
 def _count(episodes: Sequence[Episode], pairs: Sequence[Pair]) -> dict[str, Any]:
@@ -278,7 +306,8 @@ def _listing(counts: Mapping[str, int] | Counter[str]) -> str:
 def _report(data: PairSet, settings: PairSettings) -> None:
     for split in SPLITS:
         kept, asked = data.manifest["kept"][split], settings.episodes_for(split)
-        if split == "ood" and settings.sources and not kept["episodes"]:
+        optional = settings.played or (split == "ood" and settings.sources)
+        if optional and not kept["episodes"]:
             continue
         short = f" ({asked:,} episodes were asked for)" if kept["episodes"] < (asked or 0) else ""
         notice(f"Kept in {split}: {_listing(kept)}{short}")

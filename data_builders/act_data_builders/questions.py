@@ -33,8 +33,8 @@ class QuestionSettings(Settings):
     """Files or Hub data sets that give `id`."""
     ood: list[str] = Field(default_factory=list)
     """Files or Hub data sets that give `ood`."""
-    generate: Literal["sorting"] | None = None
-    """Makes up questions of this task, in place of `sources`."""
+    generate: Literal["sorting", "numbers"] | None = None
+    """Makes up questions in place of `sources`: lists of words to sort, or of numbers."""
     checker: str | None = None
     """What scores a reply. Unset, it is `math`, or `edit` for a generated task."""
     columns: Columns = Columns()
@@ -60,6 +60,8 @@ class QuestionSettings(Settings):
             raise ValueError("give either --from FILE or --generate sorting")
         if self.min_words > self.max_words:
             raise ValueError("min_words is above max_words")
+        if self.generate and self.max_words >= (items := len(sorting.TASKS[self.generate][1])):
+            raise ValueError(f"max_words must be below {items} for {self.generate}")
         return self
 
 
@@ -98,7 +100,9 @@ def _generated(settings: QuestionSettings) -> dict[Split, list[Question]]:
     wanted = 2 * held_out + (settings.train_questions or _GENERATED_TRAIN)
     if wanted > _MOST_GENERATED:
         raise InputError(f"At most {_MOST_GENERATED:,} questions can be generated. Ask for fewer.")
-    drawn = sorting.generate(settings.min_words, settings.max_words, settings.seed)
+    drawn = sorting.generate(
+        settings.min_words, settings.max_words, settings.seed, str(settings.generate)
+    )
     found: dict[str, Question] = {}
     for question in islice(drawn, wanted * _DRAWS_PER_QUESTION):
         found.setdefault(question.answer, question)

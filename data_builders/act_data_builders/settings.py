@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from act.config import Mark, split_commas, split_paths
-from act.config.settings import RequestSettings, Seed
+from act.config.settings import DecodingSettings, RequestSettings, Seed
 from act.data.records import Split
 
 Kind = Literal["policy", "matched", "admissible"]
@@ -16,7 +16,9 @@ _FOR_LOGS = (
 )
 
 
-class PairSettings(RequestSettings):
+class PairSettings(RequestSettings, DecodingSettings):
+    """The decoding settings say how `model` proposes alternatives, and how it plays."""
+
     env: str | None = None
     """A built-in name or `package.module:Class`. Unset, it is ScienceWorld, or with logs none."""
     env_options: dict[str, Any] = Field(default_factory=dict)
@@ -36,13 +38,17 @@ class PairSettings(RequestSettings):
     max_prompt_tokens: int = Field(default=4096, ge=1)
     """The longest prompt that `model` is given."""
     simulators: Annotated[int, Mark.MAY_CHANGE] = Field(default=2, ge=1, le=256)
-    """How many episodes are played side by side."""
+    """How many episodes are played side by side. With `played`, the default is that of
+    `act eval`."""
     seed: Seed = 0
     """The seed of the alternatives. It does not change a simulator's tasks."""
     verify: bool = False
     """Plays each alternative, and drops its pair if it is as good as the expert's action."""
     mine: str | None = None
     """A pairs folder whose training episodes get new alternatives."""
+    played: Annotated[list[Split], Mark.ADDED] = Field(default_factory=list)
+    """With `mine`, the splits whose tasks `model` plays. The new folder holds those episodes, with
+    a pair wherever the environment's `advise()` would have acted otherwise."""
     sources: list[str] = Field(default_factory=list)
     """Logs to read in place of playing `env`: files, folders or Hub data sets."""
     ood_field: str | None = None
@@ -108,11 +114,16 @@ class PairSettings(RequestSettings):
         if self.verify and self.sources:
             raise ValueError("'verify' replays a simulator's own tasks, so it cannot check logs")
         if self.mine:
-            for name in ("env", "env_options", "sources", "episodes", "train_episodes"):
+            counts = () if self.played else ("episodes", "train_episodes")
+            for name in ("env", "env_options", "sources", *counts):
                 if getattr(self, name):
                     raise ValueError(f"--mine takes its episodes from {self.mine}. Remove {name!r}")
             if not self.model:
                 raise ValueError("--mine samples a model's mistakes. Give one with --model")
+        if self.played and not (self.mine and self.alternatives == ["policy"]):
+            raise ValueError("'played' needs --mine and --model, and no other --alternatives")
+        if "policy" not in self.alternatives:
+            self.require_defaults(DecodingSettings.model_fields, "without 'policy' alternatives")
         if self.ood_values and not self.ood_field:
             raise ValueError("'ood_values' are values of a field. Name it with --ood-field")
         return self

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from act.data.records import Episode, Pair, normalise
 from act.envs import Env, Task
+from act.envs.advice import finish_advised
 from act.envs.pool import EnvPool
 from act.envs.replay import Replayed, carry_on, replay, tasks_of
 from act.errors import SimulatorError
@@ -61,6 +62,9 @@ def verify_pairs(
 def _outcomes(env: Env, task: Task, episode: Episode, pairs: Sequence[Pair]) -> Iterator[str]:
     actions = [step.action for step in episode.steps]
     play = partial(replay, env, task)
+    if episode.is_corrected_by(pairs[0]):
+        yield from (_correction(env, task, actions[: pair.step], pair) for pair in pairs)
+        return
     expert = play(actions)
     replayable = expert.seen.success
     for pair in pairs:
@@ -75,6 +79,17 @@ def _outcomes(env: Env, task: Task, episode: Episode, pairs: Sequence[Pair]) -> 
             yield REPLAY_FAILED
         else:
             yield AS_GOOD if any(_as_good(ending, expert) for ending in endings) else WORSE
+
+
+def _correction(env: Env, task: Task, before: list[str], pair: Pair) -> str:
+    """An agent's episode has no rest that is known to win, so the expert plays on from both."""
+    expert, other = (
+        finish_advised(env, replay(env, task, [*before, action]))
+        for action in (pair.expert, pair.alternative)
+    )
+    if not expert.seen.success:
+        return REPLAY_FAILED
+    return AS_GOOD if _as_good(other, expert) else WORSE
 
 
 def _variations(pair: Pair, after: list[str]) -> Iterator[list[str]]:

@@ -1,8 +1,9 @@
 """An agent that has a critic rerank its policy's likeliest actions."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -36,6 +37,12 @@ class RerankingAgent:
     assessor: Assessor | None = None
     alpha: float = 1.0
     prior: bool = False
+    reach: float = math.inf
+    """The most by which αQ can differ. A candidate further behind in log π is not assessed."""
+
+    def live(self) -> "RerankingAgent":
+        """The same agent, for a caller that asks about all of its running episodes at each step."""
+        return replace(self, proposer=replace(self.proposer, live=True))
 
     def act(self, states: Sequence[State]) -> list[str | None]:
         return [choose(one.candidates, self.alpha, self.prior) for one in self.weigh(states)]
@@ -44,6 +51,7 @@ class RerankingAgent:
         found = self.proposed.get(states, Options, self.proposer.propose)
         if self.assessor is None:
             return found
+        found = [options.within(self.reach) for options in found]
         contested = [i for i, options in enumerate(found) if len(options.candidates) > 1]
         cases = [(states[i], found[i]) for i in contested]
         assessed = self.assessed.get(cases, Options, self.assessor.assess)
@@ -69,8 +77,9 @@ class Actor(Generic[E]):
 
     def open_critic(self, held: ExitStack) -> TextGenerator:
         if not self.settings.critic:
-            return self.generator
-        return held.enter_context(open_generator(self.settings.critic, self.critic_settings))
+            return self.generator.remembering()
+        critic = open_generator(self.settings.critic, self.critic_settings)
+        return held.enter_context(critic).remembering()
 
     def reranking(self, *critic_reads: str) -> RerankingAgent:
         """An agent with no assessor yet. `critic_reads` names the settings that decide its Q."""
@@ -92,6 +101,8 @@ def open_judged(actor: Actor[EvalSettings], data: PairSet, held: ExitStack) -> R
     """The agent whose critic is one of ACT's judges."""
     agent, own = actor.reranking("judge", "max_reply_tokens"), actor.critic_settings
     agent.assessor = Tournament(actor.open_critic(held), own.judge, own.max_reply_tokens, own)
+    if (weight := actor.settings.critic_weight) is not None:
+        agent.alpha, agent.prior, agent.reach = weight, True, weight
     return agent
 
 

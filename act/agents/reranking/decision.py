@@ -1,7 +1,7 @@
 """What an agent weighed at one step, and the rule that it chooses by."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from act.data.records import State
@@ -27,6 +27,11 @@ class Options:
     candidates: tuple[Candidate, ...]
     tokens: int = 0
     reflection: str = ""
+
+    def within(self, reach: float) -> "Options":
+        """Only the candidates whose log π is no further than this behind the first's."""
+        near = (one for one in self.candidates if self.candidates[0].prior - one.prior <= reach)
+        return replace(self, candidates=tuple(near))
 
 
 class Assessor(Protocol):

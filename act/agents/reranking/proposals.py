@@ -9,6 +9,7 @@ from act.agents.policy import PolicyAgent
 from act.agents.reranking.decision import Candidate, Options
 from act.data.records import State, normalise
 from act.inference.generators import LocalGenerator
+from act.inference.protocol import Constraint, SamplingParams
 from act.inference.split import total_logprobs
 from act.models.tree import Continuation
 
@@ -25,8 +26,13 @@ class Proposer:
     scorer: LocalGenerator | None
     count: int
     tokens_per_microbatch: int
+    live: bool = False
 
     def propose(self, states: Sequence[State]) -> list[Options]:
+        if self.live and self.scorer and self.agent.decoding.valid:
+            allowed = list(map(self.agent.decoding.allowed, states))
+            if all(allowed):
+                return self._searched(self.scorer, states, allowed)
         pools = self._pools(states)
         if self.scorer is None:
             shares = [[math.log(n / pool.total()) for n in pool.values()] for pool in pools]
@@ -41,6 +47,26 @@ class Proposer:
         return [
             self._best(pool, [next(priors) for _ in pool], model.cost(group) if group else 0)
             for pool, group in zip(pools, replies, strict=True)
+        ]
+
+    def _searched(
+        self, scorer: LocalGenerator, states: Sequence[State], allowed: Sequence[Sequence[str]]
+    ) -> list[Options]:
+        """Finds the likeliest valid actions without scoring the rest or rereading a history."""
+        prompts = list(map(scorer.renderer.acting, states))
+        actions = [
+            {scorer.renderer.answer(state, action): action for action in some}
+            for state, some in zip(states, allowed, strict=True)
+        ]
+        limits = tuple(Constraint(tuple(replies), ranked=self.count) for replies in actions)
+        sampling = SamplingParams(self.agent.max_tokens, 1, 0, live=True, constraints=limits)
+        drawn = scorer.sampler.sample(prompts, sampling)
+        return [
+            Options(
+                tuple(Candidate(named[reply], prior) for reply, prior in sample.ranking),
+                scorer.model.cost([Continuation(prompt, reply) for reply, _ in sample.ranking]),
+            )
+            for prompt, named, (sample,) in zip(prompts, actions, drawn, strict=True)
         ]
 
     def _pools(self, states: Sequence[State]) -> list[Counter[str]]:

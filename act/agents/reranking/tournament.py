@@ -72,6 +72,8 @@ class Tournament:
         read: list[Continuation] = []
         for pair, judgment in judged.items():
             read += renderer.verdicts(state, pair) if self.kind == "direct" else ()
+            for action in (pair.expert, pair.alternative) * (self.kind == "pointwise"):
+                read += renderer.approval(state, action)
             for order, reply in zip(both_orders(pair), judgment.replies, strict=False):
                 prompt = renderer.judging(state, order, self.kind)
                 read.append(Continuation(prompt, renderer.chat.reply(reply)))

@@ -11,7 +11,6 @@ from act.agents.reranking.decision import Options
 from act.data.records import State
 from act.inference.generators import LocalGenerator
 from act.inference.protocol import SamplingParams
-from act.inference.split import total_logprobs
 from act.methods.lac.eval_settings import LacEvalSettings
 from act.methods.lac.transcript import (
     ACTION,
@@ -121,7 +120,7 @@ class LacCritic:
         label, model = self._transcript.label(VERDICT), self._generator.model
         words = [self._transcript.word(verdict) for verdict in VERDICTS]
         asked = [Continuation(future.tokens + label, word) for future in futures for word in words]
-        totals = iter(total_logprobs(model, asked, self._settings.microbatch(model.device.type)))
+        totals = iter(self._generator.totals(asked, self._settings.microbatch(model.device.type)))
         for future in futures:
             scores = {verdict: next(totals) for verdict in VERDICTS}
             future.q = scores[GOOD] - scores[BAD]

@@ -4,7 +4,8 @@ The paper trains on episodes that were annotated by hand. Here the simulator lab
 step of the expert's won episode is GOOD. A pair's alternative is played in that step's place, and
 then the expert's remaining actions. It is GOOD if that wins, UNKNOWN if it was only a detour, after
 which the expert's own action and the rest still win, and else BAD. `detours=bad` makes a detour
-BAD too.
+BAD too. In an episode that an agent played and the expert corrected, the expert's actions are GOOD
+and the agent's mistakes are BAD.
 """
 
 from collections import Counter, defaultdict
@@ -34,7 +35,7 @@ from act.models.tree import Continuation
 from act.runtime.console import notice
 from act.training.example import Example
 from act.training.losses import NllLoss
-from act.training.method import Method, TrainContext, plan_states
+from act.training.method import Method, TrainContext, plan_labelled
 from act.training.on_policy import GROUPS_LOGGED_PER_STEP
 from act.training.stage import Stateless, Update
 
@@ -62,13 +63,11 @@ class Labelled(NamedTuple):
 class Lac(Stateless):
     def __init__(self, settings: LacSettings, context: TrainContext) -> None:
         self._settings, self._transcript = settings, Transcript(context.renderer)
-        self._batches, self.steps = plan_states(settings, context)
+        self._batches, self.steps = plan_labelled(settings, context)
+        self._data = context.data
         self._pool = context.simulators(settings.simulators, "lac")
         self._tasks = tasks_of(self._pool.envs[0], context.data.episodes_in("train"))
-        self._alternatives = defaultdict(list)
         self._verdicts: Counter[str] = Counter()
-        for pair in context.data.pairs_in("train"):
-            self._alternatives[pair.episode_id, pair.step].append(pair.alternative)
 
     def updates(self, step: int) -> Iterator[Update]:
         wanted = defaultdict(list)
@@ -108,6 +107,8 @@ class Lac(Stateless):
         """Nothing, if the simulator fails or the expert's own actions no longer win."""
         task, actions = self._tasks[episode.id], [step.action for step in episode.steps]
         try:
+            if any(step.masked for step in episode.steps):
+                return self._label_played(env, episode, indices)
             seen = [env.reset(task)]
             seen += (env.step(action) for action in actions if not seen[-1].done)
             if len(seen) <= len(actions) or not seen[-1].success:
@@ -117,7 +118,7 @@ class Lac(Stateless):
             history = [lines if self._settings.reflection else lines[:2] for lines in expert]
             found = [Labelled(history[:i], expert[i]) for i in indices]
             for i in indices:
-                for other in self._alternatives.get((episode.id, i), ()):
+                for other in (pair.alternative for pair in self._data.pairs_at(episode.id, i)):
                     after, verdict = _tried(env, task, [*actions[:i], other], actions[i:])
                     if verdict == UNKNOWN and self._settings.detours == "bad":
                         verdict = BAD
@@ -125,6 +126,24 @@ class Lac(Stateless):
                     found.append(Labelled(history[:i], lines))
         except SimulatorError:
             return []
+        return found
+
+    def _label_played(self, env: Env, episode: Episode, indices: Sequence[int]) -> list[Labelled]:
+        task, actions = self._tasks[episode.id], [step.action for step in episode.steps]
+        seen = [replay(env, task, ())]
+        seen += (carry_on(env, seen[-1], [action]) for action in actions)
+        history = []
+        for i, action in enumerate(actions):
+            right = self._data.labels(episode, i).get(action)
+            verdict = UNKNOWN if right is None else GOOD if right else BAD
+            lines = self._lines(action, seen[i].seen, seen[i + 1].seen, verdict=verdict)
+            history.append(lines if self._settings.reflection else lines[:2])
+        found = []
+        for i in indices:
+            for action, right in self._data.labels(episode, i).items():
+                after = replay(env, task, [*actions[:i], action]).seen
+                lines = self._lines(action, seen[i].seen, after, verdict=GOOD if right else BAD)
+                found.append(Labelled(history[:i], lines))
         return found
 
     def _lines(

@@ -16,6 +16,9 @@ from act_cli.commands.options import PATH, gather, setting_options
     metavar="DIR",
     help="A new folder, or a study to go on with.  [default: runs/RECIPE]",
 )
+@click.option("--env", metavar="ENV", help="The environment, in place of the recipe's.")
+@click.option("--from", "sources", multiple=True, metavar="FILE", help="Your agent's logs.")
+@click.option("--model", metavar="MODEL", help="The model, in place of the recipe's.")
 @click.option("--dry-run", is_flag=True, help="Check the recipe and print its plan.")
 @click.option(
     "--jobs",
@@ -34,7 +37,14 @@ from act_cli.commands.options import PATH, gather, setting_options
 )
 @setting_options
 def run(
-    recipe: str, out: Path | None, dry_run: bool, jobs: int, arms: tuple[str, ...], **options: Any
+    recipe: str,
+    out: Path | None,
+    env: str | None,
+    sources: tuple[str, ...],
+    dry_run: bool,
+    jobs: int,
+    arms: tuple[str, ...],
+    **options: Any,
 ) -> None:
     """Build pairs, train and evaluate every arm of a recipe.
 
@@ -44,15 +54,17 @@ def run(
     Example:
       act run quickstart --set stages.critic.steps=20
       act run alfworld-135m --arm imitation
+      act run improve --env alfworld --set data.train_episodes=20
     """
     from act.evaluation.studies import read_summary
     from act.runtime.console import printable
     from act_cli.study import run_recipe
     from act_cli.study.plan import plan_recipe
-    from act_cli.tables import print_comparison, print_differences
+    from act_cli.tables import print_comparison, print_differences, print_findings
     from act_cli.workspace import ROOT
 
-    settings = gather(**options)
+    data = {key: value for key, value in (("env", env), ("sources", [*sources])) if value}
+    settings = gather(**options, data=data or None)
     out = out or ROOT / Path(recipe).stem
     if dry_run:
         for number, job in enumerate(plan_recipe(recipe, out, settings, arms).jobs.values(), 1):
@@ -60,3 +72,4 @@ def run(
     else:
         print_comparison(run_recipe(recipe, out, settings=settings, jobs=jobs, arms=arms))
         print_differences(read_summary(out))
+        print_findings(out)

@@ -22,7 +22,7 @@ from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_optio
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
 @click.option(
     "--judge",
-    type=click.Choice(["reasoned", "direct"]),
+    type=click.Choice(["reasoned", "direct", "pointwise"]),
     help="How the critic judges.  [default: reasoned for a model that you name, else direct]",
 )
 @click.option("--steps", type=int, metavar="N", help="Train for N steps, not for whole epochs.")

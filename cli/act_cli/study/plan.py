@@ -1,6 +1,7 @@
 """A recipe into jobs. It lives here because it needs both the builders and the trainer."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,17 +12,25 @@ from act.config import Mark, Settings, merge, validate
 from act.data.folders import QUESTIONS
 from act.data.runs import kind_of, trained_with
 from act.envs import BUILT_IN
+from act.envs.advice import Adviser
+from act.envs.checked import open_checked
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
 from act.evaluation.studies import Replicate, Study, StudyArm
 from act.methods import eval_settings, method_for
-from act.recipes import Arm, Recipe, folder_name, load_recipe
+from act.recipes import Arm, Recipe, Resource, folder_name, load_recipe
+from act.runtime.console import notice
 from act.runtime.files import read_jsonl
 from act_data_builders import PairSettings, QuestionSettings, build_pairs, build_questions
 
 _PAIRS = "pairs"
 _RUN = "run:"
 """In a setting, this begins a chain of stages and stands for its run at the same seed."""
+_RESOURCES = {
+    "demonstrations": "demonstrations alone",
+    "simulator": "a simulator",
+    "expert": "an expert that can be asked",
+}
 
 
 @dataclass(frozen=True)
@@ -93,14 +102,34 @@ def _reached(names: list[str], needs: Callable[[str], Iterable[str]]) -> set[str
 def plan_recipe(
     name: str | Path, out: Path, settings: Mapping[str, Any], arms: Collection[str] = ()
 ) -> Plan:
-    plan = plan_jobs(load_recipe(name, dict(settings)), out)
+    recipe = load_recipe(name, dict(settings))
+    if any(arm.needs for arm in recipe.arms.values()):
+        recipe = _for_the_data(recipe, name)
+    plan = plan_jobs(recipe, out)
     return plan.narrowed(arms) if arms else plan
+
+
+def _for_the_data(recipe: Recipe, name: str | Path) -> Recipe:
+    """Keeps the arms that the user's resources allow, and the splits that their data has."""
+    env, logs = recipe.data.get("env"), recipe.data.get("sources")
+    if not (env or logs):
+        raise InputError(f"The recipe {name} trains on your own data. Give --env or --from.")
+    resource: Resource = "demonstrations"
+    held_out = bool(recipe.data.get("ood_field"))
+    if env:
+        with closing(open_checked(env, recipe.data.get("env_options"))) as opened:
+            resource = "expert" if isinstance(opened, Adviser) else "simulator"
+            held_out = held_out if logs else bool(opened.tasks("ood"))
+    recipe = recipe.given(resource)
+    splits = tuple(split for split in recipe.splits if held_out or split != "ood")
+    notice(f"With {_RESOURCES[resource]}, the arms are {' and '.join(recipe.arms)}.")
+    return recipe.model_copy(update={"splits": splits or recipe.splits})
 
 
 def plan_jobs(recipe: Recipe, out: Path) -> Plan:
     """Validates every setting. Arms share their common stages, and each seed is done in turn."""
     plan = Plan(recipe, out)
-    plan.jobs[plan.data] = _building(plan)
+    plan.jobs[plan.data] = _building(plan, plan.data, {})
     plan.arms = {name: StudyArm(name=name, versus=arm.versus) for name, arm in recipe.arms.items()}
     replicates = [
         (rank, label, seed)
@@ -124,10 +153,10 @@ def _is_run(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_RUN)
 
 
-def _building(plan: Plan) -> Job:
-    values = {"seed": plan.recipe.seed} | plan.recipe.data
+def _building(plan: Plan, name: str, changes: Mapping[str, Any]) -> Job:
+    values = merge({"seed": plan.recipe.seed}, plan.recipe.data, changes)
     values.pop("kind", None)
-    folder, where = plan.out / plan.data, "the recipe's [data]"
+    folder, where = plan.out / name, "the recipe's [data]"
     work: Callable[[], object]
     kind = PairSettings if plan.data == _PAIRS else QuestionSettings
     if plan.data == _PAIRS:
@@ -143,7 +172,7 @@ def _building(plan: Plan) -> Job:
         work = partial(build_questions, folder, questions)
     else:
         raise InputError(f"The `kind` of {where} must be {_PAIRS} or {QUESTIONS}.")
-    return Job(f"Build {plan.data} from {origin}", (plan.data,), values, folder, work, kind)
+    return Job(f"Build {name} from {origin}", (plan.data,), values, folder, work, kind)
 
 
 def _named_runs(plan: Plan, settings: Mapping[str, Any], seed: int) -> dict[str, str]:
@@ -183,7 +212,14 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
     stage = str(settings.pop("stage", entry))
     source = str(out / before[0]) if before else plan.recipe.model
     mine, rival = settings.pop("mine", False), settings.pop("tokens_of", None)
-    data = plan.data if mine is False else _mining(plan, name, source, before, mine, seed)
+    data = plan.data
+    if (changes := settings.pop("data", None)) is not None:
+        if mine or not isinstance(changes, dict):
+            raise InputError(f"`data` in {where} must be a table, and cannot go with `mine`.")
+        data = f"{entry}.{plan.data}"
+        plan.jobs[data] = _building(plan, data, changes)
+    elif mine is not False:
+        data = _mining(plan, name, source, before, mine, seed)
     matched = [] if rival is None else _chain(plan, _rival(plan, rival, where).stages, seed)
     method = method_for(stage)
     validate(method.settings, settings | ({"tokens": 1} if matched else {}), where)
@@ -229,8 +265,16 @@ def _mining(plan: Plan, run: str, model: str, before: list[str], given: Any, see
     values = {"seed": seed} | ({} if given is True else given)
     origin = {"mine": str(plan.out / _PAIRS), "model": model}
     settings = validate(PairSettings, values | origin, f"the `mine` of {run}")
-    name = f"{run}.{_PAIRS}"
     definition = values | {"model": plan.recipe.model, "inputs": [_PAIRS, *before]}
+    name = f"{run}.{_PAIRS}"
+    for other, job in plan.jobs.items():
+        # Stages that mine the same model in the same way share one folder.
+        if (
+            job.kind == ("mine",)
+            and job.definition == definition
+            and not (plan.out / name).exists()
+        ):
+            return other
     work = partial(build_pairs, plan.out / name, settings)
     description = f"Mine pairs for {run}"
     plan.jobs[name] = Job(description, ("mine",), definition, plan.out / name, work, PairSettings)

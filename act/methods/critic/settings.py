@@ -1,0 +1,50 @@
+"""The critic stage's settings."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from act.config import Mark
+from act.config.settings import TrainSettings
+from act.prompts.messages import Judge
+from act.training.on_policy import SampledSettings
+
+_OF_THE_WARM_START = ("warm_start_steps", "warm_start_learning_rate")
+
+
+class CriticSettings(SampledSettings):
+    judge: Judge = "reasoned"
+    """`reasoned` samples a thought and a choice. `direct` scores both choices, and samples
+    nothing. `pointwise` says of one action whether it is right."""
+    format_steps: NonNegativeInt | None = Field(None, le=1_000_000)
+    """Supervised steps that teach the reply format first. Unset, there are 8 if needed."""
+
+    rationales: Annotated[Literal["none", "simulator", "teacher"], Mark.ADDED] = "none"
+    """Where the thoughts come from that the reasoned judge learns by SFT before GRPO. `simulator`
+    has it foresee what each candidate really leads to. `teacher` has a model explain each pair."""
+    warm_start_steps: Annotated[PositiveInt | None, Mark.ADDED] = Field(None, le=10**8)
+    """How many steps train on the rationales. Unset, it is one pass over the pairs."""
+    warm_start_learning_rate: Annotated[PositiveFloat, Mark.ADDED] = 1e-4
+    """The peak learning rate of those steps."""
+
+    @model_validator(mode="after")
+    def _only_reasoning_samples(self) -> Self:
+        if self.judge != "reasoned":
+            shared = {"judge", *TrainSettings.model_fields}
+            sampling = [name for name in CriticSettings.model_fields if name not in shared]
+            self.require_defaults(sampling, f"on the {self.judge} judge. Add --judge reasoned")
+        elif self.rationales == "none":
+            self.require_defaults(_OF_THE_WARM_START, "without rationales")
+        else:
+            self.require_defaults(["format_steps"], "with rationales. Set warm_start_steps")
+        return self
+
+    def suited(self, parameters: int) -> Self:
+        fitted = super().suited(parameters)
+        unread = {name: getattr(self, name) for name in _OF_THE_WARM_START}
+        return fitted.model_copy(update=unread) if self.rationales == "none" else fitted
+
+    def _defaults(self, small: bool) -> dict[str, Any]:
+        if self.judge != "reasoned":
+            return TrainSettings._defaults(self, small)
+        return super()._defaults(small) | ({"warm_start_learning_rate": 7e-4} if small else {})

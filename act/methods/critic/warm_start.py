@@ -1,0 +1,79 @@
+"""Teaches the reasoned judge to reason, before GRPO."""
+
+import random
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from act.data.records import Pair
+from act.inference.loading import open_generator
+from act.methods.critic.settings import CriticSettings
+from act.models.tree import Continuation, common_prefix
+from act.prompts.messages import both_orders
+from act.runtime.journal import Cache
+from act.training.example import Example
+from act.training.losses import NllLoss
+from act.training.method import TrainContext, plan_pairs
+from act.training.rationales import Consequences, explanations, foresight
+from act.training.schedule import learning_rate
+from act.training.stage import Update
+
+# A warm start samples nothing, so it can take more of an episode at once than GRPO.
+_WARM_START_PAIRS = 16
+
+
+class WarmStart:
+    """SFT on a rationale and the expert's action. Its learning rate has a schedule of its own."""
+
+    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
+        self._settings, self._context = settings, context
+        window = max(settings.states_per_episode, _WARM_START_PAIRS)
+        own = {"steps": settings.warm_start_steps, "epochs": 1, "states_per_episode": window}
+        self._batches, self.steps = plan_pairs(settings.model_copy(update=own), context)
+        self._consequences = None
+        if settings.rationales == "simulator" or context.data.manifest.get("simulated"):
+            pool = context.simulators(2, "rationales=simulator")
+            self._consequences = Consequences(context.data, pool)
+        self._explained: dict[Pair, str] | None = None
+
+    def update(self, step: int) -> Update:
+        settings, data, renderer = self._settings, self._context.data, self._context.renderer
+        pairs, examples = self._batches.at(step), []
+        draws = random.Random(f"{settings.seed}/warm/{step}")
+        thoughts = self._thoughts(pairs)
+        for pair, either in thoughts.items():
+            order, thought = draws.choice([*zip(both_orders(pair), either, strict=True)])
+            prompt = renderer.judging(data.state(pair), order, "reasoned")
+            reply = renderer.reasoned_answer(thought, pair.expert)
+            # Otherwise the few tokens that make the choice would be lost in the thought's.
+            cut = common_prefix(reply, renderer.reasoned_answer(thought, pair.alternative))
+            parts = (
+                Continuation(prompt, reply[:cut]),
+                Continuation(prompt + reply[:cut], reply[cut:]),
+            )
+            examples += [Example((part,), NllLoss()) for part in parts]
+        peak = settings.warm_start_learning_rate, settings.warmup_steps
+        metrics = {"rationales": len(thoughts), "unexplained": len(pairs) - len(thoughts)}
+        return Update(
+            examples, metrics=metrics, learning_rate=learning_rate(step, self.steps, *peak)
+        )
+
+    def _thoughts(self, pairs: Sequence[Pair]) -> dict[Pair, tuple[str, str]]:
+        """A thought for each order of the candidates."""
+        if self._settings.rationales == "simulator":
+            assert self._consequences is not None
+            seen = self._consequences.of(pairs)
+            return {pair: (foresight(both), foresight(both[::-1])) for pair, both in seen.items()}
+        if self._explained is None:
+            self._explained = self._explain()
+        return {pair: (text, text) for pair in pairs if (text := self._explained.get(pair))}
+
+    def _explain(self) -> dict[Pair, str]:
+        """All at once and into the run's cache, so that a resumed run learns the same."""
+        settings, context = self._settings, self._context
+        steps = range(min(self.steps, self._batches.steps_per_epoch))
+        pairs = [pair for step in steps for pair in self._batches.at(step)]
+        journal = Cache(context.folder / "cache", "rationales")
+        own = nullcontext(context.policy)
+        with open_generator(settings.teacher, settings) if settings.teacher else own as teacher:
+            tokens = settings.max_reply_tokens
+            return explanations(teacher, context.data, pairs, self._consequences, tokens, journal)

@@ -1,0 +1,98 @@
+"""Reasons why the expert's action is the better one, from a simulator or from a teacher model."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from act.data.chats import after_thought
+from act.data.pairs import PairSet
+from act.data.records import Pair
+from act.envs import Env
+from act.envs.pool import EnvPool
+from act.envs.replay import replay, tasks_of
+from act.errors import ActError, SimulatorError
+from act.inference.generators import TextGenerator
+from act.inference.protocol import Reply, SamplingParams
+from act.prompts.messages import OPEN, explanation_request
+from act.runtime.console import notice, progress
+from act.runtime.journal import Journal
+
+_PAIRS_PER_CALL = 32
+_MOST_WORDS = 20
+_END_OF_SENTENCE = re.compile(r"(?<=[.!?])\s|\n")
+
+
+class Consequences:
+    """What the simulator answers to each action of a training pair."""
+
+    def __init__(self, data: PairSet, pool: EnvPool) -> None:
+        self._data, self._pool = data, pool
+        self._tasks = tasks_of(pool.envs[0], data.episodes_in("train"))
+
+    def of(self, pairs: Sequence[Pair]) -> dict[Pair, tuple[str, str]]:
+        """After the expert's action, and after the alternative, unless the simulator fails."""
+        found = zip(pairs, self._pool.each(self._play, pairs), strict=True)
+        return {pair: seen for pair, seen in found if seen is not None}
+
+    def _play(self, env: Env, pair: Pair) -> tuple[str, str] | None:
+        episode = self._data.episodes[pair.episode_id]
+        before = [step.action for step in episode.steps[: pair.step]]
+        after = partial(replay, env, self._tasks[pair.episode_id])
+        try:
+            other = after([*before, pair.alternative]).seen.text
+            if pair.step + 1 < len(episode.steps) and not episode.is_corrected_by(pair):
+                return episode.steps[pair.step + 1].observation, other
+            return after([*before, pair.expert]).seen.text, other
+        except SimulatorError:
+            return None
+
+
+def foresight(consequences: Sequence[str]) -> str:
+    """A thought that foresees, in a sentence each, what the candidates lead to."""
+    firsts = (_END_OF_SENTENCE.split(text.strip(), maxsplit=1)[0] for text in consequences)
+    short = (" ".join(sentence.split()[:_MOST_WORDS]) for sentence in firsts)
+    return "\n".join(f"{number}. {text}" for number, text in enumerate(short, 1))
+
+
+def explanations(
+    teacher: TextGenerator,
+    data: PairSet,
+    pairs: Sequence[Pair],
+    consequences: Consequences | None,
+    max_tokens: int,
+    journal: Journal,
+) -> dict[Pair, str]:
+    """The teacher's reasons. The pairs that got none are counted in a notice."""
+    teacher = teacher.reserving(max_tokens)
+    sampling = SamplingParams(max_tokens, temperature=0, stop=OPEN)
+
+    def explain(waiting: list[Pair]) -> Iterator[tuple[str, str]]:
+        """Each pair's explanation, or else why it has none."""
+        with progress("Explaining pairs", len(waiting)) as advance:
+            for start in range(0, len(waiting), _PAIRS_PER_CALL):
+                batch = waiting[start : start + _PAIRS_PER_CALL]
+                seen = consequences.of(batch) if consequences else dict.fromkeys(batch)
+                asked = [(data.state(pair), explanation_request(pair, seen[pair])) for pair in seen]
+                said = dict(zip(seen, teacher.ask(asked, sampling, think=False), strict=True))
+                yield from (_explanation(said.get(pair)) for pair in batch)
+                advance(len(batch))
+
+    found = list(journal.each(pairs, lambda pair: pair, tuple[str, str], explain))
+    lost = Counter(fault for _, fault in found if fault)
+    reasons = ", ".join(f"{count} {reason}" for reason, count in lost.items())
+    if lost.total() == len(pairs):
+        raise ActError(
+            f"None of {len(pairs)} pairs got an explanation ({reasons}). Raise "
+            "max_reply_tokens, or name an abler model with --set teacher=MODEL."
+        )
+    if lost:
+        notice(f"{lost.total()} of {len(pairs)} pairs got no explanation: {reasons}.")
+    return {pair: text for pair, (text, fault) in zip(pairs, found, strict=True) if not fault}
+
+
+def _explanation(reply: Reply | None) -> tuple[str, str]:
+    if reply is None:
+        return "", "the simulator failed"
+    text = after_thought(reply.text).partition(OPEN)[0].strip()
+    return text, "hit max_reply_tokens" if reply.truncated else "" if text else "empty"
