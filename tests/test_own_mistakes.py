@@ -12,7 +12,7 @@ from act.data.records import Step
 from act.inference.generators import LocalGenerator
 from act.inference.histories import HistoryCache
 from act.inference.local import LocalSampler
-from act.methods.self_imitation import _loop_starts
+from act.methods.self_imitation import rejected
 from act.models.tree import Continuation
 from act.prompts.renderer import Renderer
 from act.training.rationales import foresight
@@ -130,7 +130,7 @@ def test_foresight_keeps_one_short_sentence_of_each():
 
 def test_the_start_of_a_loop_is_the_rejected_action():
     played = [Step(*step) for step in (("a", "1"), ("b", "2"), ("c", "3"), ("b", "4"))]
-    assert _loop_starts([played[0], played[3]], played) == {1: "2"}
+    assert rejected([played[0], played[3]], played) == {1: "2"}
 
 
 def test_the_history_cache_scores_exactly_and_reads_each_token_once():

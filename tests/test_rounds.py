@@ -7,7 +7,14 @@ import pytest
 import act
 from act.data.pairs import read_pairs
 from act.data.records import Step
-from act.methods.self_imitation import without_loops
+from act.envs import Observation, Task
+from act.methods.self_imitation import (
+    Exploration,
+    rejected,
+    winning,
+    without_loops,
+    without_needless,
+)
 from act.prompts.messages import tagged
 from act.training.advantages import step_advantages
 from act_data_builders import build_pairs
@@ -51,6 +58,31 @@ def test_loops_and_invalid_actions_are_cut():
     way = [("a", "1"), ("b", "2"), ("c", "3"), ("b", "4"), ("d", ""), ("d", "9"), ("d", "5")]
     steps = [Step(seen, action, tuple("12345")) for seen, action in way]
     assert without_loops(steps) == ["1", "4", "5"]
+
+
+class Cupboards:
+    """The coin is in the third cupboard. Taking the cup, or going back, only wastes steps."""
+
+    def reset(self, task):
+        self.place = None
+        return Observation("A room.")
+
+    def step(self, action):
+        verb, what = action.split()
+        self.place = what if verb == "open" else self.place
+        won = action == "take coin" and self.place == "3"
+        return Observation(f"You {action}.", done=won, success=won)
+
+
+def test_needless_steps_are_cut_unless_the_expert_explores_so_too():
+    env, task = Cupboards(), Task("t")
+    played = ["open 1", "take cup", "open 2", "open 1", "drop cup", "open 3", "take coin"]
+    searching = Exploration.of([(task, ["open 1"])])
+    kept, cut = without_needless(env, task, winning(env, task, played), searching)
+    assert [step.action for step in kept] == ["open 1", "open 2", "open 3", "take coin"]
+    assert rejected(kept, cut) == {1: "take cup", 2: "open 1"}
+    kept, _ = without_needless(env, task, winning(env, task, played), Exploration.of([]))
+    assert [step.action for step in kept] == ["open 3", "take coin"]
 
 
 def test_step_advantages_by_hand():

@@ -1,33 +1,70 @@
-"""Self-imitation: play, keep the wins with their loops cut out, train on them, and repeat."""
+"""Self-imitation: play, keep the wins with their waste cut out, train on them, and repeat."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
 
+from act.config import Mark
 from act.data.records import Episode, Step, normalise
 from act.envs import Env, Task
+from act.runtime.console import notice
 from act.training.method import Method, TrainContext
 from act.training.rounds import Lesson, Rounds, RoundSettings
 
+# Finding the needless steps of one takes a replay for each of its steps.
+_MOST_DEMONSTRATIONS = 100
+
+
+class SelfImitationSettings(RoundSettings):
+    prune: Annotated[Literal["loops", "needless"], Mark.ADDED] = "loops"
+    """What is cut from a win. `needless` also cuts each step that the episode wins without, unless
+    the demonstrations explore in that way too."""
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """The needless steps that an expert takes too, such as looking where the object is not.
+
+    Without them an agent would learn to guess, and never what to do after a wrong guess. They are
+    known by their verb, and by their phase: the task's type and the other verbs used so far.
+    """
+
+    verbs: frozenset[str]
+    phases: frozenset[tuple[str, frozenset[str]]] = frozenset()
+
+    @classmethod
+    def of(cls, needless: Sequence[tuple[Task, Sequence[str]]]) -> "Exploration":
+        """Each item is a task, and its demonstration's actions through a needless one."""
+        known = cls(frozenset(_verb(actions[-1]) for _, actions in needless))
+        return replace(known, phases=frozenset(known._phase(*one) for one in needless))
+
+    def includes(self, task: Task, actions: Sequence[str]) -> bool:
+        """Whether the last of `actions` is such a step."""
+        return _verb(actions[-1]) in self.verbs and self._phase(task, actions) in self.phases
+
+    def _phase(self, task: Task, actions: Sequence[str]) -> tuple[str, frozenset[str]]:
+        return task.type, frozenset(map(_verb, actions)) - self.verbs
+
 
 class SelfImitation(Rounds):
-    def __init__(self, settings: RoundSettings, context: TrainContext) -> None:
+    def __init__(self, settings: SelfImitationSettings, context: TrainContext) -> None:
         super().__init__(settings, context, "self-imitation")
+        self._exploration = self._explored() if settings.prune == "needless" else None
 
     def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
         """Two states can look alike and differ, so a shorter way counts only if it wins too."""
         if not episode.success:
             return None
-        shorter = without_loops(episode.steps)
-        if len(shorter) < len(episode.steps):
-            seen, steps = env.reset(task), []
-            for action in shorter:
-                if not seen.done:
-                    steps.append(Step(seen.text, action, seen.admissible))
-                    seen = env.step(action)
-            if seen.success:
-                cut = replace(episode, steps=tuple(steps))
-                return Lesson.of(cut, _loop_starts(steps, episode.steps))
-        return Lesson.of(episode)
+        steps: Sequence[Step] = episode.steps
+        cut: list[Step] = []
+        if self._exploration:
+            steps, cut = without_needless(env, task, steps, self._exploration)
+        if len(shorter := without_loops(steps)) < len(steps):
+            steps = winning(env, task, shorter) or steps
+        return Lesson.of(
+            replace(episode, steps=tuple(steps)), rejected(steps, [*cut, *episode.steps])
+        )
 
     def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
         """A task keeps its shortest win, so that easy tasks do not crowd out the others."""
@@ -38,21 +75,64 @@ class SelfImitation(Rounds):
         self.lessons = list(best.values())
         return {"tasks_won": len(best)}
 
+    def _explored(self) -> Exploration | None:
+        tasks = {task.id: task for task in self.pool.envs[0].tasks("train")}
+        shown = [one for one in self.context.data.episodes_in("train") if one.id in tasks]
+        if not shown:
+            notice("No demonstration is one of the simulator's tasks, so only loops are cut.")
+            return None
+
+        def needless(env: Env, episode: Episode) -> list[tuple[Task, Sequence[str]]]:
+            task, actions = tasks[episode.id], [step.action for step in episode.steps]
+            return [
+                (task, actions[: at + 1])
+                for at in range(len(actions))
+                if winning(env, task, actions[:at] + actions[at + 1 :])
+            ]
+
+        found = self.pool.each(needless, shown[:_MOST_DEMONSTRATIONS])
+        return Exploration.of([one for some in found for one in some])
+
+
+def winning(env: Env, task: Task, actions: Sequence[str]) -> list[Step]:
+    """The steps of a replay that skips invalid actions, or none if it does not win."""
+    seen, steps = env.reset(task), []
+    for action in actions:
+        step = Step(seen.text, action, seen.admissible)
+        if not seen.done and _is_valid(step):
+            steps.append(step)
+            seen = env.step(action)
+    return steps if seen.success else []
+
+
+def without_needless(
+    env: Env, task: Task, steps: Sequence[Step], exploration: Exploration
+) -> tuple[Sequence[Step], list[Step]]:
+    """The steps that are left, and those that were cut. Earlier ones are tried first."""
+    steps, at, cut = winning(env, task, [step.action for step in steps]) or steps, 0, []
+    while at < len(steps):
+        actions = [step.action for step in steps]
+        kept = exploration.includes(task, actions[: at + 1]) and _shows_more(steps, at)
+        if not kept and (shorter := winning(env, task, actions[:at] + actions[at + 1 :])):
+            cut.append(steps[at])
+            steps = shorter
+        else:
+            at += 1
+    return steps, cut
+
 
 def without_loops(steps: Sequence[Step]) -> list[str]:
     """The actions, less invalid ones and those between two visits of one state."""
     kept: dict[object, str] = {}
-    for step in steps:
-        valid = step.admissible is None or normalise(step.action) in map(normalise, step.admissible)
-        if step.action and valid:
-            state = step.observation, step.admissible
-            while state in kept:
-                kept.popitem()
-            kept[state] = step.action
+    for step in filter(_is_valid, steps):
+        state = step.observation, step.admissible
+        while state in kept:
+            kept.popitem()
+        kept[state] = step.action
     return list(kept.values())
 
 
-def _loop_starts(kept: Sequence[Step], played: Sequence[Step]) -> dict[int, str]:
+def rejected(kept: Sequence[Step], played: Sequence[Step]) -> dict[int, str]:
     """For each kept step, what the agent first did in that state, if it was something else."""
     first = {(step.observation, step.admissible): step.action for step in reversed(played)}
     tried = (first.get((step.observation, step.admissible), "") for step in kept)
@@ -63,4 +143,19 @@ def _loop_starts(kept: Sequence[Step], played: Sequence[Step]) -> dict[int, str]
     }
 
 
-METHOD = Method(RoundSettings, SelfImitation, measures=("action", "live"))
+def _shows_more(steps: Sequence[Step], at: int) -> bool:
+    results = steps[at + 1 : at + 2]
+    return not any(one.observation in old.observation for one in results for old in steps[: at + 1])
+
+
+def _is_valid(step: Step) -> bool:
+    if step.admissible is None or step.action in step.admissible:
+        return bool(step.action)
+    return normalise(step.action) in map(normalise, step.admissible)
+
+
+def _verb(action: str) -> str:
+    return re.split(r"[\s(\[]", action.strip().lower(), maxsplit=1)[0]
+
+
+METHOD = Method(SelfImitationSettings, SelfImitation, measures=("action", "live"))

@@ -17,7 +17,9 @@ from act_cli.commands.options import PATH, gather, setting_options
     help="Questions with their answers: a file or a Hub data set. May be repeated.",
 )
 @click.option("--test", multiple=True, metavar="FILE", help="The `id` split.  [default: a tenth]")
-@click.option("--generate", type=click.Choice(["sorting"]), help="Make up questions instead.")
+@click.option(
+    "--generate", type=click.Choice(["sorting", "numbers"]), help="Make up questions instead."
+)
 @click.option(
     "--checker",
     metavar="NAME",
