@@ -7,13 +7,13 @@ from act.data.records import State, Step
 from act.errors import ActError, InputError, SimulatorError
 
 if TYPE_CHECKING:
-    from act.agents.reranking.tournament import Critic
+    from act.agents.critic import Critic
     from act.evaluator import evaluate
     from act.exporter import export
     from act.methods.rl4f.critique_writer import CritiqueWriter
     from act.reporting import report
     from act.runtime.ranks import join_ranks
-    from act.trainer import preview, train
+    from act.trainer import dry_run, preview, train
 
 __all__ = [
     "ActError",
@@ -23,6 +23,7 @@ __all__ = [
     "SimulatorError",
     "State",
     "Step",
+    "dry_run",
     "evaluate",
     "export",
     "join_ranks",
@@ -33,8 +34,9 @@ __all__ = [
 
 # These import PyTorch or pandas, which `act --help` must not wait for.
 _LAZY = {
-    "Critic": "act.agents.reranking.tournament",
+    "Critic": "act.agents.critic",
     "CritiqueWriter": "act.methods.rl4f.critique_writer",
+    "dry_run": "act.trainer",
     "evaluate": "act.evaluator",
     "export": "act.exporter",
     "join_ranks": "act.runtime.ranks",

@@ -15,6 +15,7 @@ from act.data.folders import Data, read_data
 from act.data.pairs import PairSet
 from act.data.questions.folder import QuestionSet
 from act.data.questions.reading import label_of, read_questions
+from act.data.results import Results
 from act.data.runs import Run, kind_of, model_stamp, trained_with
 from act.errors import InputError
 from act.evaluation.answers import measure_answers
@@ -38,7 +39,7 @@ def evaluate(
     *,
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
-) -> list[dict[str, Any]]:
+) -> Results:
     """Measures a run or a model, and returns the result rows.
 
     `data` defaults to the run's own. The outcomes go to a new folder inside `out`, which defaults
@@ -49,7 +50,8 @@ def evaluate(
     if out is None and kind_of(target) == "run":
         out = Path(target, "eval")
     folder = None if out is None else Path(out)
-    return measure(target, data, settings or {}, None, folder, cache=folder and folder / CACHE)
+    cache = folder and folder / CACHE
+    return Results(measure(target, data, settings or {}, None, folder, cache=cache))
 
 
 def measure(

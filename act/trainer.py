@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from act.config import Mark, merge, validate
 from act.config.settings import TrainSettings, ValidationSettings
 from act.data.folders import Data, read_data
-from act.data.pairs import read_pairs
+from act.data.pairs import PairSet, read_pairs
 from act.data.runs import Run, RunConfig, kind_of, model_source, relative, trained_with
 from act.errors import InputError
 from act.inference.loading import load, load_renderer, renderer_for, with_prompt_limit
@@ -18,13 +19,16 @@ from act.inference.protocol import Sampler
 from act.inference.split import SplitSampler
 from act.methods import method_for
 from act.models.loading import Tuning
+from act.models.saving import saved_base
 from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runtime import ranks
 from act.runtime.console import notice
 from act.runtime.files import require_unused, sole_writer
+from act.training.estimate import estimate
 from act.training.learner import Learner
 from act.training.loop import run_stage
 from act.training.method import TrainContext
+from act.training.stage import Stateless
 from act.training.tracking import require_trackers
 from act.training.validation import Validation
 
@@ -34,20 +38,30 @@ def train(
     data: str | Path,
     out: str | Path,
     *,
-    model: str | Path | None = None,
+    model: Any = None,
     init: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
+    tokenizer: Any = None,
 ) -> Path:
     """Trains `stage` on the pairs or questions in `data`, and returns the run folder `out`.
 
     It starts from `model`, or from the run `init`, or else from the quickstart's model with the
     quickstart's settings. With `resume`, it continues `out`, whose settings it keeps; given a
     model or `init` too, it starts `out` if that does not exist yet.
+
+    A `model` that is already loaded is left as it is. A copy of it, with `tokenizer` or else its
+    own, is saved beside the run as `OUT.base`.
     """
     ranks.join_ranks()
     method = method_for(stage)
     out = Path(out)
+    if isinstance(model, torch.nn.Module):
+        model = saved_base(model, tokenizer, out, resume)
+    elif tokenizer is not None or not isinstance(model, str | Path | None):
+        raise InputError(
+            "`model` is a name, a folder or a loaded model, and only that has a tokenizer."
+        )
     if model is not None and init is not None:
         raise InputError("Both --model and --init were given. Start from one of them.")
     if model is not None and kind_of(model) == "run":
@@ -84,6 +98,7 @@ def train(
 
     require_trackers(resolved.track)
     source = model_source(config.model) if parent is None else parent.finished_model()
+    resolved = _with_tool_template(resolved, dataset, resumed or parent)
     resolved = with_prompt_limit(resolved, source, dataset)
     with ExitStack() as exit_stack:
         if resumed is not None:
@@ -110,6 +125,38 @@ def train(
     return out
 
 
+def dry_run(
+    stage: str,
+    data: str | Path,
+    *,
+    model: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """What `train` would take, from a few real steps. `model` is a model or a run. Nothing is kept.
+
+    The keys are `steps`, `examples`, `tokens`, `seconds`, `peak_bytes`, `measured_steps`, and
+    `shortened`, the share of prompts that lose their oldest steps. What the template cannot show
+    is said in notices. Loading, checkpoints and measurements on `dev` are not in `seconds`.
+    """
+    ranks.join_ranks()
+    method, name = method_for(stage), model or DEFAULT_MODEL
+    dataset, parent = read_data(Path(data), method.kinds), _run_or_none(name)
+    default = parent.config.default_model if parent else model is None
+    inherited = _starting_settings(stage, dataset, default, parent and parent.folder)
+    resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
+    source = model_source(name)
+    resolved = with_prompt_limit(_with_tool_template(resolved, dataset, parent), source, dataset)
+    with TemporaryDirectory() as scratch, ExitStack() as held:
+        values = bool(method.needs_values and method.needs_values(resolved))
+        resolved, context = _set_up(source, resolved, dataset, Path(scratch, "run"), held, values)
+        built = method.build(resolved, context)
+        context.folder.mkdir()
+        any_order = method.preview is not None or isinstance(built, Stateless)
+        found = estimate(built, context.learners, any_order)
+    counts = context.renderer.counts
+    return found | {"shortened": counts["shortened"] / (counts["prompts"] or 1)}
+
+
 def preview(
     stage: str,
     data: str | Path,
@@ -131,6 +178,7 @@ def preview(
     dataset, source = read_pairs(Path(data)), model or DEFAULT_MODEL
     inherited = _starting_settings(stage, dataset, model is None, model)
     resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
+    resolved = _with_tool_template(resolved, dataset, _run_or_none(source))
     renderer = load_renderer(model_source(source), with_prompt_limit(resolved, source, dataset))
     for episode_id, step, shown in method.preview(resolved, dataset, renderer):
         prompt, reply = map(renderer.chat.spell, (shown.prompt, shown.tokens))
@@ -144,6 +192,19 @@ def _starting_settings(
     defaults = default_stage_settings(stage, dataset) if default_model else {}
     inherited = method_for(stage).settings.marked(Mark.INHERITED)
     return merge(defaults, trained_with(init, inherited) if init else {})
+
+
+def _run_or_none(name: str | Path) -> Run | None:
+    return Run.open(Path(name)) if kind_of(name) == "run" else None
+
+
+def _with_tool_template(settings: TrainSettings, data: Data, earlier: Run | None) -> TrainSettings:
+    """A run that is older than this setting has learnt tags."""
+    episodes = data.episodes.values() if isinstance(data, PairSet) else ()
+    if settings.add_tool_template is not None or all(one.tools is None for one in episodes):
+        return settings
+    added = earlier is None or earlier.config.settings.get("add_tool_template", False) is not False
+    return settings.model_copy(update={"add_tool_template": added})
 
 
 def _validation(settings: TrainSettings, context: TrainContext) -> Validation | None:

@@ -28,6 +28,18 @@ def roots(tmp_path_factory):
     }
 
 
+def test_the_example_offers_the_game_as_tools(roots, monkeypatch):
+    from act.envs.checked import open_checked
+    from act.envs.replay import replay
+
+    monkeypatch.setenv("ALFWORLD_DATA", str(roots["move"]))
+    env = open_checked("examples.alfworld_tools:AlfWorldTools")
+    task = env.tasks("ood")[0]
+    actions = env.expert(task)
+    assert actions[0] in env.reset(task).admissible and actions[0].startswith('go({"to": ')
+    assert replay(env, task, actions).seen.success
+
+
 @pytest.fixture(scope="module")
 def opened(roots):
     """Opens environments that share one worker, since each takes seconds to start."""

@@ -5,6 +5,7 @@ import random
 import signal
 import tracemalloc
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -16,14 +17,19 @@ from act.envs.scienceworld import text as scienceworld_text
 from act.envs.webshop import actions
 from act.methods.nlac.answers import Answers
 from act.methods.nlac.episodes import Episodes
+from act.prompts.call_forms import FORMS, read_reply
 from act.prompts.messages import parse_action
-from act.prompts.tool_replies import read_reply
 from act.rewards.checkers import load_check
 from act_data_builders.logs.transcripts import read_transcript, split_transcripts
 
 ANY = (" ", "\n", "a", "1", "é\ud800\x00")
 JSON = ("{", "}", "[", '"', ":", '{"name":', '"arguments":{}', "1e999", "f({", ")")
 XML = ("<tool_call>", "<function=f>", "</function>", "<parameter=p>", "</parameter>")
+CALLS = (*JSON[:6], *XML, "[TOOL_CALLS]f[ARGS]", "to=functions.f", "<|tool_call>call:f", " ")
+
+
+def reply(form, text):
+    return read_reply(text, form, "[]")
 
 
 def transcripts(text):
@@ -41,7 +47,7 @@ PARSERS = {
     "action": (parse_action, ("<action>", "</action>", "<think>", "</think>")),
     "thought": (after_thought, ("<think>", "</think>")),
     "tool call": (normalise, JSON),
-    "tool reply": (lambda text: read_reply(text, "[]"), (*JSON, *XML, "[TOOL_CALLS]f[ARGS]")),
+    **{f"tool reply {i}": (partial(reply, form), CALLS) for i, form in enumerate(FORMS)},
     "box": (final_answer, ("\\boxed", "{", "}", "\\")),
     "letter": (letter, ("\\text{", "(", ")", "}", "\\")),
     "outcome": (lambda text: Episodes.worth(None, text), ("Outcome: score ", " in ", " step", ".")),

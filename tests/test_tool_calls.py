@@ -11,8 +11,8 @@ from act.data.records import Episode, Step, normalise
 from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
 from act.models.chat import ChatEncoder
+from act.prompts.call_forms import FORMS, HERMES, read_reply
 from act.prompts.renderer import Renderer
-from act.prompts.tool_replies import read_reply
 from tests import tiny
 
 ARGUMENTS = {"city": "Zürich", "days": 2, "metric": True, "zip": "8001"}
@@ -94,7 +94,26 @@ def test_parallel_calls_that_a_template_cannot_show_are_counted(name, capsys):
 
 def test_a_form_that_cannot_be_read_back_is_refused_not_scored_as_wrong():
     with pytest.raises(InputError, match="cannot read it back"):
-        real_renderer("glm4moe").read(EPISODE.state(0), "anything", truncated=False)
+        real_renderer("olmo3_instruct").read(EPISODE.state(0), "anything", truncated=False)
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma4", "glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5", "lfm2_2_5_v4"]
+)
+def test_calls_in_each_familys_own_form_are_read_back(name):
+    from tests.test_templates import renderer
+
+    made, state = renderer(name), EPISODE.state(0)
+    for action in (CALL, "No rain."):
+        said = made.chat.decode(made.answer(state, action))
+        assert normalise(made.read(state, said, truncated=False)) == normalise(action)
+
+
+def test_calls_without_results_are_all_shown_in_turn():
+    steps = Step("Rain?", f'{CALL}\nclock({{"zone": "CET"}})'), Step("Stop.", "No.")
+    made = real_renderer("llama3_1")
+    history = made.chat.spell(made.acting(Episode("e", "id", "Rain?", steps, tools="[]").state(1)))
+    assert history.index("Zürich") < history.index("CET") < history.index("Stop.")
 
 
 def test_a_template_without_tools_gets_them_as_text(capsys):
@@ -120,14 +139,15 @@ def test_calls_round_trip_and_damaged_ones_never_raise():
         action = format_calls(calls)
         assert parse_calls(action) == calls
         assert parse_calls(action[:-1]) is None
-        native = "".join(json.dumps({"name": name, "arguments": given}) for name, given in calls)
-        assert read_reply(native, "[]") == action
-        assert read_reply(native[: draw.randrange(len(native))], "[]") != action
+        texts = (json.dumps({"name": name, "arguments": given}) for name, given in calls)
+        native = "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
+        assert read_reply(native, HERMES, "[]") == action
+        assert read_reply(native[: draw.randrange(native.rindex("}"))], HERMES, "[]") != action
 
 
 def test_a_reply_with_arguments_before_the_name():
     reply = '<tool_call>\n{"arguments": {"q": "a"}, "name": "search"}\n</tool_call>'
-    assert read_reply(reply, "[]") == 'search({"q": "a"})'
+    assert read_reply(reply, HERMES, "[]") == 'search({"q": "a"})'
 
 
 @pytest.mark.parametrize(
@@ -138,4 +158,4 @@ def test_an_optional_string_stays_a_string(schema):
     reply = (
         "<tool_call>\n<function=f>\n<parameter=zip>\n94110\n</parameter>\n</function>\n</tool_call>"
     )
-    assert read_reply(reply, tools) == 'f({"zip": "94110"})'
+    assert read_reply(reply, FORMS[1], tools) == 'f({"zip": "94110"})'

@@ -94,4 +94,5 @@ class PolicyAgent:
         reply = partial(self._renderer.answer, state)
         if allowed := self.decoding.allowed(state):
             return Constraint(allowed=tuple(map(reply, allowed)))
-        return Constraint(barred=tuple(map(reply, self.decoding.barred(state))))
+        grammar = self._renderer.grammar(state) if self.decoding.valid else ""
+        return Constraint(barred=tuple(map(reply, self.decoding.barred(state))), grammar=grammar)

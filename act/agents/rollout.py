@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from act.agents.policy import Agent
 from act.data.records import Episode, Split, State, Step
 from act.envs import Env, Observation, Task
+from act.envs.checked import tools_of
 from act.envs.pool import EnvPool
 from act.errors import SimulatorError
 from act.runtime.console import notice, progress
@@ -16,6 +17,7 @@ from act.runtime.journal import Journal
 
 ENVIRONMENT_FAILURE = "environment_failure"
 NO_ACTION = "Your reply named no action, so nothing was done."
+MALFORMED_CALL = "Error: your reply was empty or held a malformed tool call, so nothing was done."
 
 T = TypeVar("T")
 
@@ -33,8 +35,8 @@ class _Game:
 
     def state(self) -> State:
         assert self.seen is not None
-        history = tuple(self.steps)
-        return State(self.goal, self.seen.text, history, self.seen.admissible, self.env.system)
+        seen = self.seen.text, tuple(self.steps), self.seen.admissible
+        return State(self.goal, *seen, self.env.system, self.seen.results, tools_of(self.env))
 
     def play(self, action: str | None, strict: bool) -> None:
         """Resets on the first call, and takes `action` on the later ones.
@@ -49,10 +51,11 @@ class _Game:
                 self.end_reason = "no_action"
                 return
             elif action is None:
-                self.steps.append(Step(self.seen.text, "", self.seen.admissible, masked=True))
-                self.seen = replace(self.seen, text=NO_ACTION)
+                self.steps.append(self.seen.step(""))
+                said = MALFORMED_CALL if tools_of(self.env) else NO_ACTION
+                self.seen = replace(self.seen, text=said, results=())
             else:
-                self.steps.append(Step(self.seen.text, action, self.seen.admissible))
+                self.steps.append(self.seen.step(action))
                 self.seen = self.env.step(action)
         except SimulatorError as error:
             notice(f"The simulator failed on {self.task.id}: {error}")
@@ -75,6 +78,7 @@ class _Game:
             score=seen.score,
             success=seen.success,
             end_reason=self.end_reason or "",
+            tools=tools_of(self.env),
         )
 
 

@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
+from os import PathLike
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
@@ -115,7 +116,10 @@ def split_paths(given: Any) -> list[str]:
     """One path or several. Commas part them, unless a file has that very name."""
     if isinstance(given, str) and "," in given and not Path(given).expanduser().exists():
         return list(split_commas(given))
-    return list(map(str, given if isinstance(given, list | tuple) else [given]))
+    listed = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(one, str | PathLike | int | float) for one in listed):
+        raise ValueError("give paths. Only build_pairs takes records, in a plain dict of settings")
+    return list(map(str, listed))
 
 
 def import_named(name: str, kind: str, built_in: Collection[str], form: str) -> Any:
@@ -184,5 +188,5 @@ def validate(kind: type[S], values: S | Mapping[str, Any], where: str) -> S:
         reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
         if fault["type"] == "missing":
             raise InputError(f"The setting {key!r} is missing for {where}. Add it.") from None
-        subject = f"Bad value {fault['input']!r} of {key!r}" if key else "Bad settings"
+        subject = f"Bad value {fault['input']!r:.200} of {key!r}" if key else "Bad settings"
         raise InputError(f"{subject} for {where}: {reason}.") from None

@@ -155,6 +155,10 @@ class TrainSettings(ModelSettings):
     """A list of module names, or a regular expression: PEFT's `target_modules`."""
     lora_depth: Annotated[float, Mark.INHERITED, Mark.ADAPTER] = Field(1.0, gt=0, le=1)
     """The share of layers, from the top, that get an adapter. Backward stops below them."""
+    add_tool_template: Annotated[bool | None, Mark.ADDED] = None
+    """Teaches a model whose chat template has no tools to call them in the Hermes form, which
+    servers can parse. If false, its calls are text in `<action>` tags. Unset, it is true where the
+    data has tools, unless the run goes on from one that learnt tags."""
     checkpoint_activations: Annotated[bool, Mark.MAY_CHANGE] = False
     """Gradient checkpointing: recomputes each layer in backward, to save memory."""
     checkpoint_every: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 50

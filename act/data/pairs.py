@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
 from act.data.records import SPLITS, Episode, Pair, Split, State, Step, normalise
+from act.data.results import Results
 from act.data.sources.fields import nested
 from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
@@ -21,6 +22,9 @@ from act.runtime.files import (
     read_versioned,
     require_count,
 )
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 1
 _REBUILD = "Make a pairs folder with `act build-pairs`."
@@ -87,6 +91,16 @@ class PairSet:
 
     def state(self, pair: Pair) -> State:
         return self.episodes[pair.episode_id].state(pair.step)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each pair, with its goal and last observation."""
+        return Results(map(self.describe, self.pairs)).to_pandas()
+
+    def _repr_html_(self) -> str:
+        return Results(
+            {"split": s, "episodes": len(self.episodes_in(s)), "pairs": len(self.pairs_in(s))}
+            for s in SPLITS
+        )._repr_html_()
 
     def describe(self, pair: Pair) -> dict[str, Any]:
         """The pair with its goal and last observation, for a person to read."""

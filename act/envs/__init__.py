@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from act.config import import_named
+from act.envs.openenv import PREFIX, OpenEnv
 from act.envs.protocol import Demonstrator, Env, Observation, Task
+from act.envs.tools import ToolEnv, ToolTask
 from act.errors import InputError
 
-__all__ = ["Demonstrator", "Env", "Observation", "Task", "open_env"]
+__all__ = ["Demonstrator", "Env", "Observation", "Task", "ToolEnv", "ToolTask", "open_env"]
 
 BUILT_IN = {
     "alfworld": "act.envs.alfworld:AlfWorld",
     "babyai": "act.envs.babyai:BabyAi",
+    "bfcl": "act.envs.bfcl:Bfcl",
     "scienceworld": "act.envs.scienceworld:ScienceWorld",
     "webshop": "act.envs.webshop:WebShop",
 }
@@ -20,8 +23,11 @@ _METHODS = ("tasks", "reset", "step", "close")
 
 
 def open_env(name: str, options: Mapping[str, Any] | None = None) -> Env:
-    """Makes a built-in environment, or a user's `package.module:Class`. The caller closes it."""
-    kind = import_named(BUILT_IN.get(name, name), "environment", BUILT_IN, "Class")
+    """Makes a built-in environment, `openenv:URL` or `package.module:Class`. Close it after."""
+    if name.startswith(PREFIX):
+        return OpenEnv(**{**(options or {}), "url": name.removeprefix(PREFIX)})
+    known = [*BUILT_IN, f"{PREFIX}URL"]
+    kind = import_named(BUILT_IN.get(name, name), "environment", known, "Class")
     if not callable(kind):
         raise InputError(f"{name} is not a class. Name one, as package.module:Class.")
     try:

@@ -8,7 +8,9 @@ from numbers import Integral, Real
 from typing import Any, NoReturn
 
 from act.data.records import Split
+from act.data.sources.decoding import BrokenRecord
 from act.envs import Env, Observation, Task, open_env
+from act.envs.calls import Miscounted, declared_tools, step_with_tools
 from act.errors import ActError
 from act.runtime.console import printing_to_stderr
 from act.runtime.signals import Terminated
@@ -33,6 +35,11 @@ class _Converted(Task):
 
 def _as_given(task: Task) -> Task:
     return task.given or task if isinstance(task, _Converted) else task
+
+
+def tools_of(env: Env) -> str | None:
+    """The JSON of the tools that the present episode has, if it has any."""
+    return env.tools if isinstance(env, CheckedEnv) else declared_tools(env)
 
 
 def open_checked(name: str, options: Mapping[str, Any] | None = None) -> "CheckedEnv":
@@ -62,6 +69,8 @@ class CheckedEnv:
         if hasattr(env, "advise"):
             self.advise = self._advise
         self.system, self.max_steps = str(env.system), int(env.max_steps)
+        self.tools = self._tools()
+        self._seen = Observation("")
         vars(self).update({key: partial(self._call, key) for key in _OPTIONAL if hasattr(env, key)})
 
     def __getattr__(self, name: str) -> Any:
@@ -87,10 +96,27 @@ class CheckedEnv:
         seen = self._observation("reset()", self._call("reset", _as_given(task)))
         # Some environments word these for each task.
         self.system, self.max_steps = str(self._env.system), int(self._env.max_steps)
-        return seen
+        self.tools = self._tools()
+        self._seen = replace(seen, goal=seen.goal or seen.text) if self.tools else seen
+        return self._seen
 
     def step(self, action: str) -> Observation:
+        if self.tools is None:
+            return self._step(action)
+        try:
+            self._seen = step_with_tools(self._step, self.tools, self._seen, action)
+        except Miscounted as error:
+            self._refuse(str(error), error.results)
+        return self._seen
+
+    def _step(self, action: str) -> Observation:
         return self._observation("step()", self._call("step", action))
+
+    def _tools(self) -> str | None:
+        try:
+            return declared_tools(self._env)
+        except BrokenRecord as error:
+            self._refuse(f"tools must be JSON schemas, but {error}", getattr(self._env, "tools", 0))
 
     def close(self) -> None:
         with _guarded(self._name, "close()"):
@@ -128,8 +154,10 @@ class CheckedEnv:
         valid = seen.admissible
         if valid is not None:
             valid = self._texts(valid, f"{member} must give admissible as strings, or None")
+        results = self._texts(seen.results, f"{member} must give results as a list of strings")
         texts = {"text": str(seen.text), "goal": str(seen.goal), "admissible": valid}
         flags: dict[str, Any] = {"done": bool(done), "success": bool(success), **texts}
+        flags["results"] = results
         return replace(seen, score=min(float(score), 1.0), **flags)
 
     def _texts(self, given: Any, rule: str) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ def open_pool(
         first = open_checked(name, options)
         light = bool(getattr(first, "lightweight", False))
         size = size or (_LIGHTWEIGHT_POOL if light else _USUAL_POOL)
-        size = min(size, most or size)
+        size = min(size, most or size, getattr(first, "most_instances", size))
         threads = DaemonPool(size)
         # Simulators close first, which releases any thread that waits on one.
         stack.callback(threads.close)

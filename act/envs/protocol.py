@@ -1,10 +1,10 @@
 """What act asks of an environment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from act.data.records import Split
+from act.data.records import Split, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,9 @@ class Observation:
 
     `goal` is read after a reset. `score` is the episode's score so far, from 0 to 1. `admissible`
     lists every valid action, or is None where no complete list exists.
+
+    After tool calls, `results` has one text a call, and `text` is anything that the user then says.
+    A single call's result may also be given as `text` alone.
     """
 
     text: str
@@ -29,6 +32,11 @@ class Observation:
     score: float = 0.0
     done: bool = False
     success: bool = False
+    results: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def step(self, action: str) -> Step:
+        """The record of taking `action` here. An empty one is only history."""
+        return Step(self.text, action, self.admissible, self.results, masked=not action)
 
 
 @runtime_checkable
@@ -37,6 +45,9 @@ class Env(Protocol):
 
     act makes several instances, with `env_options` as keyword arguments, and calls each from one
     thread at a time. A simulator's own failure is raised as `SimulatorError`.
+
+    One whose agent calls tools has `tools`, a list of OpenAI-style schemas, which `reset` may
+    change. Its `step` gets calls as `name({"argument": 1})`, one a line, or else words.
     """
 
     system: str

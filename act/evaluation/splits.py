@@ -127,7 +127,7 @@ def _act(
 
 
 def _report_unlisted(episodes: Sequence[Episode]) -> None:
-    steps = [step for episode in episodes for step in episode.steps]
+    steps = [step for episode in episodes if not episode.tools for step in episode.steps]
     if unlisted := sum(not step.admissible for step in steps):
         notice(f"{unlisted} of {len(steps)} states list no valid actions, and were decoded freely.")
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from act.errors import ActError
+from act.inference.grammar import GrammarMask
 from act.inference.protocol import Constraint, Sample, SamplingParams
 from act.inference.replies import NOT_FINITE, PartialReply, draw
 from act.models.chat import ChatEncoder
@@ -47,7 +48,7 @@ def decode(
     searches = [
         _among(sorted(set(one.allowed)), pick, descents, one.ranked)
         if one.allowed
-        else _avoiding(one.barred, pick, sampling, chat)
+        else _avoiding(one, pick, sampling, chat)
         for one in constraints
     ]
     replies: dict[int, list[PartialReply]] = {}
@@ -114,10 +115,11 @@ def _among(replies: list[Tokens], pick: _Pick, descents: int, ranked: int) -> _S
 
 
 def _avoiding(
-    barred: Sequence[Tokens], pick: _Pick, sampling: SamplingParams, chat: ChatEncoder
+    constraint: Constraint, pick: _Pick, sampling: SamplingParams, chat: ChatEncoder
 ) -> _Search:
     """Decodes freely. A reply that turns out barred starts again at its likeliest other turning."""
-    reply = PartialReply()
+    reply, barred = PartialReply(), constraint.barred
+    mask = GrammarMask(constraint.grammar, chat) if constraint.grammar else None
     # Each has its negated log-probability, its tokens and their scores.
     turnings: list[tuple[float, list[int], list[float]]] = []
 
@@ -126,12 +128,14 @@ def _avoiding(
 
     while not reply.is_over(sampling):
         (scores,) = yield tuple(reply.tokens), 1
+        scores = mask.applied(reply.tokens, scores) if mask else scores
         token = pick(scores)
         if threats := len(ahead()):
             # Enough that one of them begins no barred reply.
             for other in set(scores.topk(min(threats + 1, len(scores))).indices.tolist()) - {token}:
                 logprobs = [*reply.logprobs, float(scores[other])]
-                heapq.heappush(turnings, (-sum(logprobs), [*reply.tokens, other], logprobs))
+                if logprobs[-1] > -math.inf:
+                    heapq.heappush(turnings, (-sum(logprobs), [*reply.tokens, other], logprobs))
         reply.extend([token], [float(scores[token])], sampling, chat)
         while reply.finished and turnings and ahead():
             _, tokens, logprobs = heapq.heappop(turnings)

@@ -29,7 +29,13 @@ _LIMIT_STEP = 512
 def load(
     source: str | Path, settings: ModelSettings, tuning: Tuning | None = None
 ) -> LanguageModel:
-    return load_model(source, settings.device, settings.dtype, tuning, settings.load_in_4bit)
+    model = load_model(source, settings.device, settings.dtype, tuning, settings.load_in_4bit)
+    model.chat = _as_asked(model.chat, settings)
+    return model
+
+
+def _as_asked(chat: ChatEncoder, settings: PromptSettings) -> ChatEncoder:
+    return chat.with_tools() if getattr(settings, "add_tool_template", None) else chat
 
 
 def renderer_for(model: LanguageModel, settings: PromptSettings) -> Renderer:
@@ -38,7 +44,8 @@ def renderer_for(model: LanguageModel, settings: PromptSettings) -> Renderer:
 
 def load_renderer(source: str | Path, settings: PromptSettings) -> Renderer:
     """Without loading the model's weights."""
-    return _renderer(*load_chat(source), settings)
+    chat, context = load_chat(source)
+    return _renderer(_as_asked(chat, settings), context, settings)
 
 
 def _renderer(chat: ChatEncoder, context: int | None, settings: PromptSettings) -> Renderer:

@@ -17,6 +17,8 @@ class Constraint:
     allowed: tuple[Tokens, ...] = ()
     barred: tuple[Tokens, ...] = ()
     ranked: int = 0
+    grammar: str = ""
+    """In llguidance's Lark syntax. It holds wherever `allowed` is empty."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,8 @@ class Imitation:
                 spent += context.learner.cost(self._examples(self.steps))
                 self.steps += 1
             self._renderer.counts.clear()
-        if self.steps > self._batches.steps_per_epoch:
+        self.steps_per_epoch = self._batches.steps_per_epoch
+        if self.steps > self.steps_per_epoch:
             context.learner.model.expect_repeats()
         if self.steps < _FEW_STEPS and not (settings.steps or settings.tokens):
             notice(

@@ -98,7 +98,7 @@ def winning(env: Env, task: Task, actions: Sequence[str]) -> list[Step]:
     """The steps of a replay that skips invalid actions, or none if it does not win."""
     seen, steps = env.reset(task), []
     for action in actions:
-        step = Step(seen.text, action, seen.admissible)
+        step = seen.step(action)
         if not seen.done and _is_valid(step):
             steps.append(step)
             seen = env.step(action)

@@ -8,7 +8,7 @@ from typing import Any
 
 from act.data.chats import Message
 from act.errors import InputError
-from act.models.template import END_OF_THOUGHT, ChatTemplate
+from act.models.template import END_OF_THOUGHT, ChatTemplate, with_tools
 from act.models.tree import Continuation, Tokens, common_prefix
 
 # A noncharacter, which Unicode reserves for a program's internal use.
@@ -47,6 +47,13 @@ class ChatEncoder:
         self.stop_ids = frozenset({*declared, self.end_of_turn[-1]})
         self._end_of_call = self._find_end_of_call() if self.template.shows_calls else ()
         self.stop_ids |= set(self._end_of_call[-1:])
+
+    def with_tools(self) -> "ChatEncoder":
+        """One whose template can show tool calls. This may change the tokenizer's."""
+        if self.template.shows_calls:
+            return self
+        self.tokenizer.chat_template = with_tools(self.tokenizer.get_chat_template())
+        return ChatEncoder(self.tokenizer, self.stop_ids)
 
     @property
     def reply_marks(self) -> Tokens:

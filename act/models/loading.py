@@ -71,6 +71,7 @@ def load_model(
     dtype: str = "auto",
     tuning: Tuning | None = None,
     in_4bit: bool = False,
+    merge: bool = True,
 ) -> LanguageModel:
     """Loads a Hub name, a model's folder or an adapter's folder; frozen unless `tuning` is given.
 
@@ -103,7 +104,7 @@ def load_model(
                 module, source, is_trainable=tuning is not None, torch_device="cpu"
             )
             module.active_peft_config.base_model_name_or_path = base
-    return prepare_model(module, tokenizer, precision, tuning)
+    return prepare_model(module, tokenizer, precision, tuning, merge)
 
 
 def load_chat(source: str | Path) -> tuple[ChatEncoder, int | None]:
@@ -144,7 +145,11 @@ def _encoder(tokenizer: Any, generation: Any) -> ChatEncoder:
 
 
 def prepare_model(
-    module: Any, tokenizer: Any, dtype: torch.dtype, tuning: Tuning | None = None
+    module: Any,
+    tokenizer: Any,
+    dtype: torch.dtype,
+    tuning: Tuning | None = None,
+    merge: bool = True,
 ) -> LanguageModel:
     """Wraps a model that is already on its device."""
     if tuning is not None and tuning.rank:
@@ -155,7 +160,7 @@ def prepare_model(
     _require_plain_head(module)
     if tuning is None or tuning.rank == 0:
         # Merging into fewer bits than float32's would round most of the adapter away.
-        exact = tuning is not None or dtype == torch.float32
+        exact = merge and (tuning is not None or dtype == torch.float32)
         if isinstance(module, PeftModel) and exact and not getattr(module, "is_quantized", False):
             module = module.merge_and_unload()
         module.requires_grad_(tuning is not None)

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from importlib.resources import files
 from typing import Any
 
 from jinja2 import TemplateError
@@ -141,6 +142,24 @@ class ChatTemplate:
             return probe in self.render(chat, **options)
         except InputError:
             return False
+
+
+def with_tools(template: str) -> str:
+    """A template that has no tools, made to show them. Other chats come out as before."""
+    return before(_tools_prelude(), template)
+
+
+def has_added_tools(template: str) -> bool:
+    return _tools_prelude() in template
+
+
+def before(prelude: str, template: str) -> str:
+    """A prelude strips the space after itself, so an empty output guards the template's own."""
+    return f'{prelude}{{{{- "" }}}}{template}' if prelude else template
+
+
+def _tools_prelude() -> str:
+    return files(__package__).joinpath("tool_template.jinja").read_text("utf-8")
 
 
 def _context(after_tool: bool) -> Chat:

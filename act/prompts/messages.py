@@ -17,7 +17,8 @@ Judge = Literal["reasoned", "direct", "pointwise"]
 OPEN, CLOSE = "<action>", "</action>"
 VALID_ACTIONS, BETWEEN_ACTIONS = "Valid actions: ", "; "
 YES, NO = "Yes", "No"
-_INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
+INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
+TOOLS_AS_TEXT = "Call a tool as name({...}). Tools: "
 _QUESTIONS: dict[Judge, str] = {
     "direct": "Which is better?\n1. {}\n2. {}",
     "reasoned": (
@@ -73,8 +74,8 @@ def messages(
     """
     system = state.system
     if not native:
-        tools = f"Call a tool as name({{...}}). Tools: {state.tools}" if state.tools else ""
-        system = "\n".join(filter(None, (system, tools, _INSTRUCTION)))
+        tools = TOOLS_AS_TEXT + state.tools if state.tools else ""
+        system = "\n".join(filter(None, (system, tools, INSTRUCTION)))
     chat: list[Message] = [{"role": "system", "content": system}] if system else []
     first, *later = *state.history[dropped:], Step(state.observation, "", results=state.results)
     goal = "" if state.goal == first.observation else state.goal
@@ -120,14 +121,25 @@ def _exchange(reply: Message, after: Step, parallel: bool) -> Iterator[Message]:
     """A reply, and what came back."""
     calls = reply.get("tool_calls", [])
     if not calls or len(calls) != len(after.results):
-        yield reply if parallel or not calls else reply | {"tool_calls": calls[:1]}
-        yield {"role": "user", "content": after.observation}
+        # Without a result for each, calls that must be shown in turn get empty ones between them.
+        *earlier, last = [reply] if parallel or not calls else _in_turn(reply)
+        for one in earlier:
+            yield from (one, result_message(one["tool_calls"][0], ""))
+        yield from (last, {"role": "user", "content": after.observation})
         return
     for index, (call, result) in enumerate(zip(calls, after.results, strict=True)):
         if not parallel:
-            yield reply | {"tool_calls": [call], "content": "" if index else reply["content"]}
+            yield _in_turn(reply)[index]
         elif not index:
             yield reply
         yield result_message(call, result)
     if said := after.observation[len("\n".join(after.results)) + 1 :]:
         yield {"role": "user", "content": said}
+
+
+def _in_turn(reply: Message) -> list[Message]:
+    calls = enumerate(reply["tool_calls"])
+    return [
+        reply | {"tool_calls": [call], "content": "" if i else reply["content"]}
+        for i, call in calls
+    ]

@@ -13,6 +13,8 @@ from act.data.tool_calls import parse_calls
 from act.errors import InputError
 from act.models.chat import ChatEncoder
 from act.models.tree import Continuation, Tokens
+from act.prompts.call_forms import Form, forms_for, read_reply
+from act.prompts.call_grammar import call_grammar
 from act.prompts.messages import (
     NO,
     THINK_FIRST,
@@ -27,7 +29,6 @@ from act.prompts.messages import (
     without_repeats,
     without_said,
 )
-from act.prompts.tool_replies import read_reply
 from act.runtime.console import notice
 
 MAX_ACTION_TOKENS = 128
@@ -122,14 +123,28 @@ class Renderer:
         """The action that a reply to `acting` takes, if any."""
         if not self.is_native(state):
             return self.read_reasoned(reply) if think else parse_action(reply)
-        if not self._reads_calls:
+        if self._form is None:
             raise InputError(
                 "act can train this model's form of tool calls, but cannot read it back. Measure "
                 "it with --set 'measures=[\"judgment\"]', and build pairs without its proposals."
             )
         if think and self.chat.template.opens_thought(self._after_tool(state)):
             reply = f"<think>{reply}"
-        return None if truncated else read_reply(reply, state.tools or "[]")
+        return None if truncated else read_reply(reply, self._form, state.tools or "[]")
+
+    def grammar(self, state: State) -> str:
+        """That of the replies whose calls keep to their tools' schemas, if one can be made."""
+        if state.tools in (None, "[]"):
+            return ""
+        found = self.is_native(state) and call_grammar(
+            self.chat, state.tools, self._after_tool(state)
+        )
+        if not found and not self.counts["unconstrained"]:
+            notice(
+                "This model does not write its calls as JSON, so their schemas are not enforced."
+            )
+        self.counts["unconstrained"] += not found
+        return found or ""
 
     def reasoned_answer(self, thought: str, action: str) -> Tokens:
         return self.chat.reasoned_reply(thought, tagged(action))
@@ -256,9 +271,10 @@ class Renderer:
         return False
 
     @cached_property
-    def _reads_calls(self) -> bool:
+    def _form(self) -> Form | None:
         reply = self.chat.turn(action_message(_TRIAL_CALL, native=True), after_tool=False)
-        return read_reply(self.chat.decode(reply), "[]") == _TRIAL_CALL
+        text, forms = self.chat.decode(reply), forms_for(self.chat.tokenizer)
+        return next((form for form in forms if read_reply(text, form, "[]") == _TRIAL_CALL), None)
 
     def _fit(self, state: State, question: str, thinking: bool) -> Tokens:
         steps = len(state.history)

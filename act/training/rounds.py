@@ -87,6 +87,8 @@ class Rounds(ABC):
             ([task] for task in tasks), 1, settings.episodes_per_round, settings.seed
         )
         self.steps = settings.steps or settings.rounds * settings.steps_per_round
+        self.steps_per_round = settings.steps_per_round
+        context.learner.model.expect_repeats()
         self.lessons: list[Lesson] = []
         self._batches: Batches[tuple[Lesson, int, str]] | None = None
 

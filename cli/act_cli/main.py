@@ -21,7 +21,9 @@ from act_cli.commands.inspect import inspect
 from act_cli.commands.play import play
 from act_cli.commands.preview import preview
 from act_cli.commands.report import report
+from act_cli.commands.review import review
 from act_cli.commands.run import run
+from act_cli.commands.serve import serve
 from act_cli.commands.train import train
 from act_cli.settings import settings
 
@@ -55,7 +57,9 @@ class _Commands(click.Group):
         evaluate,
         run,
         report,
+        review,
         export,
+        serve,
         play,
         doctor,
         settings,

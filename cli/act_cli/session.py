@@ -46,7 +46,10 @@ def play_episode(
         task = tasks[settings.task]
         notice(f"Playing {task.id}. {env.system}")
         seen = env.reset(task)
-        show(printable(seen.goal))
+        if env.tools:
+            notice(f'Call a tool as name({{"argument": 1}}). Tools: {env.tools}')
+        if not (env.tools and seen.goal == seen.text):
+            show(printable(seen.goal))
         display(seen)
         waiting = filter(None, map(str.strip, actions))
         for _ in range(env.max_steps):

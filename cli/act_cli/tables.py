@@ -3,6 +3,8 @@
 import json
 import textwrap
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from heapq import nlargest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 Row = Mapping[str, Any]
 
 _SAMPLE_CHARS = 300
+_REVIEWED, _ACTION_CHARS = 20, 80
 _CAPTION = "In brackets: 95% intervals over episodes."
 
 
@@ -82,6 +85,38 @@ def print_findings(study: Path) -> None:
         _print(table.title, table.columns, table.lines, caption="")
     for _, sentence in found.verdicts():
         click.echo(printable(sentence))
+
+
+def print_estimate(found: Row) -> None:
+    memory = found["peak_bytes"]
+    lines = [
+        *([key, f"{found[key]:,}"] for key in ("steps", "examples", "tokens")),
+        ["prompts that lose their oldest steps", f"{found['shortened']:.1%}"],
+        ["time", str(timedelta(seconds=round(found["seconds"])))],
+        ["peak memory", f"{memory / 2**30:.1f} GiB" if memory else "not measured"],
+    ]
+    caption = f"Estimated from {found['measured_steps']} steps."
+    _print("Dry run", ["what", "estimate"], lines, caption=caption)
+
+
+def print_review(rows: Sequence[Row]) -> None:
+    from act.reporting.review import ranked_episodes
+
+    def line(row: Row) -> list[str]:
+        texts = (row["action"], row["suggestion"] or "")
+        figures = str(row["episode"]), str(row["step"]), f"{row['mistake']:.2f}"
+        return [*figures, *(" ".join(text.split())[:_ACTION_CHARS] for text in texts)]
+
+    episodes = [
+        [*line(worst)[:3], f"{sum(row['flagged'] for row in steps)} of {len(steps)}"]
+        for worst, steps in ranked_episodes(rows)[:_REVIEWED]
+    ]
+    columns = ["episode", "worst step", "mistake", "steps flagged"]
+    _print("The most doubtful episodes", columns, episodes, caption="")
+    steps = [line(row) for row in nlargest(_REVIEWED, rows, key=lambda row: row["mistake"])]
+    columns = ["episode", "step", "mistake", "action", "the policy's action"]
+    caption = f"Actions are cut to {_ACTION_CHARS} characters. --json and --out give all, whole."
+    _print("The most doubtful steps", columns, steps, caption=caption)
 
 
 def print_audit(audit: "Audit") -> None:

@@ -14,7 +14,7 @@ from act.data.pairs import PairSet, read_pairs, write_pairs
 from act.data.records import SPLITS, Episode, Pair, normalise
 from act.data.runs import model_stamp
 from act.envs import Demonstrator, Env
-from act.envs.checked import open_checked
+from act.envs.checked import open_checked, tools_of
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
 from act.runtime.console import notice
@@ -24,6 +24,7 @@ from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
 from act_data_builders.experts import collect_experts
 from act_data_builders.hints import Phrasebook, Translator
 from act_data_builders.logs import Logs, read_logs
+from act_data_builders.logs.in_memory import are_in_memory, as_file
 from act_data_builders.settings import PairSettings
 from act_data_builders.verify import AS_GOOD, verify_pairs
 
@@ -33,11 +34,18 @@ if TYPE_CHECKING:
 _LEADING_CHARS = 1_000_000
 
 
-def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any]) -> PairSet:
+def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | Any) -> PairSet:
     """Collects expert episodes, pairs their actions with alternatives, and writes them to `out`.
 
-    A call that was cut short goes on from where it stopped.
+    A call that was cut short goes on from where it stopped. `sources` may also be a `Dataset`, a
+    `DataFrame` or a list of conversations, and any of those may stand in place of `settings`.
     """
+    if not isinstance(settings, PairSettings):
+        is_settings = isinstance(settings, Mapping) and not hasattr(settings, "column_names")
+        settings = settings if is_settings else {"sources": settings}
+        if are_in_memory(settings.get("sources")):
+            with as_file(settings["sources"], Path(out)) as path:
+                return build_pairs(out, {**settings, "sources": [path]})
     out, settings = Path(out), validate(PairSettings, settings, "build-pairs")
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
@@ -155,6 +163,8 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
             system = env.system
     logs = read_logs(settings)
     episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]
+    if env and tools_of(env) is None and any(episode.tools for episode in episodes):
+        _report_toolless(settings)
     if isinstance(env, Translator):
         for episode in (e for e in episodes if e.id in logs.rejected):
             index, action = logs.rejected[episode.id]
@@ -207,6 +217,19 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
     }
     _report_logs(logs, manifest, settings)
     return write_pairs(out, _typed_first(episodes), pairs, manifest)
+
+
+def _report_toolless(settings: PairSettings) -> None:
+    """Some environments declare their tools only once a task is known."""
+    assert settings.env is not None
+    with closing(open_checked(settings.env, settings.env_options)) as env:
+        for task in [task for split in SPLITS for task in env.tasks(split)[:1]][:1]:
+            env.reset(task)
+        if env.tools is None:
+            notice(
+                f"These logs call tools, and {settings.env} declares none, so in live episodes the "
+                "agent will be asked for <action> tags that it never learnt. Give it `tools`."
+            )
 
 
 def _with_failed(pairs: list[Pair], failed: Sequence[Pair]) -> list[Pair]:

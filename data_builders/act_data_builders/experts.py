@@ -8,6 +8,7 @@ from functools import partial
 
 from act.data.records import SPLITS, Episode, Split, Step
 from act.envs import Demonstrator, Env, Task
+from act.envs.checked import tools_of
 from act.envs.pool import EnvPool
 from act.errors import InputError, SimulatorError
 from act.runtime.console import progress
@@ -146,11 +147,11 @@ def _replay(
             raise InputError(
                 f"{settings.env} lists no valid actions. Use --alternatives matched or policy."
             )
-        admissible = None if seen.admissible is None else tuple(seen.admissible)
-        steps.append(Step(seen.text, action, admissible))
+        steps.append(seen.step(action))
         seen = env.step(action)
         if isinstance(env, Pruner) and env.did_nothing(seen):
             idle.add(len(steps) - 1)
     won = seen.success and bool(steps)
     episode = Episode(task.id, split, goal, tuple(steps), task.type, env.system, seen.score, won)
+    episode = replace(episode, tools=tools_of(env))
     return Replay(episode, listed, idle, len(actions) - len(steps) - removed, removed)

@@ -8,11 +8,11 @@ import time
 import pytest
 
 import act
+from act.data.conversations.outcomes import judge
 from act.data.pairs import read_pairs
 from act.data.records import Episode, Step
 from act.evaluation.predictions import Prediction
 from act.runtime.files import read_jsonl
-from act_data_builders.logs.outcomes import judge
 from tests.logs import samples
 from tests.logs.adapted import ASKED, CHAT, LOGS, RESULT, SAID, TEXT
 from tests.logs.samples import actions, anthropic, build, chat, openai, read, write

@@ -2,24 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
-
-from pydantic import PositiveInt
+from typing import Any
 
 from act.agents.judges import Judgment, make_judge
-from act.agents.reranking.decision import Candidate, Options
-from act.config import Mark
+from act.agents.reranking.decision import Options
 from act.config.settings import ModelSettings
-from act.data.records import Pair, State, normalise
-from act.data.runs import ENDPOINT, inherit
-from act.errors import InputError
+from act.data.records import Pair, State
+from act.data.runs import ENDPOINT
 from act.inference.generators import TextGenerator
-from act.inference.loading import open_generator
 from act.models.tree import Continuation
 from act.prompts.messages import Judge, both_orders
 
@@ -78,41 +72,6 @@ class Tournament:
                 prompt = renderer.judging(state, order, self.kind)
                 read.append(Continuation(prompt, renderer.chat.reply(reply)))
         return scorer.model.cost(read)
-
-
-class _CriticSettings(ModelSettings):
-    judge: Annotated[Judge, Mark.INHERITED] = "direct"
-    max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 2048
-
-
-class Critic(ExitStack):
-    """Loads a `critic` run, to guard your own agent. Use it in a `with` block, or `close` it."""
-
-    def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
-        super().__init__()
-        chosen = inherit(
-            _CriticSettings, run, {**endpoint_judge(run), **(settings or {})}, "the critic"
-        )
-        generator = self.enter_context(open_generator(run, chosen))
-        self._tournament = Tournament(generator, chosen.judge, chosen.max_reply_tokens, chosen)
-
-    def rank(self, state: State, candidates: Sequence[str]) -> list[tuple[str, float]]:
-        """Each distinct candidate with its mean chance against the others, best first.
-
-        A tie keeps your order.
-        """
-        if isinstance(candidates, str) or not candidates or not all(map(normalise, candidates)):
-            raise InputError("The critic needs a list of actions, none of them empty.")
-        distinct: dict[str, Candidate] = {}
-        for action in candidates:
-            distinct.setdefault(normalise(action), Candidate(action, 0))
-        if len(distinct) > MOST_CANDIDATES:
-            raise InputError(f"The critic ranks up to {MOST_CANDIDATES} actions. Give it fewer.")
-        (options,) = self._tournament.assess([(state, Options(tuple(distinct.values())))])
-        return sorted(((c.action, c.q or 0) for c in options.candidates), key=lambda c: -c[1])
-
-    def choose(self, state: State, candidates: Sequence[str]) -> str:
-        return self.rank(state, candidates)[0][0]
 
 
 def endpoint_judge(name: str | Path) -> dict[str, Any]:

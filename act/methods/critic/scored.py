@@ -18,7 +18,8 @@ class PointwiseCritic(Stateless):
         self._context = context
         plan_pairs(settings, context, "pointwise")
         self._batches, self.steps = plan_labelled(settings, context)
-        if self.steps > self._batches.steps_per_epoch:
+        self.steps_per_epoch = self._batches.steps_per_epoch
+        if self.steps > self.steps_per_epoch:
             context.learner.model.expect_repeats()
 
     def updates(self, step: int) -> Iterator[Update]:
@@ -40,7 +41,8 @@ class DirectCritic(Stateless):
     def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
         self._context = context
         self._batches, self.steps = plan_pairs(settings, context, "direct")
-        if self.steps > self._batches.steps_per_epoch:
+        self.steps_per_epoch = self._batches.steps_per_epoch
+        if self.steps > self.steps_per_epoch:
             context.learner.model.expect_repeats()
 
     def updates(self, step: int) -> Iterator[Update]:

@@ -10,7 +10,9 @@ from act_cli.commands.options import PATH, gather, setting_options
 
 @click.command("build-pairs")
 @click.option(
-    "--env", metavar="ENV", help="scienceworld, alfworld, webshop, babyai or package.module:Class."
+    "--env",
+    metavar="ENV",
+    help="scienceworld, alfworld, webshop, babyai, bfcl, openenv:URL or package.module:Class.",
 )
 @click.option(
     "--from",

@@ -12,9 +12,14 @@ from act_cli.commands.options import PATH, gather, setting_options
 @click.argument("run", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="A new folder.")
 @click.option("--data", type=PATH, metavar="DIR", help="The run's pairs, if they have moved.")
+@click.option(
+    "--format",
+    type=click.Choice(["merged", "adapter", "gguf"]),
+    help="A whole model, the LoRA adapter alone, or a file for llama.cpp.  [default: merged]",
+)
 @setting_options
 def export(run: Path, out: Path, data: Path | None, **options: Any) -> None:
-    """Write a run as a whole model that transformers and vLLM load.
+    """Write a run as a model that transformers, vLLM or llama.cpp can serve.
 
     \b
     Example:

@@ -29,6 +29,9 @@ from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_optio
 @click.option("--checkpoint-every", type=int, metavar="N", help="0 is never.  [default: 50]")
 @click.option("--out", type=PATH, metavar="RUN", help="A new folder.  [default: runs/STAGE]")
 @click.option("--resume", is_flag=True, help="Continue --out, or the latest unfinished run.")
+@click.option(
+    "--dry-run", is_flag=True, help="Take a few steps, and print what the run would cost."
+)
 @setting_options
 def train(
     stage: str,
@@ -37,6 +40,7 @@ def train(
     init: Path | None,
     out: Path | None,
     resume: bool,
+    dry_run: bool,
     **options: Any,
 ) -> None:
     """Train one stage into a run folder.
@@ -51,9 +55,12 @@ def train(
     import act
     from act.data.runs import Run, kind_of
     from act.runtime.console import notice
+    from act_cli.tables import print_estimate
     from act_cli.workspace import latest_data, latest_run, new_output
 
     settings = gather(**options)
+    if dry_run and (resume or (model and init)):
+        raise InputError("--dry-run estimates a new run, from --model or --init. Remove the rest.")
     if model is not None and init is None and kind_of(model) == "run":
         init, model = Path(model), None
     # A command that names its model and its folder also serves as the first launch.
@@ -69,6 +76,9 @@ def train(
         else:
             init = critic.folder
     data = data or (Run.open(init).data if init else latest_data(method_for(stage).kinds))
+    if dry_run:
+        print_estimate(act.dry_run(stage, data, model=init or model, settings=settings))
+        return
     out = out or new_output(stage.partition(":")[0])
     click.echo(
         act.train(stage, data, out, model=model, init=init, settings=settings, resume=resume)

@@ -13,6 +13,7 @@ from statistics import fmean
 from typing import Any
 
 from act.config import Mark
+from act.data.results import Results
 from act.data.runs import kind_of
 from act.envs.pool import keeping_simulators
 from act.errors import InputError
@@ -31,7 +32,7 @@ def run_recipe(
     settings: Mapping[str, Any] | None = None,
     jobs: int = 1,
     arms: Collection[str] = (),
-) -> list[dict[str, Any]]:
+) -> Results:
     """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
 
     Work that `out` already holds is kept, and refused if the recipe now asks for it differently.
@@ -61,7 +62,7 @@ def run_recipe(
                 _work_in_turn(plan, study, waiting)
         else:
             _work_at_once(plan, study, waiting, jobs)
-        return study.write_summary(out)
+        return Results(study.write_summary(out))
 
 
 def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:

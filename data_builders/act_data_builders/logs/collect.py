@@ -3,20 +3,12 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from act.data.records import Episode, Pair
-from act.data.sources.decoding import BrokenRecord
-from act.data.sources.fields import UnknownValue, folded, nested
-from act.errors import InputError
-from act.runtime.console import notice
-from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
-from act_data_builders.logs.draft import Draft, Record, first_of
-from act_data_builders.logs.forks import LostRuns, merge_requests
-from act_data_builders.logs.formats import ALFRED, CHATS, read_record
-from act_data_builders.logs.outcomes import (
+from act.data.conversations.draft import Draft, Record, first_of
+from act.data.conversations.outcomes import (
     FLAGS,
     MARKS,
     SCORES,
@@ -25,6 +17,14 @@ from act_data_builders.logs.outcomes import (
     judge,
     with_metadata,
 )
+from act.data.records import Episode, Pair
+from act.data.sources.decoding import BrokenRecord
+from act.data.sources.fields import UnknownValue, folded, nested
+from act.errors import InputError
+from act.runtime.console import notice
+from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
+from act_data_builders.logs.forks import LostRuns, merge_requests
+from act_data_builders.logs.formats import ALFRED, CHATS, read_record
 from act_data_builders.logs.records import records_in, tools_in
 from act_data_builders.logs.splits import assign, held_out_values, identify, join_prefixes
 from act_data_builders.logs.steps import named_split
@@ -224,41 +224,18 @@ class _Reader:
         return self._mend(_field_value(draft.fields, name, "--group-field"))
 
     def _episode(self, draft: Draft, name: str, task: str, score: float) -> Episode:
-        mend = self._mend
-        steps = tuple(
-            replace(
-                step,
-                observation=mend(step.observation),
-                action=mend(step.action),
-                admissible=step.admissible and tuple(map(mend, step.admissible)),
-                results=tuple(mend(result, counted=False) for result in step.results),
-                thought=mend(step.thought),
-                said=mend(step.said),
-            )
-            for step in draft.steps
-        )
-        goal = mend(draft.goal, counted=draft.goal != draft.steps[0].observation)
-        # Every episode of a log repeats its system prompt and tools, which can be long.
-        system, tools = (
-            sys.intern(mend(draft.system)),
-            draft.tools and sys.intern(mend(draft.tools)),
-        )
-        group = self._group(draft)
-        return Episode(
-            name, "train", goal, steps, mend(task), system, score, tools=tools, group=group
-        )
+        episode = mended(draft, name, self._mend)
+        return replace(episode, task=self._mend(task), score=score, group=self._group(draft))
 
     def _drop(self, reason: str) -> bool:
         self.logs.dropped_episodes[reason] += 1
         return False
 
     def _mend(self, text: str, counted: bool = True) -> str:
-        """Half of a surrogate pair, as a logger leaves when it cuts an emoji, has no UTF-8 form."""
-        if text.isascii():
-            return text
-        text, count = _SURROGATE.subn("\ufffd", text)
-        self.logs.noted["lone_surrogates_replaced"] += count * counted
-        return text
+        whole = _whole(text)
+        if counted and whole is not text:
+            self.logs.noted["lone_surrogates_replaced"] += len(_SURROGATE.findall(text))
+        return whole
 
     def _name(self, given: Any) -> str:
         name = stem = f"log-{self.records}" if given in (None, "") else self._mend(str(given))
@@ -325,6 +302,30 @@ class _Reader:
                     f"--set failed_pairs=same_calls would add {more:,} pairs, where a won and a "
                     "lost try had made the same calls, but in other words."
                 )
+
+
+def _whole(text: str, counted: bool = True) -> str:
+    """Half of a surrogate pair, as a logger leaves when it cuts an emoji, has no UTF-8 form."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def mended(draft: Draft, name: str, mend: Callable[..., str] = _whole) -> Episode:
+    steps = tuple(
+        replace(
+            step,
+            observation=mend(step.observation),
+            action=mend(step.action),
+            admissible=step.admissible and tuple(map(mend, step.admissible)),
+            results=tuple(mend(result, counted=False) for result in step.results),
+            thought=mend(step.thought),
+            said=mend(step.said),
+        )
+        for step in draft.steps
+    )
+    goal = mend(draft.goal, counted=draft.goal != draft.steps[0].observation)
+    # Every episode of a log repeats its system prompt and tools, which can be long.
+    system, tools = sys.intern(mend(draft.system)), draft.tools and sys.intern(mend(draft.tools))
+    return Episode(name, "train", goal, steps, system=system, tools=tools)
 
 
 def _single(fields: Mapping[str, Any], name: str) -> str | None:

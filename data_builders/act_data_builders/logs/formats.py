@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
+from act.data.conversations.chats import read_chat
+from act.data.conversations.draft import Draft, Record, decoded, expect, first_of
+from act.data.conversations.messages import is_chat
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import folded, with_folded_keys
 from act.data.sources.reader import Item
 from act_data_builders.logs.adapters.documents import adapt, spans_in
 from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
-from act_data_builders.logs.chats import read_chat
-from act_data_builders.logs.draft import Draft, Record, decoded, expect, first_of
-from act_data_builders.logs.messages import is_chat
 from act_data_builders.logs.preferences import read_preference
 from act_data_builders.logs.steps import read_gold_path, read_steps
 from act_data_builders.logs.transcripts import is_transcript, read_transcript, split_transcripts

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from act.data.conversations.chats import read_chat
+from act.data.conversations.draft import Draft, expect, first_of
+from act.data.conversations.messages import is_chat
 from act.data.records import normalise
 from act.data.sources.decoding import BrokenRecord
-from act_data_builders.logs.chats import read_chat
-from act_data_builders.logs.draft import Draft, expect, first_of
-from act_data_builders.logs.messages import is_chat
 
 _SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
 

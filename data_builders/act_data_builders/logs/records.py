@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from act.config import import_named
+from act.data.conversations.draft import Record
+from act.data.conversations.messages import read_tools
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import nested
 from act.data.sources.reader import Item, Reader
 from act.errors import InputError
 from act_data_builders.logs.adapters.lines import conversations
-from act_data_builders.logs.draft import Record
 from act_data_builders.logs.formats import find_records, is_episode
-from act_data_builders.logs.messages import read_tools
 from act_data_builders.settings import PairSettings
 
 

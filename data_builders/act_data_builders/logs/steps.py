@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from act.data.conversations import wording
+from act.data.conversations.draft import Draft, decoded, expect, first_of
+from act.data.conversations.outcomes import is_to_be_learnt
 from act.data.pairs import tool_fault
 from act.data.records import SPLITS, Split, Step, normalise
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded, meaning, with_folded_keys
-from act_data_builders.logs import wording
-from act_data_builders.logs.draft import Draft, decoded, expect, first_of
-from act_data_builders.logs.outcomes import is_to_be_learnt
 
 _FOLDS: dict[str, Split] = {name: name for name in SPLITS}
 _FOLDS["training"] = "train"

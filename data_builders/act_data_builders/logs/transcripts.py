@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from act.data.conversations import wording
+from act.data.conversations.chats import add_steps
+from act.data.conversations.draft import Draft
+from act.data.conversations.messages import Turn
 from act.data.sources.decoding import BrokenRecord
-from act_data_builders.logs import wording
-from act_data_builders.logs.chats import add_steps
-from act_data_builders.logs.draft import Draft
-from act_data_builders.logs.messages import Turn
 
 _PROMPT = re.compile(r"^> ?(?=\S)(.*)$", re.M)
 _LABEL = re.compile(r"^(Thought|Action|Observation)(?: \d+)?:", re.M)

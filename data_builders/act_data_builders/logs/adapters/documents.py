@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from act.data.chats import Message
+from act.data.conversations.draft import decoded, expect, first_of
+from act.data.conversations.items import is_message
 from act.data.sources.decoding import BrokenRecord
-from act_data_builders.logs.adapters.items import is_message
-from act_data_builders.logs.draft import decoded, expect, first_of
 
 Fields = Mapping[str, Any]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
+from act.data.conversations.draft import Record, first_of
+from act.data.conversations.items import TOOL_ROLES, is_message
+from act.data.conversations.outcomes import MARKS
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import folded
-from act_data_builders.logs.adapters.items import TOOL_ROLES, is_message
-from act_data_builders.logs.draft import Record, first_of
-from act_data_builders.logs.outcomes import MARKS
 
 CONVERSATION_KEYS = (
     *("conversation_id", "conversationid", "session_id", "sessionid", "thread_id", "threadid"),

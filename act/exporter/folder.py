@@ -1,4 +1,4 @@
-"""A run as a whole model, with what a stranger needs to prompt it."""
+"""Writes a run's weights, with what a stranger needs to prompt them."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,9 @@ from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
 from act.data.records import State
 from act.data.runs import Run
-from act.errors import ActError
+from act.errors import ActError, InputError
+from act.exporter.gguf_file import require_writable, write_gguf
+from act.exporter.serving import serve_as_trained
 from act.methods import measures_of, part_of
 from act.models.language_model import LanguageModel
 from act.models.loading import load_model
@@ -39,6 +41,8 @@ FORMAT_VERSION = 1
 
 
 class ExportSettings(Settings):
+    format: Literal["merged", "adapter", "gguf"] = "merged"
+    """`merged` is a whole model, `adapter` the LoRA weights alone, and `gguf` is for llama.cpp."""
     dtype: Literal["fp32", "bf16"] = "fp32"
     """In bf16 the folder is half the size, and much of a small adapter is rounded away."""
     seed: Seed = 0
@@ -51,29 +55,39 @@ def export(
     data: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Merges the run's adapter into its base, and writes the new folder `out`."""
+    """Writes the new folder `out`, whose chat template holds the run's prompt format."""
     chosen = validate(ExportSettings, settings or {}, "export")
     out, source = Path(out), Run.open(Path(run))
     require_unused(out)
     dataset = read_data(Path(data or source.data))
-    model = load_model(source.finished_model(), "cpu", "fp32")
+    alone = chosen.format == "adapter"
+    if alone and not (source.finished_model() / "adapter_config.json").is_file():
+        raise InputError(f"{run} trained all its weights, and has no adapter. Use --format merged.")
+    model = load_model(source.finished_model(), "cpu", "fp32", merge=not alone)
+    if chosen.format == "gguf":
+        require_writable(model.config, model.chat.tokenizer)
     if not all(weight.isfinite().all() for weight in model.module.parameters()):
         raise ActError(
             f"{run} diverged: its weights are not finite. Lower learning_rate, in a new run."
         )
-    if source.config.settings.get("load_in_4bit"):
+    if source.config.settings.get("load_in_4bit") and not alone:
         notice(f"{run} was trained on 4-bit weights, and is merged into the full ones.")
     if isinstance(dataset, PairSet):
         prompt_format = _prompt_format(source, dataset, model)
     else:
         prompt_format = _single_turn_format(source, dataset)
+    own = isinstance(dataset, PairSet) and dataset.manifest.get("simulated")
+    serve_as_trained(model.chat, prompt_format, _first_state(dataset).system if own else "")
     if chosen.dtype == "bf16":
         model.module.to(torch.bfloat16)
     # The base's sampling defaults would make it another agent than the one that was evaluated.
     stops = sorted(model.chat.stop_ids)
     model.module.generation_config = GenerationConfig()
     with new_folder(out) as partial:
-        model.save(partial)
+        if chosen.format == "gguf":
+            write_gguf(partial / "model.gguf", model.module, model.chat.tokenizer, stops)
+        else:
+            model.save(partial)
         # vLLM ignores `do_sample`, and transformers refuses to save this temperature.
         greedy = {"do_sample": False, "temperature": 0.0}
         stopping = {"eos_token_id": stops, "pad_token_id": stops[0]}
@@ -83,10 +97,15 @@ def export(
     return out
 
 
+def _first_state(pairs: Any) -> State:
+    state: State = next(iter(pairs.episodes_in("train") or pairs.episodes.values())).state(0)
+    return state
+
+
 def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, Any]:
     """Only a simulator's system prompt is copied: one from a user's logs may be private."""
     settings = run.config.settings
-    state = next(iter(pairs.episodes_in("train") or pairs.episodes.values())).state(0)
+    state = _first_state(pairs)
     renderer = Renderer(model.chat, settings["max_prompt_tokens"])
     native = renderer.is_native(state)
     own = pairs.manifest.get("simulated")
@@ -124,7 +143,7 @@ def _card(run: Run, data: Data, prompt_format: Mapping[str, Any]) -> str:
     base = run.config.model
     local = Path(base).is_absolute()
     templates = Environment(
-        loader=PackageLoader("act", "."),
+        loader=PackageLoader("act.exporter", "."),
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

@@ -1,55 +1,31 @@
-"""Reads the tool calls in a reply that a model wrote in its template's own form."""
+"""Reads calls that a log holds as `<function=...>` markup."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from act.data.chats import after_thought
-from act.data.tool_calls import Call, format_calls, parameters_of
+from act.data.tool_calls import Call, parameters_of
 
-# Hermes, Qwen and Llama name the tool inside an object; newer Mistral models, before it.
-_JSON_CALL = re.compile(
-    r'\{\s*"(?:name|arguments|parameters)"\s*:|\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]'
-)
 _XML_NAME = re.compile(r"([^<>]+)>\n?")
-_DECODER = json.JSONDecoder()
-
-
-def read_reply(reply: str, tools: str) -> str | None:
-    """The reply's calls as an action; else what it says; None if it is empty or a broken call."""
-    said = after_thought(reply)
-    try:
-        xml = said.partition("<tool_call>")[2].lstrip().startswith("<function=")
-        calls = list(xml_calls(said, tools) if xml else _json_calls(said))
-    except (ValueError, RecursionError):
-        return None
-    return format_calls(calls) or (None if "<tool_call>" in said else said or None)
-
-
-def _json_calls(text: str) -> Iterator[Call]:
-    at = 0
-    while found := _JSON_CALL.search(text, at):
-        value, at = _DECODER.raw_decode(text, found.end() if found[1] else found.start())
-        name = found[1] or value.get("name")
-        arguments = value if found[1] else value.get("arguments", value.get("parameters"))
-        if isinstance(name, str) and isinstance(arguments, dict):
-            yield name, arguments
 
 
 def xml_calls(text: str, tools: str) -> Iterator[Call]:
     """Qwen's coder form, where only the tool's schema tells the text 1 from the number."""
-    schemas = parameters_of(tools)
     for name, body in _elements(text, "function"):
-        declared = schemas.get(name) or {}
         if body.strip() and "<parameter=" not in body:
             # Llama puts one JSON object there.
             if not isinstance(given := json.loads(body), dict):
                 raise ValueError("arguments that are no object")
             yield name, given
             continue
-        values = _elements(body, "parameter")
-        yield name, {key: _typed(value, declared.get(key)) for key, value in values}
+        yield typed((name, dict(_elements(body, "parameter"))), tools)
+
+
+def typed(call: Call, tools: str) -> Call:
+    """A call whose arguments were all written as text, with the types of its tool's schema."""
+    declared = parameters_of(tools).get(call[0]) or {}
+    return call[0], {key: _typed(text, declared.get(key)) for key, text in call[1].items()}
 
 
 def _elements(text: str, tag: str) -> Iterator[tuple[str, str]]:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from act.data.chats import paragraphs
+from act.data.conversations import markup, wording
+from act.data.conversations.draft import Draft, first_of
+from act.data.conversations.items import dialect
+from act.data.conversations.messages import Turn, plain_text, read_tools, read_turns
 from act.data.records import Step
 from act.data.sources.decoding import BrokenRecord
 from act.data.tool_calls import format_calls, parameters_of
-from act_data_builders.logs import markup, wording
-from act_data_builders.logs.adapters.items import dialect
-from act_data_builders.logs.draft import Draft, first_of
-from act_data_builders.logs.messages import Turn, plain_text, read_tools, read_turns
 
 _ASSENT = re.compile(r"(OK|Okay|Sure|Understood|Got it)\b[^\n]{0,120}", re.I)
 _PROMISE = re.compile(r"OK\. I'll follow your instructions[^\n]*")

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 
+from act.data.conversations import wording
+from act.data.conversations.function_markup import xml_calls
+from act.data.conversations.messages import Turn
 from act.data.sources.decoding import BrokenRecord
-from act.prompts.tool_replies import xml_calls
-from act_data_builders.logs import wording
-from act_data_builders.logs.messages import Turn
 
 _FENCE = re.compile(r"^[ \t]*```([\w+-]*)[ \t]*\r?\n(.*?)\r?\n[ \t]*```[ \t]*\r?$", re.M | re.S)
 _SHELL = re.compile(r"|.*bash.*|sh|zsh|shell|console", re.I)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from act.data.chats import paragraphs
+from act.data.conversations.draft import decoded, expect, first_of
+from act.data.conversations.items import TOOL_ROLES, is_message, standard
+from act.data.conversations.outcomes import is_to_be_learnt
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded
 from act.data.tool_calls import Call
-from act_data_builders.logs.adapters.items import TOOL_ROLES, is_message, standard
-from act_data_builders.logs.draft import decoded, expect, first_of
-from act_data_builders.logs.outcomes import is_to_be_learnt
 
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from act.data.conversations.draft import first_of
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded, meaning, truth, with_folded_keys
 from act.errors import InputError
-from act_data_builders.logs.draft import first_of
 
 # These may as well hold a count or an answer, so they are flags only if they are true or false.
 _MAYBE_FLAGS = ("solved", "passed", "correct")

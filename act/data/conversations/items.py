@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from act.data.chats import Message
+from act.data.conversations.draft import decoded, expect, first_of
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import folded, with_folded_keys
-from act_data_builders.logs.draft import decoded, expect, first_of
 
 _RESPONSES_CALLS = ("function_call", "custom_tool_call", "local_shell_call", "shell_call")
 _RESPONSES_RESULTS = tuple(f"{kind}_output" for kind in _RESPONSES_CALLS)

@@ -1,0 +1,81 @@
+"""Turns a critic's raw doubt about an action into the probability that it is a mistake."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from scipy.special import expit, logit
+
+from act.data.pairs import PairSet
+from act.data.records import Episode, State
+from act.errors import InputError
+from act.runtime.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+_REMEDY = "Remove it, and act will calibrate the critic again."
+
+
+class Calibration(BaseModel):
+    """`calibration-JUDGE.json`: Platt scaling, and the doubts about the right actions on `dev`."""
+
+    format_version: int = FORMAT_VERSION
+    slope: float
+    intercept: float
+    mistake_rate: float
+    right: list[float]
+    has_tools: bool
+
+    @classmethod
+    def fit(cls, doubts: Sequence[float], wrong: Sequence[bool], has_tools: bool) -> Self:
+        from sklearn.linear_model import LogisticRegression
+
+        spread = float(np.std(doubts)) or 1.0
+        model = LogisticRegression().fit(np.array(doubts)[:, None] / spread, wrong)
+        return cls(
+            slope=model.coef_[0, 0] / spread,
+            intercept=model.intercept_[0],
+            mistake_rate=float(np.mean(wrong)),
+            right=sorted(doubt for doubt, bad in zip(doubts, wrong, strict=True) if not bad),
+            has_tools=has_tools,
+        )
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_versioned(path, FORMAT_VERSION, _REMEDY))
+        except ValidationError as error:
+            raise InputError(f"{path}: {error.errors()[0]['msg']}. {_REMEDY}") from None
+
+    def save(self, path: Path) -> None:
+        write_json(path, self.model_dump())
+
+    def probability(self, doubt: float, mistake_rate: float | None = None) -> float:
+        """Where mistakes are `mistake_rate` of all actions, or else as common as on `dev`."""
+        shift = logit(mistake_rate or self.mistake_rate) - logit(self.mistake_rate)
+        return float(expit(self.slope * doubt + self.intercept + shift))
+
+    def threshold(self, false_alarm_rate: float, mistake_rate: float | None = None) -> float:
+        """The lowest probability that at most this share of dev's right actions lie above."""
+        if not 0 <= false_alarm_rate < 1:
+            raise InputError(f"A false-alarm rate is from 0 to below 1, not {false_alarm_rate}.")
+        chances = sorted((self.probability(one, mistake_rate) for one in self.right), reverse=True)
+        return chances[int(false_alarm_rate * len(chances) + 1e-9)]
+
+
+def labelled(data: PairSet, episodes: Sequence[Episode]) -> Iterator[tuple[State, str, bool]]:
+    """States, actions and whether each is a mistake.
+
+    Where an agent played, only the actions that it took count, so that its mistakes are as common
+    as they really were.
+    """
+    played = bool(data.manifest.get("settings", {}).get("played"))
+    for episode in episodes:
+        for index, step in enumerate(episode.steps):
+            labels = data.labels(episode, index)
+            if played:
+                labels = {step.action: labels.get(step.action, True)} if step.action else {}
+            yield from (
+                (episode.state(index), action, not right) for action, right in labels.items()
+            )

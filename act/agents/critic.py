@@ -1,0 +1,155 @@
+"""A trained critic, to guard and review an agent of your own."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveInt
+from scipy.special import logit
+
+from act.agents.calibration import Calibration, labelled
+from act.agents.judges import PointwiseJudge, make_judge
+from act.agents.policy import PolicyAgent
+from act.agents.reranking.decision import Candidate, Options
+from act.agents.reranking.proposals import Proposer
+from act.agents.reranking.tournament import MOST_CANDIDATES, Tournament, endpoint_judge
+from act.config import Mark
+from act.config.settings import ModelSettings
+from act.data.conversations.proposed import proposed_step
+from act.data.pairs import read_pairs
+from act.data.records import Pair, State, normalise
+from act.data.runs import Run, inherit, kind_of
+from act.errors import InputError
+from act.inference.loading import open_generator
+from act.prompts.messages import Judge
+from act.prompts.renderer import MAX_ACTION_TOKENS
+from act.runtime.console import notice, progress
+
+_CASES_PER_CALL = 64
+# A judge that picks without hesitation is taken to be this sure.
+_SUREST = 1e-6
+
+
+class CriticSettings(ModelSettings):
+    judge: Annotated[Judge, Mark.INHERITED] = "direct"
+    max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 2048
+    dev_episodes: PositiveInt = 64
+    """The most `dev` episodes that the critic is calibrated on."""
+    mistake_rate: float | None = Field(None, gt=0, lt=1)
+    """The share of your agent's actions that are mistakes. Unset, it is their share on `dev`."""
+
+
+class Critic(ExitStack):
+    """Loads a `critic` run, to guard your own agent. Use it in a `with` block, or `close` it."""
+
+    def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        given = {**endpoint_judge(run), **(settings or {})}
+        chosen = self._settings = inherit(CriticSettings, run, given, "the critic")
+        self._run = run
+        self._generator = self.enter_context(open_generator(run, chosen)).remembering()
+        judging = self._generator, chosen.judge, chosen.max_reply_tokens, chosen
+        self._tournament, self._judge = Tournament(*judging), make_judge(*judging)
+
+    @classmethod
+    def load(cls, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> Self:
+        """Also calibrates it now, where that has not been done, and not at the first `score`."""
+        critic = cls(run, settings=settings)
+        _ = critic._calibration
+        return critic
+
+    def score(self, messages: Sequence[Any], action: Any, *, tools: Any = None) -> float:
+        """The probability that `action` is a mistake, after these OpenAI-style messages.
+
+        `action` is the assistant's message, one of its tool calls, or its text.
+        """
+        step = proposed_step(messages, action, tools, self._calibration.has_tools)
+        return self.mistakes([step])[0]
+
+    def mistakes(self, cases: Sequence[tuple[State, str]]) -> list[float]:
+        """As `score`, for actions in states."""
+        rate = self._settings.mistake_rate
+        return [self._calibration.probability(doubt, rate) for doubt in self._doubts(cases)]
+
+    def threshold(self, false_alarm_rate: float) -> float:
+        """The `score` above which that share of the right actions on `dev` lie, at most."""
+        return self._calibration.threshold(false_alarm_rate, self._settings.mistake_rate)
+
+    def rank(self, state: State, candidates: Sequence[str]) -> list[tuple[str, float]]:
+        """Each distinct candidate with its mean chance against the others, best first.
+
+        A tie keeps your order.
+        """
+        if isinstance(candidates, str) or not candidates or not all(map(normalise, candidates)):
+            raise InputError("The critic needs a list of actions, none of them empty.")
+        distinct: dict[str, Candidate] = {}
+        for action in candidates:
+            distinct.setdefault(normalise(action), Candidate(action, 0))
+        if len(distinct) > MOST_CANDIDATES:
+            raise InputError(f"The critic ranks up to {MOST_CANDIDATES} actions. Give it fewer.")
+        (options,) = self._tournament.assess([(state, Options(tuple(distinct.values())))])
+        return sorted(((c.action, c.q or 0) for c in options.candidates), key=lambda c: -c[1])
+
+    def choose(self, state: State, candidates: Sequence[str]) -> str:
+        return self.rank(state, candidates)[0][0]
+
+    def _doubts(self, cases: Sequence[tuple[State, str]]) -> list[float]:
+        """Log-odds against each action. A judge of pairs compares it with its best other one."""
+        if isinstance(self._judge, PointwiseJudge):
+            return [-odds for odds in self._judge.log_odds(cases)]
+        asked = {}
+        proposed = self._proposer.propose([state for state, _ in cases])
+        for index, ((state, action), options) in enumerate(zip(cases, proposed, strict=True)):
+            rivals = (
+                c.action for c in options.candidates if normalise(c.action) != normalise(action)
+            )
+            if rival := next(rivals, None):
+                asked[index] = state, Pair("", 0, "id", rival, action, "policy")
+        judged = dict(
+            zip(asked, self._judge.judge([*asked.values()]) if asked else (), strict=True)
+        )
+        chances = (judged[i].chance if i in judged else 0 for i in range(len(cases)))
+        return [float(logit(min(max(chance, _SUREST), 1 - _SUREST))) for chance in chances]
+
+    @cached_property
+    def _proposer(self) -> Proposer:
+        generator = self._generator.reserving(MAX_ACTION_TOKENS)
+        scorer, agent = generator.scorer, PolicyAgent(generator, MAX_ACTION_TOKENS)
+        tokens = self._settings.microbatch(scorer.model.device.type) if scorer else 0
+        return Proposer(agent, scorer, 2, tokens)
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        if kind_of(self._run) != "run":
+            raise InputError(
+                f"{self._run} is no run, so it has no dev split to be calibrated on. Train one "
+                "with `act train --stage critic --judge pointwise`."
+            )
+        run, judge = Run.open(Path(self._run)), self._settings.judge
+        path = run.folder / f"calibration-{judge}.json"
+        if path.exists():
+            return Calibration.open(path)
+        data = read_pairs(run.data)
+        episodes = data.episodes_in("dev")[: self._settings.dev_episodes]
+        cases = list(labelled(data, episodes))
+        wrong = [is_wrong for *_, is_wrong in cases]
+        if len(set(wrong)) < 2:
+            raise InputError(
+                f"A critic is calibrated on dev pairs, and {data.folder} has none. Build the pairs "
+                "from more episodes, and train it again."
+            )
+        doubts: list[float] = []
+        with progress("Calibrating the critic on dev", len(cases)) as advance:
+            for start in range(0, len(cases), _CASES_PER_CALL):
+                batch = cases[start : start + _CASES_PER_CALL]
+                doubts += self._doubts([(state, action) for state, action, _ in batch])
+                advance(len(batch))
+        found = Calibration.fit(doubts, wrong, any(one.tools is not None for one in episodes))
+        if found.slope <= 0:
+            notice(f"On dev, {run.folder} does no better than chance. Train it for longer.")
+        # A run that cannot be written to is calibrated each time.
+        with suppress(OSError):
+            found.save(path)
+        return found

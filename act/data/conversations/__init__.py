@@ -1,0 +1,1 @@
+"""Reads one conversation, in any of the dialects that agents log, into steps."""

@@ -1,0 +1,186 @@
+"""Plays an OpenEnv server, over its WebSocket protocol."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+from pydantic import Field, model_validator
+
+from act.config import Settings, import_named, validate
+from act.data.records import SPLITS, Split
+from act.data.tool_calls import format_calls, parse_calls
+from act.envs.protocol import Observation, Task
+from act.errors import InputError, SimulatorError, not_installed
+from act.runtime.console import notice
+
+PREFIX = "openenv:"
+_STEP = "step"
+_SEEDS_PER_SPLIT = 1_000_000
+_SECONDS_FOR_A_SESSION = 5
+_ONLY_CALLS = "Nothing happens. Call a tool."
+_say_once = cache(notice)
+
+
+class OpenEnvOptions(Settings):
+    url: str
+    goal: str = "Get the highest reward."
+    system: str = ""
+    max_steps: int = Field(20, ge=1)
+    tasks_per_split: int = Field(100, ge=1, le=_SEEDS_PER_SPLIT)
+    reward: Literal["sum", "last"] = "sum"
+    min_reward: float = 0
+    max_reward: float = 1
+    reset: dict[str, Any] = Field(default_factory=dict)
+    expert: str | None = None
+    sessions: int = Field(1, ge=1)
+    timeout_seconds: float = Field(60, gt=0, le=86_400)
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        url = urlsplit(self.url)
+        if (
+            url.scheme not in ("http", "https")
+            or not url.hostname
+            or url.query
+            or "@" in url.netloc
+        ):
+            raise ValueError("write openenv:http://HOST:PORT, with no password or query")
+        if self.max_reward <= self.min_reward:
+            raise ValueError("max_reward must be above min_reward")
+        return self
+
+
+class OpenEnv:
+    """A task is a seed. An MCP server's tools are the agent's, and any other has one, `step`."""
+
+    def __init__(self, **options: Any) -> None:
+        settings = self._settings = validate(OpenEnvOptions, options, "openenv")
+        try:
+            from websockets.exceptions import WebSocketException
+            from websockets.sync.client import connect
+        except ImportError:
+            raise not_installed("An OpenEnv server", "openenv") from None
+        self._connect, self._failures = connect, (WebSocketException, OSError, ValueError, KeyError)
+        self._url, self._socket = settings.url.rstrip("/"), None
+        self.system, self.max_steps = settings.system, settings.max_steps
+        self.most_instances, self.label = settings.sessions, "openenv"
+        schema = self._action_schema()
+        fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
+        self._is_mcp = not fields or "tool_name" in fields
+        own = {key: schema[key] for key in ("required", "$defs") if key in schema}
+        parameters = {"type": "object", "properties": fields, **own}
+        self.tools = [{"name": _STEP, "description": "Takes an action.", "parameters": parameters}]
+        if settings.expert:
+            self._policy = import_named(settings.expert, "expert", (), "function")
+            self.expert, self.advise = self._expert, self._advise
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        first = SPLITS.index(split) * _SEEDS_PER_SPLIT
+        count = 0 if split == "ood" else self._settings.tasks_per_split
+        return [Task(f"seed/{first + number}") for number in range(count)]
+
+    def reset(self, task: Task) -> Observation:
+        self._open(self._settings.reset | {"seed": int(task.id.partition("/")[2])})
+        self._reward, self._done = 0.0, False
+        if self._is_mcp:
+            listed = self._ask(_STEP, {"type": "list_tools"}).get("observation", {})
+            self.tools = listed.get("tools", [])
+        return Observation(_text(self._seen), self._settings.goal)
+
+    def step(self, action: str) -> Observation:
+        results = []
+        for name, given in parse_calls(action) or ():
+            call = {"type": "call_tool", "tool_name": name, "arguments": given}
+            results.append("Error: the episode is over." if self._done else self._take(call))
+        low, high = self._settings.min_reward, self._settings.max_reward
+        if not low <= self._reward <= high + 1e-9:
+            _say_once(f"A reward beyond min_reward={low:g} or max_reward={high:g} counts as that.")
+        score = min(max((self._reward - low) / (high - low), 0), 1)
+        won = score > 1 - 1e-9
+        text = "" if results else _ONLY_CALLS
+        return Observation(text, "", None, score, self._done or won, won, results=tuple(results))
+
+    def close(self) -> None:
+        socket, self._socket = self._socket, None
+        if socket is not None:
+            with suppress(*self._failures), socket:
+                socket.send(json.dumps({"type": "close"}))
+
+    def _take(self, call: dict[str, Any]) -> str:
+        answer = self._ask(_STEP, call if self._is_mcp else call["arguments"])
+        if "code" in answer:
+            return f"Error: {answer.get('message')}"
+        self._seen, self._done = answer["observation"], bool(answer.get("done"))
+        if (reward := answer.get("reward")) is not None:
+            self._reward = reward + self._reward * (self._settings.reward == "sum")
+        return _text(self._seen)
+
+    def _advise(self) -> str:
+        call = self._policy(self._seen)
+        return format_calls([call if self._is_mcp else (_STEP, call)])
+
+    def _expert(self, task: Task) -> Sequence[str]:
+        seen, actions = self.reset(task), list[str]()
+        while not seen.done and len(actions) < self.max_steps:
+            actions.append(self._advise())
+            seen = self.step(actions[-1])
+        return actions
+
+    def _action_schema(self) -> dict[str, Any]:
+        try:
+            with urlopen(f"{self._url}/schema", timeout=self._settings.timeout_seconds) as answer:
+                return dict(json.load(answer)["action"])
+        except (*self._failures, TypeError) as error:
+            raise InputError(
+                f"No OpenEnv server answers at {self._url}/schema ({error}). Start it first."
+            ) from None
+
+    def _open(self, arguments: dict[str, Any]) -> None:
+        """A server frees a closed session a moment later, so a full one is asked again."""
+        deadline = time.monotonic() + _SECONDS_FOR_A_SESSION
+        while True:
+            try:
+                self._seen = self._ask("reset", arguments)["observation"]
+                return
+            except SimulatorError as error:
+                if time.monotonic() > deadline:
+                    raise SimulatorError(
+                        f"{error} If it is full, raise its max_concurrent_envs, or lower sessions."
+                    ) from None
+                time.sleep(0.1)
+
+    def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        """An error in an action is returned, since it is the agent's. Any other is raised."""
+        seconds = self._settings.timeout_seconds
+        try:
+            socket: Any = self._socket or self._connect(
+                f"ws{self._url[4:]}/ws", open_timeout=seconds
+            )
+            self._socket = socket
+            socket.send(json.dumps({"type": kind, "data": data}))
+            answer = json.loads(socket.recv(seconds))
+            found = dict(answer["data"])
+            the_agents = kind == _STEP and found.get("code") in (
+                "VALIDATION_ERROR",
+                "EXECUTION_ERROR",
+            )
+            if answer["type"] == "error" and not the_agents:
+                raise ValueError(found.get("message"))
+            return found
+        except self._failures as error:
+            self.close()
+            raise SimulatorError(f"The OpenEnv server at {self._url} failed: {error}.") from None
+
+
+def _text(observation: dict[str, Any]) -> str:
+    """`metadata` is for the trainer, and may give the answer away."""
+    result = observation.get("result")
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        return "\n".join(str(part.get("text", "")) for part in result["content"])
+    shown = {k: v for k, v in observation.items() if k != "metadata" and v is not None}
+    return json.dumps(shown, ensure_ascii=False)

@@ -1,0 +1,152 @@
+"""An environment made of typed Python functions and a scoring function."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from act.data.records import SPLITS, Split
+from act.data.tool_calls import Call, format_calls, parse_calls
+from act.envs.protocol import Observation, Task
+from act.envs.users import ModelUser
+from act.errors import InputError
+
+_STATE = "state"
+
+
+@dataclass(frozen=True)
+class ToolTask:
+    """`turns` are what the user says: one at the start, and one after each reply in words.
+
+    Each episode gets a copy of `state`. An item of `expert` is a reply in words, or a call as
+    `(name, arguments)`. `persona` tells a model that plays the user who it is and what it wants.
+    """
+
+    id: str
+    turns: Sequence[str]
+    state: Any = field(default_factory=dict)
+    expert: Sequence[str | Call] = ()
+    type: str = ""
+    persona: str = ""
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    """A function's signature is its schema, and its docstring its description."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, function.__name__
+        parameters = dict(inspect.signature(function, eval_str=True).parameters)
+        self._takes_state = parameters.pop(_STATE, None) is not None
+        fields: dict[str, Any] = {}
+        for number, (name, one) in enumerate(parameters.items()):
+            if one.annotation is one.empty or one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
+                raise InputError(f"The tool {self.name} needs a name and a type for {name!r}.")
+            fields[f"field{number}"] = (
+                one.annotation,
+                ... if one.default is one.empty else one.default,
+            )
+        # A model's own attributes, such as `copy`, cannot be the names of its fields.
+        self._names = dict(zip(fields, parameters, strict=True))
+        config = ConfigDict(extra="forbid", alias_generator=self._names.__getitem__)
+        self._arguments = create_model(self.name, __config__=config, **fields)
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        parameters = self._arguments.model_json_schema(schema_generator=_Untitled)
+        parameters = {
+            k: v for k, v in parameters.items() if k not in ("title", "additionalProperties")
+        }
+        described = {"name": self.name, "description": inspect.getdoc(self.function) or ""}
+        return {"type": "function", "function": described | {"parameters": parameters}}
+
+    def call(self, arguments: Mapping[str, Any], state: Any) -> str:
+        """Wrong arguments, and a `ValueError` or `LookupError`, are the agent's to read."""
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+            return f"Error: {'; '.join(faults)}."
+        given = {self._names[key]: value for key, value in checked}
+        try:
+            result = self.function(**given, **({_STATE: state} if self._takes_state else {}))
+        except (ValueError, LookupError) as error:
+            return f"Error: {error}"
+        return (
+            result
+            if isinstance(result, str)
+            else json.dumps(result, ensure_ascii=False, default=str)
+        )
+
+
+class ToolEnv:
+    """A function's parameter named `state` gets the episode's state, and the agent never sees it.
+
+    `score(task, state)` is from 0 to 1. An episode ends when the user has no more to say, and is a
+    success if it then scores 1. With `user`, the name of a model at OPENAI_BASE_URL, that model
+    writes the user's turns after those of the task.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[Callable[..., Any]],
+        tasks: Mapping[Split, Sequence[ToolTask]],
+        score: Callable[[ToolTask, Any], float],
+        *,
+        system: str = "",
+        max_steps: int = 30,
+        user: str | None = None,
+    ) -> None:
+        if unknown := tasks.keys() - set(SPLITS):
+            raise InputError(f"{min(unknown)!r} is no split. Use {', '.join(SPLITS)}.")
+        self._listed, self._score = tasks, score
+        self._tasks = {str(task.id): task for some in tasks.values() for task in some}
+        for task in self._tasks.values():
+            if isinstance(task.turns, str) or not task.turns:
+                raise InputError(f"The task {task.id!r} needs a list of the user's turns.")
+        self._tools = {tool.name: tool for tool in map(Tool, tools)}
+        self.tools = [tool.schema for tool in self._tools.values()]
+        self.system, self.max_steps = system, max_steps
+        self.lightweight = user is None
+        self._user = ModelUser(user) if user else None
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        return [Task(str(task.id), task.type) for task in self._listed.get(split, ())]
+
+    def expert(self, task: Task) -> Sequence[str]:
+        steps = self._tasks[task.id].expert
+        return [step if isinstance(step, str) else format_calls([step]) for step in steps]
+
+    def reset(self, task: Task) -> Observation:
+        self._task = self._tasks[task.id]
+        self._state, self._talk = deepcopy(self._task.state), [self._task.turns[0]]
+        return Observation(self._talk[0], self._talk[0])
+
+    def step(self, action: str) -> Observation:
+        calls = parse_calls(action) or []
+        results = tuple(self._tools[name].call(given, self._state) for name, given in calls)
+        said = "" if calls else self._answer(action)
+        score = self._score(self._task, self._state)
+        done = said is None
+        return Observation(said or "", "", None, score, done, done and score >= 1, results=results)
+
+    def close(self) -> None:
+        if self._user:
+            self._user.close()
+
+    def _answer(self, reply: str) -> str | None:
+        self._talk.append(reply)
+        said = next(iter(self._task.turns[len(self._talk) // 2 :]), None)
+        if said is None and self._user:
+            said = self._user.answer(self._task.persona, self._talk)
+        self._talk.append(said or "")
+        return said

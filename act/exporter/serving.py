@@ -1,0 +1,46 @@
+"""The chat template and response template with which a server prompts a model as it was trained."""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+from act.models.chat import ChatEncoder
+from act.models.template import before, has_added_tools
+from act.prompts.call_forms import HERMES
+from act.prompts.messages import INSTRUCTION, TOOLS_AS_TEXT
+
+
+def serve_as_trained(chat: ChatEncoder, form: Mapping[str, Any], system: str) -> None:
+    """Changes the tokenizer's templates. `system` is for a client that sends no system prompt."""
+    tokenizer, thinks = chat.tokenizer, str(bool(form["enable_thinking"])).lower()
+    template = tokenizer.get_chat_template()
+    if has_added_tools(template):
+        tokenizer.response_template = _response_template(chat)
+    prelude = ""
+    if "enable_thinking" in template:
+        prelude += f"{{%- set enable_thinking = enable_thinking | default({thinks}) -%}}\n"
+    if form.get("action"):
+        values = {
+            "system": system,
+            "system_role": form["system_role"],
+            "instruction": INSTRUCTION,
+            "tools": TOOLS_AS_TEXT,
+            "unchanged": form["unchanged"] or "",
+            "request": form["request"] or "",
+        }
+        for name, value in values.items():
+            prelude += f"{{%- set act_{name} = {json.dumps(value, ensure_ascii=False)} -%}}\n"
+        prelude += files(__package__).joinpath("prompt_format.jinja").read_text("utf-8")
+    tokenizer.chat_template = before(prelude, template)
+
+
+def _response_template(chat: ChatEncoder) -> dict[str, Any]:
+    """transformers knows how the usual families write calls, but not a model that act taught to."""
+    stops = "|".join(re.escape(chat.spell([token])) for token in sorted(chat.stop_ids))
+    return {
+        "defaults": {"role": "assistant"},
+        "start_anchor": chat.template.generation_prompt(False, False),
+        "fields": {"tool_calls": HERMES, "content": {"close_pattern": rf"\s*(?:{stops})"}},
+    }

@@ -1,0 +1,46 @@
+"""Which tokens a grammar allows next."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from act.errors import InputError
+from act.models.chat import ChatEncoder
+
+
+class GrammarMask:
+    """For one reply, which may be taken back and begun again."""
+
+    def __init__(self, grammar: str, chat: ChatEncoder) -> None:
+        # Nothing else needs it, so that the learner and the benchmarks run without it.
+        from llguidance import LLMatcher
+
+        self._matcher = LLMatcher(_vocabulary(chat), grammar, log_level=0)
+        self._read: list[int] = []
+
+    def applied(self, tokens: list[int], scores: Tensor) -> Tensor:
+        """The `scores` of the token after `tokens`, with -inf for those that are not allowed."""
+        if tokens[: len(self._read)] != self._read:
+            self._matcher.reset()
+            self._read = []
+        self._matcher.consume_tokens(tokens[len(self._read) :])
+        self._read = list(tokens)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n")[0]
+            raise InputError(
+                f"The tools' schemas cannot be enforced: {reason}. Use --decoding free."
+            )
+        # A model may have more outputs than its tokenizer has tokens.
+        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").astype(bool)
+        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
+
+
+@lru_cache(4)
+def _vocabulary(chat: ChatEncoder) -> Any:
+    from llguidance.hf import from_tokenizer
+
+    return from_tokenizer(chat.tokenizer, eos_token=sorted(chat.stop_ids))

@@ -1,0 +1,103 @@
+"""The forms in which models write tool calls, as transformers' response templates.
+
+No model is named to choose one: a template's form is the first that reads its own calls back.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from transformers.utils.chat_parsing import parse_response
+
+from act.data.chats import after_thought
+from act.data.conversations.function_markup import typed
+from act.data.tool_calls import Call, format_calls
+
+Form = dict[str, Any]
+"""The `tool_calls` field of a response template."""
+
+# Repeats are bounded, so that no reply takes more than linear time.
+_NAME, _GAP = r"(?P<name>[\w.-]{1,200})", r"\s{0,4}"
+_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_WHOLE = {"type": "function", "function": "{content}"}
+
+
+def _form(
+    opening: str, closing: str | None, content: str, whole: bool = False, **args: Any
+) -> Form:
+    ending = {"close_pattern": closing} if closing else {}
+    reading = {"content": content, "content_args": args, "transform": _WHOLE if whole else _NAMED}
+    return {"open_pattern": opening, **ending, **reading, "repeats": True}
+
+
+HERMES = _form(rf"{_GAP}<tool_call>", "</tool_call>", "json", whole=True)
+FORMS = (
+    HERMES,
+    _form(
+        rf"(?:<tool_call>{_GAP})?<function={_NAME}>",
+        rf"</function>(?:{_GAP}</tool_call>)?",
+        "xml-inline",
+        tag_pattern=r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>",
+    ),
+    _form(
+        rf"<tool_call>{_NAME}(?={_GAP}<)",
+        "</tool_call>",
+        "xml-inline",
+        tag_pattern=r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>",
+    ),
+    _form(
+        rf"<\|tool_call>call:{_NAME}(?=\{{)",
+        r"<tool_call\|>",
+        "json",
+        unquoted_keys=True,
+        string_delims=[['<|"|>', '<|"|>']],
+    ),
+    _form(
+        rf"to=functions\.{_NAME}(?:[^<]|<\|(?:channel|constrain)\|>){{0,40}}<\|message\|>",
+        None,
+        "json",
+    ),
+    _form(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])", "json"),
+    _form(r'^(?:<\|python_tag\|>)?(?=\{\s*"name")', None, "json", whole=True),
+    _form(r"\[TOOL_CALLS\]\s*(?=\[)", None, "json") | {"transform": "{content}"},
+    _form(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python-call-list")
+    | {"transform": "{content}"},
+)
+
+
+def forms_for(tokenizer: Any) -> Iterator[Form]:
+    """The known ones, and then the tokenizer's own, if it declares one."""
+    declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    yield from FORMS
+    yield from [declared["tool_calls"]] if "tool_calls" in declared else []
+
+
+def read_reply(reply: str, form: Form, tools: str) -> str | None:
+    """The reply's calls as an action; else what it says; None if it is empty or a broken call."""
+    said = after_thought(reply)
+    template = {"start_anchor": "\0", "fields": {"tool_calls": form, "content": {}}}
+    # Given the schemas, transformers would leave an argument that they lack as text.
+    untyped = form in FORMS and form["content"] == "xml-inline"
+    try:
+        parsed = parse_response(
+            said, template, prefix="", tools=None if untyped else json.loads(tools)
+        )
+        calls = [
+            typed(one, tools) if untyped else one for one in _calls(parsed.get("tool_calls", []))
+        ]
+    except (ValueError, RecursionError):
+        return None
+    return format_calls(calls) or (None if "<tool_call>" in said else said or None)
+
+
+def _calls(found: Any) -> Iterator[Call]:
+    if isinstance(found, list):
+        yield from (call for one in found for call in _calls(one))
+        return
+    function = found.get("function", found) if isinstance(found, dict) else None
+    if not isinstance(function, dict):
+        raise ValueError("a call that is no object")
+    name, given = function.get("name"), function.get("arguments", function.get("parameters"))
+    if not (isinstance(name, str) and isinstance(given, dict)):
+        raise ValueError("a call without a name or arguments")
+    yield name, given

@@ -1,0 +1,98 @@
+"""How well a critic finds mistakes, as AUROC, beside the policy's own probability and length.
+
+    python -m benchmarks.review CRITIC --policy RUN [--log FILE]
+
+Without a log, the items are the steps of the `id` split of the critic's data. With one, they are
+its episodes of held-out tasks, a lost episode is the mistake, and its worst step stands for it.
+"""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+import act
+from act.agents.calibration import labelled
+from act.config.settings import ModelSettings
+from act.data.conversations.outcomes import judge
+from act.data.pairs import PairSet, read_pairs
+from act.data.records import State
+from act.data.runs import Run, inherit
+from act.inference.loading import open_generator
+from act_data_builders import PairSettings
+from act_data_builders.logs.records import records_in
+from act_data_builders.logs.whole import every_episode
+
+Item = tuple[list[tuple[State, str]], bool]
+"""Steps that are scored as one, and whether they hold a mistake."""
+
+_RESAMPLES = 1000
+
+
+def steps_of(data: PairSet) -> list[list[Item]]:
+    return [
+        [([(state, action)], wrong) for state, action, wrong in labelled(data, [episode])]
+        for episode in data.episodes_in("id")
+    ]
+
+
+def episodes_of(log: str, data: PairSet) -> list[list[Item]]:
+    """Grouped by task. A task that has no episode in `train` or `dev` is held out."""
+    settings = PairSettings(sources=[log])
+    records = list(records_in(log, settings, Counter()))
+    seen = {one.group for one in data.episodes.values() if one.split in ("train", "dev")}
+    tasks: dict[str, list[Item]] = {}
+    for number, episode in every_episode(settings).items():
+        fields = records[number].fields
+        assert isinstance(fields, dict)
+        if (task := str(fields[data.manifest["group_field"]])) not in seen:
+            steps = [(episode.state(i), step.action) for i, step in enumerate(episode.steps)]
+            tasks.setdefault(task, []).append((steps, not judge(fields, None, log, {})[0]))
+    return list(tasks.values())
+
+
+def auroc(groups: Sequence[Sequence[Item]], scores: Sequence[float]) -> list[float]:
+    """With a 95% interval, from a bootstrap over the groups."""
+    wrong = np.array([is_wrong for group in groups for _, is_wrong in group])
+    rows = np.split(np.arange(len(wrong)), np.cumsum([len(group) for group in groups])[:-1])
+    draws = np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))
+    samples = (np.concatenate([rows[index] for index in draw]) for draw in draws)
+    values = np.array(scores)
+    found = [roc_auc_score(wrong[s], values[s]) for s in samples if 0 < wrong[s].mean() < 1]
+    return np.round([roc_auc_score(wrong, values), *np.quantile(found, [0.025, 0.975])], 3).tolist()  # type: ignore[no-any-return]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("critic", type=Path)
+    parser.add_argument("--policy", required=True)
+    parser.add_argument("--log")
+    options = parser.parse_args()
+    data = read_pairs(Run.open(options.critic).data)
+    groups = episodes_of(options.log, data) if options.log else steps_of(data)
+    groups = [group for group in groups if group]
+    items = [steps for group in groups for steps, _ in group]
+    cases = [case for steps in items for case in steps]
+    with act.Critic.load(options.critic) as critic:
+        doubts = {"critic": critic.mistakes(cases)}
+    settings = inherit(ModelSettings, options.policy, {}, "the policy")
+    with open_generator(options.policy, settings) as generator:
+        policy = generator.require_scorer("This baseline", "Name a run.")
+        replies = [policy.renderer.demonstration(*case) for case in cases]
+        tokens = settings.microbatch(policy.model.device.type)
+        doubts["the policy's probability"] = [-x for x in policy.totals(replies, tokens)]
+    doubts["length"] = [len(state.history) for state, _ in cases]
+    starts = np.cumsum([0, *map(len, items)])[:-1]
+    for name, values in doubts.items():
+        value, low, high = auroc(groups, np.maximum.reduceat(values, starts).tolist())
+        mistakes = sum(wrong for group in groups for _, wrong in group)
+        row = {"score": name, "auroc": value, "low": low, "high": high, "n": len(items)}
+        print(json.dumps(row | {"mistakes": mistakes}))
+
+
+if __name__ == "__main__":
+    main()
