@@ -99,6 +99,8 @@ def train(
     require_trackers(resolved.track)
     source = model_source(config.model) if parent is None else parent.finished_model()
     resolved = _with_tool_template(resolved, dataset, resumed or parent)
+    if resumed is not None and "text_only" not in resumed.config.settings:
+        resolved = resolved.model_copy(update={"text_only": False})
     resolved = with_prompt_limit(resolved, source, dataset)
     with ExitStack() as exit_stack:
         if resumed is not None:
@@ -273,6 +275,7 @@ def _load(
         settings.lora_targets,
         settings.lora_depth,
         settings.checkpoint_activations,
+        settings.text_only is not False,
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)

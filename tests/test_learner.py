@@ -240,21 +240,6 @@ def test_scores_match_the_models_own_forward(kind, changes):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}),
-    ],
-)
-def test_a_model_that_the_tree_cannot_serve_takes_plain_batches(kind, changes, capsys):
-    model, own = tiny.model(kind, **changes), tiny.module(kind, **changes)
-    assert "plain batches" in capsys.readouterr().err
-    replies = [reply for example in mixed_examples()[:6] for reply in example.continuations]
-    for reply, found in zip(replies, model.score_all(replies, 10_000), strict=True):
-        torch.testing.assert_close(found, tiny.own_logprobs(own, reply).float(), atol=1e-4, rtol=0)
-
-
 def test_longrope_is_kept_below_the_length_at_which_its_positions_change():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=32)

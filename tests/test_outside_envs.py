@@ -54,7 +54,7 @@ def echo(tmp_path_factory):
 
 
 def talkative(observation):
-    return {"message": "ababab"}
+    return {"message": "take" if observation["message_length"] else "ababab"}
 
 
 def test_an_openenv_server_is_played_and_trained_on(echo, tiny_model, tmp_path):

@@ -233,3 +233,42 @@ def work_alone():
 def test_the_leader_may_work_alone_for_longer_than_the_timeout(tmp_path):
     with two_ranks(tmp_path, work_alone, seconds=3) as processes:
         assert exit_codes(processes) == [0, 0]
+
+
+@ranks.together
+def peak_of_loading(folder, out):
+    """The most memory that is the process's own. All ranks share the mapped file's pages."""
+    import threading
+
+    import psutil
+
+    from act.methods.imitation import ImitationSettings
+    from act.trainer import _load
+
+    peaks, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            memory = psutil.Process().memory_info()
+            peaks.append(memory.rss - memory.shared)
+
+    (watcher := threading.Thread(target=watch)).start()
+    _load(folder, ImitationSettings(dtype="fp32"))
+    done.set()
+    watcher.join()
+    out.write_text(str(max(ranks.gather(max(peaks)))))
+
+
+@pytest.mark.slow
+def test_a_rank_loads_only_its_share(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 40}
+    tiny.module(**sizes).bfloat16().save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    with child(peak_of_loading, tmp_path / "model", tmp_path / "one") as process:
+        process.join()
+    with two_ranks(tmp_path, peak_of_loading, tmp_path / "model", tmp_path / "two") as processes:
+        for process in processes:
+            process.join()
+    one, two = (int((tmp_path / name).read_text()) for name in ("one", "two"))
+    print(f"One process: {one / 2**20:,.0f} MiB. The larger of two ranks: {two / 2**20:,.0f} MiB.")
+    assert two < 0.65 * one

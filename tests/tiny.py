@@ -26,7 +26,7 @@ Which is the better next action? Reason about what each would achieve, then copy
 into. One of them serves the task better.\ntake\nopen\nenter\nlock\nab"""
 # Settings under which a tiny model learns the toy environment in seconds.
 FAST = {"lora_rank": 0, "learning_rate": 3e-3, "show_admissible": False, "dtype": "fp32"}
-_SIZES = {
+SIZES = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -66,7 +66,7 @@ def tokenizer(template=CHATML):
 
 
 def module(kind="llama", **changes):
-    config = AutoConfig.for_model(kind, **{**_SIZES, "vocab_size": len(tokenizer()), **changes})
+    config = AutoConfig.for_model(kind, **{**SIZES, "vocab_size": len(tokenizer()), **changes})
     torch.manual_seed(0)
     eager = {"attn_implementation": "eager"} if kind == "gemma2" else {}
     return AutoModelForCausalLM.from_config(config, **eager).eval()

@@ -155,6 +155,9 @@ class TrainSettings(ModelSettings):
     """A list of module names, or a regular expression: PEFT's `target_modules`."""
     lora_depth: Annotated[float, Mark.INHERITED, Mark.ADAPTER] = Field(1.0, gt=0, le=1)
     """The share of layers, from the top, that get an adapter. Backward stops below them."""
+    text_only: Annotated[bool | None, Mark.ADDED] = None
+    """Trains only a multimodal model's text model, and keeps `all-linear` off a mixture's experts
+    and router. Unset, it is true, except in a resumed run that began without it."""
     add_tool_template: Annotated[bool | None, Mark.ADDED] = None
     """Teaches a model whose chat template has no tools to call them in the Hermes form, which
     servers can parse. If false, its calls are text in `<action>` tags. Unset, it is true where the

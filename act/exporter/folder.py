@@ -1,13 +1,16 @@
 """Writes a run's weights, with what a stranger needs to prompt them."""
 
 import json
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers import GenerationConfig
+from transformers.utils import cached_file
 
 from act.config import Settings, validate
 from act.config.settings import Seed
@@ -38,6 +41,11 @@ from act.runtime.console import notice
 from act.runtime.files import new_folder, require_unused, write_json
 
 FORMAT_VERSION = 1
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 class ExportSettings(Settings):
@@ -74,10 +82,10 @@ def export(
         notice(f"{run} was trained on 4-bit weights, and is merged into the full ones.")
     if isinstance(dataset, PairSet):
         prompt_format = _prompt_format(source, dataset, model)
+        system = _first_state(dataset).system if dataset.manifest.get("simulated") else ""
     else:
-        prompt_format = _single_turn_format(source, dataset)
-    own = isinstance(dataset, PairSet) and dataset.manifest.get("simulated")
-    serve_as_trained(model.chat, prompt_format, _first_state(dataset).system if own else "")
+        prompt_format, system = _single_turn_format(source, dataset), ""
+    serve_as_trained(model.chat, prompt_format, system)
     if chosen.dtype == "bf16":
         model.module.to(torch.bfloat16)
     # The base's sampling defaults would make it another agent than the one that was evaluated.
@@ -88,6 +96,8 @@ def export(
             write_gguf(partial / "model.gguf", model.module, model.chat.tokenizer, stops)
         else:
             model.save(partial)
+            if model.decoder is not model.causal_lm.base_model:
+                _copy_processor(source.config.model, partial)
         # vLLM ignores `do_sample`, and transformers refuses to save this temperature.
         greedy = {"do_sample": False, "temperature": 0.0}
         stopping = {"eos_token_id": stops, "pad_token_id": stops[0]}
@@ -97,9 +107,15 @@ def export(
     return out
 
 
-def _first_state(pairs: Any) -> State:
-    state: State = next(iter(pairs.episodes_in("train") or pairs.episodes.values())).state(0)
-    return state
+def _copy_processor(base: str, folder: Path) -> None:
+    """A server refuses a multimodal model without these, even for text."""
+    for name in _PROCESSOR_FILES:
+        with suppress(OSError):
+            shutil.copyfile(str(cached_file(base, name)), folder / name)
+
+
+def _first_state(pairs: PairSet) -> State:
+    return next(iter(pairs.episodes_in("train") or pairs.episodes.values())).state(0)
 
 
 def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, Any]:

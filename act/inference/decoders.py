@@ -10,6 +10,8 @@ from torch import Tensor
 from act.inference.prefill import Prefill
 from act.models.attention import Layer, additive, attend
 from act.models.language_model import LanguageModel
+from act.models.probe import TOLERANCE
+from act.models.recurrence import State, advance
 from act.models.tree import Tokens
 
 _FIRST_STEPS, _STEPS_PER_GROWTH = 24, 64
@@ -47,6 +49,11 @@ class SharedDecoder:
         self._lengths = model.tensor(lengths)
         self._slots = np.arange(len(lengths) * count)
         self._slot_index = model.tensor(self._slots)
+        ends = [path[-1] for path in prefill.paths for _ in range(count)]
+        self._recurrent = {
+            mixer: State.joined([states[node] for node in ends])
+            for mixer, states in prefill.recurrent.items()
+        }
         self._steps = 0
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self.logits = model.head.logits(prefill.last_hidden).repeat_interleave(count, 0)
@@ -55,10 +62,13 @@ class SharedDecoder:
         positions = self._lengths[self._slot_index // self._count] + self._steps
         self._steps += 1
         self._masks.clear()
-        self.logits = self._model.head.logits(self._model.hidden(tokens, positions, self._attend))
+        hidden = self._model.hidden(tokens, positions, self._attend, self._recur)
+        self.logits = self._model.head.logits(hidden)
 
     def keep(self, rows: Sequence[int]) -> None:
         self._slots = self._slots[list(rows)]
+        for mixer, state in self._recurrent.items():
+            self._recurrent[mixer] = state.of(self._model.tensor(rows))
         prompts, renumbered = np.unique(self._slots // self._count, return_inverse=True)
         # Dropping prompts copies the keys of the others, so it waits until that halves the work.
         if 2 * len(prompts) <= len(self._lengths):
@@ -68,6 +78,9 @@ class SharedDecoder:
                 pair[:] = (states[index] for states in pair)
             self._slots = renumbered * self._count + self._slots % self._count
         self._slot_index = self._model.tensor(self._slots)
+
+    def _recur(self, mixer: torch.nn.Module, hidden: Tensor) -> Tensor:
+        return advance(mixer, hidden[:, None], self._recurrent[mixer])[:, 0]
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         used = self._width + self._steps * self._count
@@ -120,32 +133,54 @@ def _by_path(states: Tensor, nodes: Tensor) -> Tensor:
 
 
 class PlainDecoder:
-    """One prompt's samples, through the model's own forward and cache."""
+    """Through the model's own forward and cache, with prompts padded on the left."""
 
-    def __init__(self, model: LanguageModel, prompt: Tokens, count: int) -> None:
+    def __init__(self, model: LanguageModel, prompts: Sequence[Tokens], count: int) -> None:
         self._model = model
         names = ("cache", "cache_params", "past_key_values")
         self._cache_name = next(name for name in names if name in model.forward_arguments)
         self._cache: Any = None
-        self._read = 0
+        width = max(map(len, prompts))
+        self._is_padded = any(len(prompt) < width for prompt in prompts)
+        self._mask = model.tensor([np.arange(width) >= width - len(prompt) for prompt in prompts])
         self.logits: Tensor
-        self._forward(model.tensor([prompt]))
-        self.keep([0] * count)
-        self.logits = self.logits.expand(count, -1)
+        self._forward(model.tensor([(0,) * (width - len(one)) + one for one in prompts]))
+        self.keep([row for row in range(len(prompts)) for _ in range(count)])
+        self.logits = self.logits.repeat_interleave(count, 0)
 
     def advance(self, tokens: Tensor) -> None:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._forward(tokens[:, None])
 
     def keep(self, rows: Sequence[int]) -> None:
-        self._cache.reorder_cache(self._model.tensor(rows))
+        index = self._model.tensor(rows)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
 
     def _forward(self, tokens: Tensor) -> None:
-        positions = self._read + torch.arange(tokens.shape[1], device=tokens.device)
-        self._read += tokens.shape[1]
-        optional = {"logits_to_keep": 1, "position_ids": positions.expand_as(tokens)}
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        optional = {"logits_to_keep": 1, "position_ids": positions}
+        # A model without attention needs the mask only while it reads the padding.
+        masks = (
+            self._cache is None or len(self._model.mixers) < self._model.config.num_hidden_layers
+        )
+        optional |= {"attention_mask": self._mask} if self._is_padded and masks else {}
         options = {k: v for k, v in optional.items() if k in self._model.forward_arguments}
         output = self._model.causal_lm(
             input_ids=tokens, use_cache=True, **{self._cache_name: self._cache}, **options
         )
         self._cache = output[self._cache_name]
         self.logits = output.logits[:, -1].float()
+
+
+def ignores_padding(model: LanguageModel) -> bool:
+    """Some recurrent models read their padding, whatever the mask says."""
+    short, scores = (3, 4), []
+    for prompts in ([short], [short, (*short, 5, 6, 7, 8, 9)]):
+        decoder = PlainDecoder(model, prompts, 1)
+        try:
+            decoder.advance(model.tensor([5] * len(prompts)))
+        except RuntimeError:
+            return False
+        scores.append(decoder.logits[0].log_softmax(-1))
+    return bool((scores[0] - scores[1]).abs().mean() <= TOLERANCE[model.dtype])

@@ -54,7 +54,7 @@ class Slot:
 
 def _by_matmuls(layer: Layer, states: Tensor) -> bool:
     """Such matmuls are twice as fast on a whole room, with its keys stored transposed."""
-    return layer.softcap is None and matmul_attention.is_fast_for(states)
+    return layer.softcap is None and not layer.has_sinks and matmul_attention.is_fast_for(states)
 
 
 @dataclass

@@ -29,7 +29,9 @@ _LIMIT_STEP = 512
 def load(
     source: str | Path, settings: ModelSettings, tuning: Tuning | None = None
 ) -> LanguageModel:
-    model = load_model(source, settings.device, settings.dtype, tuning, settings.load_in_4bit)
+    """Under several ranks, a model that is to be trained must be given to `ShardedModel` next."""
+    how = settings.device, settings.dtype, tuning, settings.load_in_4bit
+    model = load_model(source, *how, for_sharding=tuning is not None and ranks.size() > 1)
     model.chat = _as_asked(model.chat, settings)
     return model
 

@@ -1,12 +1,13 @@
 """Samples from the model in this process."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from act.inference import constrained
-from act.inference.decoders import Decoder, PlainDecoder, SharedDecoder
+from act.inference.decoders import Decoder, PlainDecoder, SharedDecoder, ignores_padding
 from act.inference.drafts import drafts
 from act.inference.kv_cache import EpisodeCache
 from act.inference.prefill import Prefill, prefill
@@ -44,12 +45,12 @@ class LocalSampler:
     def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:
         count = sampling.count
         self._rng.manual_seed(sampling.seed)
-        if sampling.live and self.model.uses_tree and self.model.share:
+        if sampling.live and self.model.uses_tree and self.model.share and not self.model.mixers:
             with self.model.precision():
                 samples = self._live(prompts, sampling)
             return [samples[at : at + count] for at in range(0, len(samples), count)]
         self._episodes = EpisodeCache()
-        size = max(self.samples_per_batch // count, 1) if self.model.uses_tree else 1
+        size = max(self.samples_per_batch // count, 1) if self._takes_batches else 1
         budget = _PROMPT_TOKENS_PER_BATCH[self.model.device.type]
         groups: dict[int, list[Sample]] = {}
         with self.model.precision():
@@ -65,17 +66,22 @@ class LocalSampler:
                         groups[index] = samples[row * count : (row + 1) * count]
         return [groups[index] for index in range(len(prompts))]
 
+    @cached_property
+    def _takes_batches(self) -> bool:
+        with self.model.precision():
+            return self.model.uses_tree or ignores_padding(self.model)
+
     def _batch(self, prompts: list[Tokens], sampling: SamplingParams) -> list[Sample]:
         model, count = self.model, sampling.count
         replies = [PartialReply() for _ in range(len(prompts) * count)]
         if not model.uses_tree:
-            self.prefilled_tokens += len(prompts[0])
-            self._decode(PlainDecoder(model, prompts[0], count), replies, sampling)
+            self.prefilled_tokens += len(prompts) * max(map(len, prompts))
+            self._decode(PlainDecoder(model, prompts, count), replies, sampling)
         elif count > 1 and model.share:
             self._decode(SharedDecoder(model, self._read_in(prompts), count), replies, sampling)
         else:
             prompts = [prompt for prompt in prompts for _ in range(count)]
-            if sampling.temperature == 0 and model.share:
+            if sampling.temperature == 0 and model.share and not model.mixers:
                 self._follow_drafts(prompts, replies, sampling)
             read = self._read_in([(*p, *r.tokens) for p, r in zip(prompts, replies, strict=True)])
             if rows := [row for row, reply in enumerate(replies) if not reply.is_over(sampling)]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from act.models.attention import Layer, TreeAttention
 from act.models.language_model import LanguageModel
+from act.models.recurrence import States, TreeRecurrence
 from act.models.tree import Indices, PrefixTree, Tokens, longest_match
 
 
@@ -22,6 +23,8 @@ class Prefill:
     last_hidden: Tensor
     version: int
     computed_tokens: int
+    recurrent: States
+    """The states after each prompt's last node, and after the node that it went on from."""
 
     def of(self, rows: Sequence[int]) -> "Prefill":
         """Only those prompts, over the same nodes."""
@@ -40,18 +43,27 @@ def prefill(
     `counts` says how many of each prompt's last hidden states are wanted, if that is not one.
     """
     tree = PrefixTree.build(prompts, model.share)
-    ends = zip(tree.paths, counts or [1] * len(prompts), strict=True)
-    last = np.concatenate([path[-count:] for path, count in ends])
+    counts = counts or [1] * len(prompts)
+    last = np.concatenate([path[-count:] for path, count in zip(tree.paths, counts, strict=True)])
     origin = np.full(len(tree), -1)
     reusable = earlier is not None and earlier.version == model.version and model.share
+    # A recurrent layer can go on only from a node whose state was kept.
+    anchors, redone = dict[int, int](), [last]
     if earlier is not None and reusable:
         order = sorted(range(len(earlier.prompts)), key=earlier.prompts.__getitem__)
         ordered = [earlier.prompts[i] for i in order]
-        for prompt, path in zip(prompts, tree.paths, strict=True):
+        held = list(next(iter(earlier.recurrent.values()), ()))
+        for prompt, path, count in zip(prompts, tree.paths, counts, strict=True):
             length, match = longest_match(ordered, prompt)
-            origin[path[:length]] = earlier.paths[order[match]][:length]
+            old = earlier.paths[order[match]]
+            if model.mixers:
+                usable = np.isin(old[: min(length, len(path) - count)], held)
+                length = int(np.flatnonzero(usable).max(initial=-1)) + 1
+                anchors |= {path[length - 1]: old[length - 1]} if length else {}
+                redone.append(path[length:])
+            origin[path[:length]] = old[:length]
     # Hidden states are not kept, and the first token is drawn from that of a prompt's last.
-    origin[last] = -1
+    origin[np.concatenate(redone)] = -1
     queries = np.flatnonzero(origin < 0)
     kept = earlier.states if earlier is not None and len(queries) < len(tree) else {}
     if earlier is not None and not kept:
@@ -68,6 +80,13 @@ def prefill(
         return over_tree(layer, query, key, value)
 
     tokens, positions = model.tensor(tree.tokens[queries]), model.tensor(tree.depths[queries])
-    hidden = model.hidden(tokens, positions, attention)
+    recurrence = None
+    if model.mixers:
+        before = earlier.recurrent if earlier else {}
+        known = {m: {new: one[old] for new, old in anchors.items()} for m, one in before.items()}
+        wanted = [*anchors, *(path[-1] for path in tree.paths)]
+        recurrence = TreeRecurrence(tree, queries, known, wanted)
+    hidden = model.hidden(tokens, positions, attention, recurrence)
     last_hidden = hidden[model.tensor(np.searchsorted(queries, last))]
-    return Prefill(prompts, tree.paths, states, last_hidden, model.version, len(queries))
+    found = last_hidden, model.version, len(queries), recurrence.states if recurrence else {}
+    return Prefill(prompts, tree.paths, states, *found)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from act.models import matmul_attention
@@ -26,6 +26,8 @@ QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 2048}
 # cuDNN builds a plan for each new shape, and here nearly every call has one.
 _GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SMALLEST_CUDA_TILE = 32
+# One would do, but fused kernels want heads whose size is a multiple of 8.
+_SINK_AXES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class Layer:
     scale: float
     window: int | None
     softcap: float | None
+    has_sinks: bool = False
 
 
 class Attention(Protocol):
@@ -46,6 +49,9 @@ class Attention(Protocol):
 
 def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     """Attention over 4-D tensors, with an additive mask."""
+    if layer.has_sinks:
+        key, value, mask = pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1)), pad(mask, (0, 1))
+        key[..., -1, -1] = 1
     if layer.softcap is None and mask.dim() == 2 and matmul_attention.suits(query):
         flat = (states.flatten(0, 1) for states in (query, key, value))
         output: Tensor = matmul_attention.MatmulAttention.apply(*flat, mask, layer.scale)
@@ -144,13 +150,19 @@ def _forward(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    extras = [attention_mask, others.get("s_aux"), others.get("position_bias")]
-    if any(extra is not None for extra in extras):
-        raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
-    layer = Layer(module, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    if attention_mask is not None or others.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a bias or a mask of its own")
+    sinks, size = others.get("s_aux"), value.shape[-1]
+    scale = scaling or query.shape[-1] ** -0.5
+    layer = Layer(module, scale, sliding_window, softcap, sinks is not None)
+    if sinks is not None:
+        # A sink is one more key, with no value. `attend` adds it, along an axis that no other key
+        # has, and on which each head's queries hold that head's sink logit.
+        query, key, value = (pad(states, (0, _SINK_AXES)) for states in (query, key, value))
+        query[..., -1] = sinks[:, None] / scale
     # Under autocast, rotary embeddings leave queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return act_attention(layer, query[0], key[0], value[0])[None], None
+    return act_attention(layer, query[0], key[0], value[0])[None, ..., :size], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)

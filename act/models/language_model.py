@@ -14,11 +14,13 @@ from torch import Tensor
 
 from act.models.attention import Attention, TreeAttention, to_device
 from act.models.chat import ChatEncoder
+from act.models.checkpoint import text_decoder
 from act.models.few_rows import suit_few_rows
 from act.models.frozen_layers import FrozenLayerCache
 from act.models.head import TokenHead
 from act.models.lora import streamline
 from act.models.memory import memory_advice
+from act.models.recurrence import Recurrence, TreeRecurrence, mixers_of
 from act.models.tree import Continuation, Indices, PrefixTree, Tokens, pack
 from act.runtime import ranks
 
@@ -38,16 +40,21 @@ class Scored:
 class LanguageModel:
     """A transformers or peft model with its chat encoder. Make one with `load_model`.
 
-    `uses_tree` is False for a model that only its own forward serves exactly. `share` is the
-    ablation that gives each sequence its own root. `version` counts changes to the weights.
+    `mixers` are its layers that have a recurrent or convolutional state. `uses_tree` is False
+    for a model that only its own forward serves exactly. `share` is the ablation that gives each
+    sequence its own root. `version` counts changes to the weights.
     """
 
-    def __init__(self, module: Any, chat: ChatEncoder, dtype: torch.dtype) -> None:
+    def __init__(
+        self, module: Any, chat: ChatEncoder, dtype: torch.dtype, device: torch.device | None = None
+    ) -> None:
         self.module = module
         self.causal_lm = module.get_base_model() if isinstance(module, PeftModel) else module
+        self.decoder = text_decoder(self.causal_lm)
+        self.mixers = mixers_of(self.decoder)
         self.chat = chat
         self.dtype = dtype
-        self.device: torch.device = self.causal_lm.device
+        self.device: torch.device = device or self.causal_lm.device
         self.config = self.causal_lm.config.get_text_config()
         self.head = TokenHead.of(self.causal_lm, dtype)
         self.context_tokens: int | None = context_tokens(self.config)
@@ -79,7 +86,7 @@ class LanguageModel:
     def expect_repeats(self) -> None:
         """Says that training will come back to its examples. A GPU has no memory to spare."""
         if self.device.type == "cpu" and ranks.size() == 1:
-            self._frozen = FrozenLayerCache.of(self.causal_lm)
+            self._frozen = FrozenLayerCache.of(self.decoder)
 
     def whole(self) -> "LanguageModel":
         """A model with the present weights, that this process can run without any other."""
@@ -89,13 +96,20 @@ class LanguageModel:
         """Trainable weights stay in float32, since small updates vanish in bfloat16."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype != torch.float32)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def hidden(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        recurrence: Recurrence | None = None,
+    ) -> Tensor:
         """The last hidden states of a flat list of tokens. Call it under `precision`."""
-        output = self.causal_lm.base_model(
+        output = self.decoder(
             input_ids=tokens[None],
             position_ids=positions[None],
             use_cache=False,
             act_attention=attention,
+            **({"act_recurrence": recurrence} if self.mixers else {}),
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -165,7 +179,8 @@ class LanguageModel:
         with self.precision():
             attention = TreeAttention(tree, self.device)
             tokens, positions = self.tensor(tree.tokens), self.tensor(tree.depths)
-            read = partial(self.hidden, tokens, positions, attention)
+            recurrence = TreeRecurrence(tree) if self.mixers else None
+            read = partial(self.hidden, tokens, positions, attention, recurrence)
             if self._frozen and torch.is_grad_enabled():
                 hidden = self._frozen.run((tree.tokens.tobytes(), tree.depths.tobytes()), read)
             else:

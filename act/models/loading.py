@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +12,39 @@ from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
-    BitsAndBytesConfig,
     GenerationConfig,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from act.data.runs import Run, kind_of
-from act.errors import InputError, not_installed
+from act.errors import InputError
 from act.models.chat import ChatEncoder
+from act.models.checkpoint import adapts_whole, read_checkpoint, text_decoder
 from act.models.language_model import LanguageModel, context_tokens
 from act.models.memory import is_out_of_memory, memory_advice
-from act.models.probe import enable_tree
+from act.models.probe import choose_path
 from act.runtime.console import notice
 
 # The distance between two rows of a head, as a share of a usual row's length.
 _ALIKE = 0.02
+_FEED_FORWARD = re.compile(r"\.(\w*mlp|\w*moe|feed_forward|experts|router)\.")
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """What trains: a LoRA adapter on the top `depth` of the layers, or with `rank` 0 all."""
+    """What trains: a LoRA adapter on the top `depth` of the layers, or with `rank` 0 all.
+
+    `text_only` leaves a multimodal model's towers alone, and `all-linear` experts and routers too.
+    """
 
     rank: int = 16
     alpha: float = 32
     targets: Sequence[str] | str = "all-linear"
     depth: float = 1.0
     checkpoint_activations: bool = False
+    text_only: bool = True
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -72,39 +75,37 @@ def load_model(
     tuning: Tuning | None = None,
     in_4bit: bool = False,
     merge: bool = True,
+    for_sharding: bool = False,
 ) -> LanguageModel:
     """Loads a Hub name, a model's folder or an adapter's folder; frozen unless `tuning` is given.
 
-    An adapter goes on training as it is, or is merged into its base for full fine-tuning.
+    An adapter goes on training as it is, or is merged into its base for full fine-tuning. With
+    `for_sharding`, the weights stay mapped from their files, for `ShardedModel` to take over.
     """
     transformers_logging.disable_progress_bar()
     where = choose_device(device)
     precision = choose_dtype(dtype, where)
     full = tuning is not None and tuning.rank == 0
-    quantised = {"quantization_config": _four_bits(precision)} if in_4bit else {}
     source, base, tokenizer = _resolve(source)
+    if where.type == "cuda":
+        # cuDNN builds a plan for each new shape, and here nearly every call has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     with _loading(source):
-        module, report = AutoModelForCausalLM.from_pretrained(
-            base,
-            dtype=torch.float32 if full else precision,
-            device_map={"": where},
-            trust_remote_code=False,
-            output_loading_info=True,
-            **quantised,
-        )
-        if report["missing_keys"]:
-            raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
-        for layer in module.modules() if in_4bit else ():
-            # On such a CPU, bitsandbytes would repack the weights in a form that has no gradient.
-            if hasattr(layer, "support_avx512bf16_for_cpu"):
-                layer.support_avx512bf16_for_cpu = False
+        whole = adapts_whole(Path(source)) if base != source else not tuning or tuning.text_only
+        stored: Any = torch.float32 if full else precision
+        # An adapter that is about to be merged needs its base in float32.
+        stored = "auto" if for_sharding and not (full and base != source) else stored
+        place = torch.device("cpu") if for_sharding else where
+        module = read_checkpoint(base, stored, place, precision if in_4bit else None, whole)
         if base != source:
             # Left to itself, peft reads the weights onto the first GPU, in every rank.
             module = PeftModel.from_pretrained(
                 module, source, is_trainable=tuning is not None, torch_device="cpu"
             )
             module.active_peft_config.base_model_name_or_path = base
-    return prepare_model(module, tokenizer, precision, tuning, merge)
+    return prepare_model(
+        module, tokenizer, precision, tuning, merge, where if for_sharding else None
+    )
 
 
 def load_chat(source: str | Path) -> tuple[ChatEncoder, int | None]:
@@ -150,8 +151,9 @@ def prepare_model(
     dtype: torch.dtype,
     tuning: Tuning | None = None,
     merge: bool = True,
+    sharded_on: torch.device | None = None,
 ) -> LanguageModel:
-    """Wraps a model that is already on its device."""
+    """Wraps a model that is already on its device, or else is yet to be `sharded_on` one."""
     if tuning is not None and tuning.rank:
         if isinstance(module, PeftModel):
             notice("The model's adapter goes on training, with its own rank, alpha and targets.")
@@ -164,14 +166,21 @@ def prepare_model(
         if isinstance(module, PeftModel) and exact and not getattr(module, "is_quantized", False):
             module = module.merge_and_unload()
         module.requires_grad_(tuning is not None)
+        if (
+            tuning is not None
+            and tuning.text_only
+            and text_decoder(module) is not module.base_model
+        ):
+            module.requires_grad_(False).get_output_embeddings().requires_grad_()
+            text_decoder(module).requires_grad_()
     # Dropout stays off, so that the learner sees the distribution that was sampled.
     module.eval()
     chat = _encoder(tokenizer, module.generation_config)
     if tuning is not None and tuning.rank:
         _require_learnt_marks(module.get_output_embeddings().weight, chat)
-    model = LanguageModel(module, chat, dtype)
-    if obstacle := enable_tree(model):
-        notice(f"This model takes plain batches, without prefix sharing: {obstacle}.")
+    model = LanguageModel(module, chat, dtype, sharded_on)
+    if sharded_on is None:
+        choose_path(model)
     if tuning is not None and tuning.checkpoint_activations:
         # transformers is renaming this method.
         enable = getattr(model.causal_lm, "activation_checkpointing_enable", None)
@@ -182,17 +191,6 @@ def prepare_model(
             m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)
         ]
     return model
-
-
-def _four_bits(dtype: torch.dtype) -> Any:
-    if find_spec("bitsandbytes") is None:
-        raise not_installed("load_in_4bit", "4bit")
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
 
 
 def _require_plain_head(module: Any) -> None:
@@ -224,19 +222,41 @@ def _add_adapter(module: Any, tuning: Tuning) -> Any:
     targets = tuning.targets if isinstance(tuning.targets, str) else list(tuning.targets)
     layers = module.config.get_text_config().num_hidden_layers
     lower = "|".join(map(str, range(layers - max(round(layers * tuning.depth), 1))))
-    config = LoraConfig(
-        r=tuning.rank,
-        lora_alpha=tuning.alpha,
-        target_modules=targets,
-        exclude_modules=rf".*\.(layers|h|blocks)\.({lower})\..*" if lower else None,
-        task_type="CAUSAL_LM",
-    )
+    excluded = rf".*\.(layers|h|blocks)\.({lower})\..*" if lower else None
     try:
+        names = _text_layers(module, targets) if tuning.text_only else []
+        patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in names}
+        config = LoraConfig(
+            r=tuning.rank,
+            lora_alpha=tuning.alpha,
+            target_modules="|".join(sorted(patterns)) or targets,
+            exclude_modules=excluded,
+            task_type="CAUSAL_LM",
+        )
         return get_peft_model(module, config)
     except (ValueError, re.error) as error:
         raise InputError(
             f"Cannot adapt {targets!r}: {_first_line(error)}. Correct lora_targets."
         ) from error
+
+
+def _text_layers(module: Any, targets: str | list[str]) -> list[str]:
+    """The targets in the text model, or none where peft's own reading of `targets` will do.
+
+    In a mixture, `all-linear` leaves out the feed-forward layers: by their names peft would adapt
+    every expert too, and copy them all in each forward pass.
+    """
+    decoder, modules = text_decoder(module), dict(module.named_modules())
+    is_mixture = any(hasattr(one, "experts") for one in modules.values())
+    if decoder is module.base_model and not (is_mixture and targets == "all-linear"):
+        return []
+    own = set(decoder.modules()) - {module.get_output_embeddings()}
+    names = [k for k, one in modules.items() if one in own and isinstance(one, torch.nn.Linear)]
+    if targets == "all-linear":
+        return [name for name in names if not (is_mixture and _FEED_FORWARD.search(name))]
+    if isinstance(targets, str):
+        return [name for name in names if re.fullmatch(targets, name)]
+    return [name for name in names if any(f".{name}".endswith(f".{one}") for one in targets)]
 
 
 @contextmanager

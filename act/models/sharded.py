@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from act.models.language_model import LanguageModel, Scored
 from act.models.memory import memory_advice
+from act.models.probe import choose_path, use_tree
 from act.models.tree import Continuation
 from act.runtime import ranks
 
@@ -40,14 +42,15 @@ class ShardedModel(LanguageModel):
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        super().__init__(model.module, model.chat, model.dtype)
+        super().__init__(model.module, model.chat, model.dtype, model.device)
         self.uses_tree, self.checkpointed = model.uses_tree, model.checkpointed
+        for buffer in self.module.buffers():
+            buffer.data = buffer.data.to(self.device)
         empty = {
             id(weight): torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
             for weight in self.module.parameters()
         }
-        self._copy = LanguageModel(deepcopy(self.module, empty), self.chat, self.dtype)
-        self._copy.uses_tree = self.uses_tree
+        self._copy = LanguageModel(deepcopy(self.module, empty), self.chat, self.dtype, self.device)
         self.drop_copy()
 
         mesh = init_device_mesh(self.device.type, (ranks.size(),))
@@ -57,10 +60,19 @@ class ShardedModel(LanguageModel):
         layers = [m for m in self.module.modules() if type(m).__name__ in kinds]
         self._root: Any = _Root(self.module)
         units: list[Any] = [*reversed(layers), self._root]
+        # A layer at a time is read, converted and moved, so no rank ever holds the whole model.
         for unit in units:
+            for weight in (w for w in unit.parameters() if not isinstance(w, DTensor)):
+                weight.data = weight.data.to(torch.float32 if weight.requires_grad else self.dtype)
             fully_shard(unit, mesh=mesh, mp_policy=precision)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+        if not self.uses_tree:
+            choose_path(self)
+            # A probe that failed has left in the middle of a pass.
+            getattr(self._root, "reset_iter_state", self._root.reshard)()
+        if self.uses_tree:
+            use_tree(self._copy)
 
     def score(self, continuations: Sequence[Continuation], temperature: float = 1.0) -> Scored:
         flat, entropy, computed = self._root(partial(super().score, continuations, temperature))

@@ -1,0 +1,91 @@
+"""Reads a checkpoint's weights in a form that can be trained."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    Mxfp4Config,
+)
+
+from act.errors import not_installed
+from act.runtime.console import notice
+
+
+def read_checkpoint(
+    name: str, dtype: Any, device: torch.device, in_4bit: torch.dtype | None, whole: bool
+) -> Any:
+    """With `whole`, a multimodal model keeps its towers, and so the names that servers expect."""
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    multimodal = config.get_text_config() is not config
+    multimodal &= type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    keeps_towers = multimodal and (whole or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
+    options: dict[str, Any] = {}
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        # Its kernels have no backward pass.
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif in_4bit:
+        options["quantization_config"] = _four_bits(in_4bit)
+    kind: Any = AutoModelForImageTextToText if keeps_towers else AutoModelForCausalLM
+    module, report = kind.from_pretrained(
+        name,
+        dtype=dtype,
+        device_map={"": device},
+        trust_remote_code=False,
+        output_loading_info=True,
+        # On a GPU, transformers would swap in kernels from the Hub that may have no gradient.
+        use_kernels=False,
+        **options,
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
+    if in_4bit:
+        _suit_four_bits(module)
+    return module
+
+
+def adapts_whole(adapter: Path) -> bool:
+    """Whether an adapter names its layers as a multimodal model with its towers does."""
+    if not (weights := adapter / "adapter_model.safetensors").is_file():
+        return True
+    with safe_open(weights, "pt") as file:
+        return any("language_model" in key for key in file.keys())  # noqa: SIM118
+
+
+def text_decoder(module: Any) -> Any:
+    """The part of a transformers model that turns tokens into hidden states."""
+    is_multimodal = module.config.get_text_config() is not module.config
+    return module.get_decoder() if is_multimodal else module.base_model
+
+
+def _four_bits(dtype: torch.dtype) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise not_installed("load_in_4bit", "4bit")
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def _suit_four_bits(module: Any) -> None:
+    for layer in module.modules():
+        # On such a CPU, bitsandbytes would repack the weights in a form that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    experts = [w for name, w in module.named_parameters() if "experts" in name and w.dim() == 3]
+    if experts:
+        share = sum(weight.numel() for weight in experts) / module.num_parameters()
+        notice(
+            f"load_in_4bit cannot shrink this model's experts, which are {share:.0%} of it. To fit "
+            "it, remove that setting and spread it over GPUs with torchrun."
+        )
