@@ -33,16 +33,20 @@ validation:
 nav:
   - index.md
   - tutorial.md
+  - tutorial-tools.md
   - Guides:
       - guides/install.md
       - guides/logs.md
       - guides/environments.md
+      - guides/tools.md
       - guides/pairs.md
       - guides/questions.md
       - guides/settings.md
       - guides/evaluation.md
       - guides/studies.md
       - guides/runs.md
+      - guides/serving.md
+      - guides/critics.md
       - guides/resuming.md
       - guides/scaling.md
       - guides/servers.md

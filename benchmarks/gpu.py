@@ -1,4 +1,4 @@
-"""Runs the GPU tests and both benchmarks, offline, in under eight minutes.
+"""Runs the GPU tests, every stage and both benchmarks, offline, in under ten minutes.
 
 Each part has its own process, deadline and files, so one failure loses nothing of the others.
 """
@@ -16,19 +16,30 @@ import torch
 
 from benchmarks.harness import notice
 
-# The files whose tests need neither pydantic, datasets nor Java.
-_TESTS = ["tests/kernel", "tests/test_learner.py", "tests/test_sampler.py"]
+# The files whose tests need neither datasets nor Java.
+_TESTS = [
+    "tests/kernel",
+    "tests/test_learner.py",
+    "tests/test_sampler.py",
+    "tests/test_families.py",
+]
 
 
 def parts(out: Path, rehearse: bool) -> dict[str, tuple[list[str], int]]:
-    """Each part's arguments to `python -m`, and its seconds. Together they come to 470."""
+    """Each part's arguments to `python -m`, and its seconds. Together they come to 580."""
     tests = ["pytest", "-q", *_TESTS, "-m", "gpu", f"--junitxml={out / 'tests.xml'}"]
     kernel = ["benchmarks.kernel", "--out", str(out / "kernel.json"), "--deadline", "110"]
     step = ["benchmarks.grpo_step", "--out", str(out / "grpo_step.json"), "--deadline", "170"]
     if rehearse:
         kernel += ["--small", "--repeats", "1"]
         step += ["--model", "tiny", "--rounds", "1"]
-    return {"tests": (tests, 120), "kernel": (kernel, 135), "grpo_step": (step, 215)}
+    stages = ["benchmarks.stages"]
+    return {
+        "tests": (tests, 120),
+        "stages": (stages, 110),
+        "kernel": (kernel, 135),
+        "grpo_step": (step, 215),
+    }
 
 
 def _run(arguments: list[str], seconds: int, log: Path) -> int | str:

@@ -66,9 +66,13 @@ def served_action(client: openai.OpenAI, model: str, state: State) -> str | None
     for call in (call for message in chat for call in message.get("tool_calls", ())):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     tools = json.loads(state.tools or "[]")
-    done = client.chat.completions.create(
-        model=model, messages=chat, tools=tools, temperature=0, max_tokens=128
-    )
+    try:
+        done = client.chat.completions.create(
+            model=model, messages=chat, tools=tools, temperature=0, max_tokens=128
+        )
+    except (openai.BadRequestError, openai.InternalServerError):
+        # This is how these servers report a call that they cannot parse.
+        return None
     reply: Any = done.choices[0].message
     calls = [
         (one.function.name, json.loads(one.function.arguments)) for one in reply.tool_calls or ()

@@ -22,14 +22,23 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "pointwise critic": ("critic", {"judge": "pointwise"}),
     "reasoned critic": ("critic", _SAMPLED | {"rationales": "simulator", "warm_start_steps": 1}),
     "offline action-rl": ("action-rl", _SAMPLED | {"kl_beta": 0.1}),
-    "online action-rl": ("action-rl", _SAMPLED | {"mode": "online", "advantage": "step"}),
+    "online action-rl": (
+        "action-rl",
+        _SAMPLED
+        | {
+            "mode": "online",
+            "advantage": "step",
+            "temperature": 1.3,
+            "max_reply_tokens": 16,
+        },
+    ),
     "early-experience": ("early-experience", {"max_reply_tokens": 24}),
     "dpo": ("dpo", {}),
     "choice": ("choice", {}),
     "dagger": ("dagger", _ROUNDS),
     "self-imitation": ("self-imitation", _ROUNDS),
     "lac": ("lac", {}),
-    "nlac": ("nlac", {"max_reply_tokens": 12}),
+    "nlac": ("nlac", {"max_reply_tokens": 24, "temperature": 0.3}),
     "critique-grpo": ("critique-grpo", _SAMPLED),
     "rl4f": ("rl4f", {"warm_start_steps": 1, "max_answer_tokens": 6, "max_critique_tokens": 6}),
 }
@@ -51,7 +60,12 @@ def train(case: str, data: tuple[Path, Path], model: Path, out: Path, **changes:
 def failures(folder: Path) -> Iterator[str]:
     tiny: Any = __import__("tests.tiny").tiny
     data, base = build_data(folder), tiny.save(folder / "base")
-    start = train("imitation", data, base, folder / "start", steps=40, **tiny.FAST) / "model"
+    start = (
+        train(
+            "imitation", data, base, folder / "start", steps=150, episodes_per_step=6, **tiny.FAST
+        )
+        / "model"
+    )
     for number, case in enumerate(CASES):
         try:
             train(case, data, start, folder / str(number), checkpoint_every=1)

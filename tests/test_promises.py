@@ -32,6 +32,8 @@ RELEASED = Path(__file__).parent / "released/api.txt"
 PINNED = Path(__file__).parent / "api.txt"
 OTHER_NAMES = (
     "act.envs.conformance.check_env",
+    "act_cli.guard.critic_server",
+    "act_cli.guard.review_log",
     "act_cli.session.PlaySettings",
     "act_cli.session.play_episode",
     "act_cli.settings.default_settings",
@@ -44,6 +46,10 @@ OTHER_SETTINGS = {
     "doctor": "act_cli.checkup.DoctorSettings",
     "export": "act.exporter.ExportSettings",
     "inspect": "act_data_builders.audit.InspectSettings",
+    "review": "act_cli.guard.review.ReviewSettings",
+    "serve": "act_cli.guard.server.ServeSettings",
+    "bfcl": "act.envs.bfcl.BfclOptions",
+    "openenv": "act.envs.openenv.OpenEnvOptions",
     "alfworld": "act.envs.alfworld.env.AlfWorldOptions",
     "babyai": "act.envs.babyai.env.BabyAiOptions",
     "scienceworld": "act.envs.scienceworld.ScienceWorldOptions",

@@ -150,7 +150,8 @@ def with_tools(template: str) -> str:
 
 
 def has_added_tools(template: str) -> bool:
-    return _tools_prelude() in template
+    """By the prelude's first line, which must therefore never change."""
+    return _tools_prelude().partition("\n")[0] in template
 
 
 def before(prelude: str, template: str) -> str:
