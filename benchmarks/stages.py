@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import act
+from act.extend import Completion
 from act_data_builders import build_pairs, build_questions
 
 _SAMPLED = {"samples_per_prompt": 4, "max_reply_tokens": 12}
@@ -28,7 +29,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         | {
             "mode": "online",
             "advantage": "step",
-            "temperature": 1.3,
+            "reward": "benchmarks.stages:by_length",
             "max_reply_tokens": 16,
         },
     ),
@@ -42,6 +43,11 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "critique-grpo": ("critique-grpo", _SAMPLED),
     "rl4f": ("rl4f", {"warm_start_steps": 1, "max_answer_tokens": 6, "max_critique_tokens": 6}),
 }
+
+
+def by_length(completion: Completion) -> float:
+    """A reward that differs within a group, even for a policy that never wins."""
+    return len(completion.text)
 
 
 def build_data(folder: Path) -> tuple[Path, Path]:
@@ -60,12 +66,7 @@ def train(case: str, data: tuple[Path, Path], model: Path, out: Path, **changes:
 def failures(folder: Path) -> Iterator[str]:
     tiny: Any = __import__("tests.tiny").tiny
     data, base = build_data(folder), tiny.save(folder / "base")
-    start = (
-        train(
-            "imitation", data, base, folder / "start", steps=150, episodes_per_step=6, **tiny.FAST
-        )
-        / "model"
-    )
+    start = train("imitation", data, base, folder / "start", steps=40, **tiny.FAST) / "model"
     for number, case in enumerate(CASES):
         try:
             train(case, data, start, folder / str(number), checkpoint_every=1)

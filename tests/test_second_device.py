@@ -29,7 +29,7 @@ def test_every_stage_has_a_case():
 
 
 @pytest.mark.parametrize("case", stages.CASES)
-def test_a_stage_runs_on_a_second_device(case, data, novice, agent, tmp_path, monkeypatch):
+def test_a_stage_runs_on_a_second_device(case, data, novice, tmp_path, monkeypatch):
     update, reads = Learner.update, []
 
     def counted(self, examples, rate):
@@ -38,9 +38,7 @@ def test_a_stage_runs_on_a_second_device(case, data, novice, agent, tmp_path, mo
         reads.append(mode.reads - before)
         return measured
 
-    # Online RL needs a policy that wins some episodes, and loses others.
-    start = agent if case == "online action-rl" else novice
     monkeypatch.setattr(Learner, "update", counted)
     with second_device() as mode:
-        stages.train(case, data, start / "model", tmp_path / "r", checkpoint_every=0)
+        stages.train(case, data, novice / "model", tmp_path / "r", checkpoint_every=0)
     assert 0 < max(reads) <= 8
