@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -56,12 +57,11 @@ def train(
     ranks.join_ranks()
     method = method_for(stage)
     out = Path(out)
-    if isinstance(model, torch.nn.Module):
-        model = saved_base(model, tokenizer, out, resume)
-    elif tokenizer is not None or not isinstance(model, str | Path | None):
-        raise InputError(
-            "`model` is a name, a folder or a loaded model, and only that has a tokenizer."
-        )
+    if not isinstance(model, str | PathLike | None):
+        with saved_base(model, tokenizer, out) as base:
+            return train(stage, data, out, model=base, init=init, settings=settings)
+    if tokenizer is not None:
+        raise InputError("`tokenizer` goes with a model that is already loaded. Remove it.")
     if model is not None and init is not None:
         raise InputError("Both --model and --init were given. Start from one of them.")
     if model is not None and kind_of(model) == "run":
@@ -141,10 +141,12 @@ def dry_run(
     is said in notices. Loading, checkpoints and measurements on `dev` are not in `seconds`.
     """
     ranks.join_ranks()
+    if not isinstance(model, str | PathLike | None):
+        raise InputError("A dry run loads the model itself. Give its name or folder.")
     method, name = method_for(stage), model or DEFAULT_MODEL
     dataset, parent = read_data(Path(data), method.kinds), _run_or_none(name)
     default = parent.config.default_model if parent else model is None
-    inherited = _starting_settings(stage, dataset, default, parent and parent.folder)
+    inherited = _starting_settings(stage, dataset, default, parent.folder if parent else None)
     resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
     source = model_source(name)
     resolved = with_prompt_limit(_with_tool_template(resolved, dataset, parent), source, dataset)
@@ -152,8 +154,13 @@ def dry_run(
         values = bool(method.needs_values and method.needs_values(resolved))
         resolved, context = _set_up(source, resolved, dataset, Path(scratch, "run"), held, values)
         built = method.build(resolved, context)
+        if getattr(built, "explains_first", False):
+            raise InputError(
+                "This stage has every pair explained before its first step, so a dry run would "
+                "cost as much as that. To try it, train with --steps 4."
+            )
         context.folder.mkdir()
-        any_order = method.preview is not None or isinstance(built, Stateless)
+        any_order = bool(method.preview or isinstance(built, Stateless) or hasattr(built, "phases"))
         found = estimate(built, context.learners, any_order)
     counts = context.renderer.counts
     return found | {"shortened": counts["shortened"] / (counts["prompts"] or 1)}

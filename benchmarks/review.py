@@ -42,7 +42,7 @@ def steps_of(data: PairSet) -> list[list[Item]]:
 
 def episodes_of(log: str, data: PairSet) -> list[list[Item]]:
     """Grouped by task. A task that has no episode in `train` or `dev` is held out."""
-    settings = PairSettings(sources=[log])
+    settings = PairSettings.model_validate({"sources": [log]})
     records = list(records_in(log, settings, Counter()))
     seen = {one.group for one in data.episodes.values() if one.split in ("train", "dev")}
     tasks: dict[str, list[Item]] = {}
@@ -63,7 +63,7 @@ def auroc(groups: Sequence[Sequence[Item]], scores: Sequence[float]) -> list[flo
     samples = (np.concatenate([rows[index] for index in draw]) for draw in draws)
     values = np.array(scores)
     found = [roc_auc_score(wrong[s], values[s]) for s in samples if 0 < wrong[s].mean() < 1]
-    return np.round([roc_auc_score(wrong, values), *np.quantile(found, [0.025, 0.975])], 3).tolist()  # type: ignore[no-any-return]
+    return np.round([roc_auc_score(wrong, values), *np.quantile(found, [0.025, 0.975])], 3).tolist()
 
 
 def main() -> None:

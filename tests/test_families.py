@@ -120,6 +120,17 @@ def test_lora_depth_holds_in_a_mixture(saved):
     assert all(".layers.1.self_attn." in name for name in Learner(model, 1).named)
 
 
+def test_named_layers_of_a_multimodal_model_stay_as_named(saved):
+    model = load_model(saved("Gemma 3"), "cpu", "fp32", Tuning(4, 8, ["layers.1.self_attn.q_proj"]))
+    assert all("language_model.layers.1.self_attn.q_proj" in key for key in Learner(model, 1).named)
+
+
+def test_a_recurrent_layer_that_act_cannot_reach_keeps_a_model_off_the_tree(capsys):
+    sizes = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    assert not tiny.model("jamba", initializer_range=0.001, **sizes).uses_tree
+    assert "cannot be given a state" in capsys.readouterr().err
+
+
 def test_hub_kernels_stay_off(saved, monkeypatch):
     asked = []
     monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, on, *__: asked.append(on))

@@ -17,7 +17,7 @@ from act.envs.scienceworld import text as scienceworld_text
 from act.envs.webshop import actions
 from act.methods.nlac.answers import Answers
 from act.methods.nlac.episodes import Episodes
-from act.prompts.call_forms import FORMS, read_reply
+from act.prompts.call_forms import ANY_JSON, FORMS, read_reply
 from act.prompts.messages import parse_action
 from act.rewards.checkers import load_check
 from act_data_builders.logs.transcripts import read_transcript, split_transcripts
@@ -47,7 +47,7 @@ PARSERS = {
     "action": (parse_action, ("<action>", "</action>", "<think>", "</think>")),
     "thought": (after_thought, ("<think>", "</think>")),
     "tool call": (normalise, JSON),
-    **{f"tool reply {i}": (partial(reply, form), CALLS) for i, form in enumerate(FORMS)},
+    **{f"calls {i}": (partial(reply, form), CALLS) for i, form in enumerate([*FORMS, ANY_JSON])},
     "box": (final_answer, ("\\boxed", "{", "}", "\\")),
     "letter": (letter, ("\\text{", "(", ")", "}", "\\")),
     "outcome": (lambda text: Episodes.worth(None, text), ("Outcome: score ", " in ", " step", ".")),

@@ -61,6 +61,30 @@ def test_a_later_step_reads_only_what_is_new(critic, cases):
             guard.score(chat[:-1], action)
 
 
+def test_a_malformed_call_is_a_mistake_and_can_stay_in_the_history(critic):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": A1}'}}
+    chat = [{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": [call]}]
+    chat.append({"role": "tool", "tool_call_id": "a", "content": "Error."})
+    parts = [{"type": "text", "text": "Now."}, {"type": "tool_use", "name": "f", "input": {"x": 1}}]
+    with act.Critic.load(critic) as guard:
+        assert guard.score(chat[:1], call) == 1
+        assert guard.score(chat, parts) == pytest.approx(guard.score(chat, 'f({"x": 1})'), abs=1e-4)
+
+
+def test_requests_are_reviewed_once_and_a_long_step_costs_only_itself(critic, cases, tmp_path):
+    chat, action, _ = max(cases, key=lambda case: len(case[0]))
+    chat = [*chat, {"role": "assistant", "content": action}]
+    lines = [
+        {"request": {"messages": chat[:n]}, "response": chat[n]} for n in range(2, len(chat), 2)
+    ]
+    long = [*chat[:3], {"role": "user", "content": "é" * 5000}, chat[4]]
+    (log := tmp_path / "log.jsonl").write_text(
+        "\n".join(map(json.dumps, [*lines, {"messages": long}]))
+    )
+    rows = review_log(log, critic, settings={"suggestions": 0})
+    assert [(row["episode"], row["step"]) for row in rows] == [(2, 0), (2, 1), (2, 2), (3, 0)]
+
+
 def test_the_threshold_and_the_base_rate_by_hand():
     right = [-3.0, -2.0, -1.0, 0.0, 1.0]
     made = Calibration(slope=1, intercept=0, mistake_rate=0.5, right=right, has_tools=False)
@@ -111,7 +135,7 @@ def test_the_server_scores_and_refuses(critic, cases):
             status, answer = post(json.dumps({"messages": chat, "action": action}))
             assert (status, answer["mistake"] > 0.5) == (200, wrong)
         assert post("{")[0] == post('{"messages": [{"role": "x"}], "action": "a"}')[0] == 400
-        assert post("", **{"Content-Length": "5001"}) == (
+        assert post(" " * 3_000_000) == (
             413,
             {"error": "A request may have 5,000 bytes (max_request_bytes)."},
         )

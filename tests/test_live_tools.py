@@ -92,9 +92,24 @@ def test_functions_become_tools_and_bad_calls_get_errors():
     assert episode.steps[3].observation == "And jam." and episode.success
 
 
-def test_a_malformed_call_costs_a_step_and_is_named():
-    episode, _ = played([None, "No.", "No."])
+def test_a_malformed_call_costs_a_step_and_is_read_back(tmp_path):
+    episode, states = played([None, 'add({"item": "tea"})', "No.", "No."])
     assert episode.steps[1].observation == MALFORMED_CALL and not episode.success
+    (log := tmp_path / "log.jsonl").write_text(json.dumps(asdict(episode)))
+    (again,) = every_episode(PairSettings(sources=[log])).values()
+    assert list(map(again.state, range(4))) == states
+
+
+def test_async_tools_run_models_become_json_and_ids_must_differ():
+    async def look() -> Task:
+        return Task("a")
+
+    task = ToolTask("t", ["Go."])
+    env = ToolEnv([look], {"id": [task]}, lambda *_: 0)
+    env.reset(Task("t"))
+    assert env.step("look({})").results == ('{"id": "a", "type": ""}',)
+    with pytest.raises(act.InputError, match="same id"):
+        ToolEnv([look], {"id": [task], "train": [task]}, lambda *_: 0)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma4", "gptoss", "smollm2"])

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import act
 from act.data.pairs import read_pairs
+from act.training.learner import Learner
 from act_cli.main import cli
 from act_data_builders import build_pairs
 from examples.order_logs import logged
@@ -30,6 +31,8 @@ def test_a_list_of_conversations_is_read(tmp_path):
     data = build_pairs(tmp_path / "p", [one["traj"] for one in logged("dev") if not one["trial"]])
     assert len(data.episodes) == 30 and len(data.to_pandas()) == len(data.pairs)
     assert "<table" in data._repr_html_()
+    with pytest.raises(act.InputError, match="is empty"):
+        build_pairs(tmp_path / "q", [])
     with pytest.raises(act.InputError, match="Record 1 is not JSON"):
         build_pairs(tmp_path / "q", [{"messages": object()}])
 
@@ -39,6 +42,8 @@ def test_a_loaded_model_trains_and_is_left_as_it_was(toy_pairs, tmp_path):
     with pytest.raises(act.InputError, match="tokenizer="):
         act.train("imitation", toy_pairs, tmp_path / "r", model=module, settings=settings)
     options = {"model": module, "tokenizer": tiny.tokenizer(), "settings": settings}
+    with pytest.raises(act.InputError, match="stpes"):
+        act.train("imitation", toy_pairs, tmp_path / "r", **options | {"settings": {"stpes": 1}})
     run = act.train("imitation", toy_pairs, tmp_path / "r", **options)
     assert all(map(torch.equal, module.parameters(), tiny.module().parameters()))
     rows = act.evaluate(run, settings={"measures": ["action"], "episodes": 2})
@@ -57,6 +62,21 @@ def test_a_dry_run_counts_what_the_run_trains_on(stage, tiny_model, toy_pairs, t
     tokens = sum(row["computed_tokens"] for row in metrics(run))
     assert found["steps"] == 9 and found["tokens"] == pytest.approx(tokens, rel=0.1)
     assert found["seconds"] > 0 and found["shortened"] == 0
+
+
+def test_a_dry_run_sees_each_phase_and_pays_no_teacher(novice, toy_pairs, tmp_path, monkeypatch):
+    from benchmarks.stages import CASES, build_data
+
+    settings = CASES["rl4f"][1] | {"warm_start_steps": 6, "steps": 6, "task_model": str(novice)}
+    update, learners = Learner.update, set()
+    monkeypatch.setattr(
+        Learner, "update", lambda one, *rest: learners.add(one) or update(one, *rest)
+    )
+    act.dry_run("rl4f", build_data(tmp_path)[1], model=novice, settings=settings)
+    # Only PPO trains the value model.
+    assert len(learners) == 2
+    with pytest.raises(act.InputError, match="explained before its first step"):
+        act.dry_run("early-experience", toy_pairs, model=novice)
 
 
 def test_a_dry_run_writes_nothing_and_says_what_is_cut(

@@ -20,6 +20,7 @@ from act_cli.study import run_recipe
 from act_cli.study.plan import plan_recipe
 from act_data_builders import build_pairs
 from tests import tiny
+from tests.run_folders import metrics
 from tests.teaching import MEASURING, assert_resumes_exactly, totals, trained_texts
 
 VALID = {"decoding": "valid"}
@@ -47,6 +48,44 @@ def test_played_pairs_are_the_agents_mistakes_and_the_experts_corrections(played
     lost = {episode.id for episode in data.episodes.values() if not episode.success}
     assert lost <= {pair.episode_id for pair in data.pairs}
     assert data.manifest["verified"]["policy"]["worse"] == len(data.pairs)
+
+
+def test_corrections_are_imitated_judged_and_scored(played, few_demos, tmp_path):
+    data, run = read_pairs(played), few_demos[1]
+    steps = [step for episode in data.episodes_in("id") for step in episode.steps]
+    agreed = sum(not step.masked for step in steps) / len(steps)
+    found = totals(run, played, measures=["action"], dtype="fp32", **VALID)
+    assert found["action_accuracy"] == pytest.approx(agreed) and agreed < 0.9
+    settings = {"steps": 1, "episodes_per_step": 90, "judge_weight": 1}
+    with trained_texts() as texts:
+        act.train("imitation", played, tmp_path / "r", init=run, settings=settings)
+    judged = sum("Which is better" in prompt for prompt, _ in texts)
+    assert judged == 4 * len(data.pairs_in("train"))
+    assert len(texts) - judged == sum(len(one.steps) for one in data.episodes_in("train"))
+
+
+def test_a_round_also_judges_the_datas_own_pairs(few_demos, tmp_path):
+    settings = {"steps": 1, "episodes_per_round": 2, "episodes_per_step": 9, "judge_weight": 1}
+    run = act.train("dagger", few_demos[0], tmp_path / "r", init=few_demos[1], settings=settings)
+    own = len(read_pairs(few_demos[0]).pairs_in("train"))
+    assert metrics(run)[0]["judged_pairs"] == own + metrics(run)[0]["disagreements"]
+    warm = {"rationales": "simulator", "warm_start_steps": 1, "steps": 1, "max_reply_tokens": 4}
+    act.train("critic", run / "pairs", tmp_path / "c", init=run, settings=warm)
+
+
+def test_mining_keeps_the_pairs_that_a_log_gave(tiny_model, tmp_path):
+    from examples.order_logs import logged
+
+    before = build_pairs(tmp_path / "a", logged("dev")[:12])
+    settings = {"mine": str(before.folder), "model": str(tiny_model), "alternatives": "matched"}
+    failed = {pair for pair in before.pairs if pair.origin == "failed"}
+    assert failed and failed <= set(build_pairs(tmp_path / "b", settings).pairs)
+
+
+def test_improve_needs_no_pairs_with_a_simulator(tmp_path):
+    plan = plan_recipe("improve", tmp_path, {"data": {"env": "tests.toy_env:Chain"}})
+    plan.jobs["pairs"].work()
+    assert read_pairs(tmp_path / "pairs").pairs == []
 
 
 def test_playing_needs_an_expert_that_can_be_asked(toy_pairs, novice, tmp_path):

@@ -272,3 +272,18 @@ def test_a_rank_loads_only_its_share(tmp_path):
     one, two = (int((tmp_path / name).read_text()) for name in ("one", "two"))
     print(f"One process: {one / 2**20:,.0f} MiB. The larger of two ranks: {two / 2**20:,.0f} MiB.")
     assert two < 0.65 * one
+
+
+def train_in_full(data, model, out):
+    act.train("imitation", data, out, model=model, settings={"lora_rank": 0, "steps": 1})
+
+
+def test_a_hybrid_multimodal_model_is_saved_with_its_towers(toy_pairs, tmp_path):
+    from tests import families
+
+    base = families.save("Qwen3.5", tmp_path / "base")
+    with two_ranks(tmp_path, train_in_full, toy_pairs, base, tmp_path / "two") as processes:
+        assert exit_codes(processes) == [0, 0]
+    train_in_full(toy_pairs, base, tmp_path / "one")
+    one, two = (load_file(tmp_path / name / "model/model.safetensors") for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=2e-5, rtol=0)

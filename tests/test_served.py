@@ -41,10 +41,13 @@ def test_an_ordinary_chat_gets_the_trained_prompt(
     run = act.train("imitation", data, tmp_path / "r", model=base, settings=settings | {"steps": 1})
     served = AutoTokenizer.from_pretrained(act.export(run, tmp_path / "out"))
     trained = load_renderer(run / "model", ImitationSettings(**settings))
+    again = act.preview("imitation", data, model=tmp_path / "out", settings=settings)
+    assert next(again) == next(act.preview("imitation", data, model=run, settings=settings))
     episode = max(read_pairs(data).episodes_in("id"), key=lambda one: len(one.steps))
     repeated = replace(episode.state(2), observation=episode.steps[1].observation)
     for state in [*map(episode.state, range(3)), *[repeated] * (not with_tools)]:
         chat = messages(replace(state, admissible=None), native=True)
+        chat[1]["content"] = [{"type": "text", "text": chat[1]["content"]}]
         options = {"tools": json.loads(state.tools)} if with_tools else {}
         prompt = served.apply_chat_template(
             chat, tokenize=False, add_generation_prompt=True, **options

@@ -11,7 +11,7 @@ from act.data.records import Episode, Step, normalise
 from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
 from act.models.chat import ChatEncoder
-from act.prompts.call_forms import FORMS, HERMES, read_reply
+from act.prompts.call_forms import ANY_JSON, FORMS, HERMES, read_reply
 from act.prompts.renderer import Renderer
 from tests import tiny
 
@@ -143,6 +143,13 @@ def test_calls_round_trip_and_damaged_ones_never_raise():
         native = "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
         assert read_reply(native, HERMES, "[]") == action
         assert read_reply(native[: draw.randrange(native.rindex("}"))], HERMES, "[]") != action
+
+
+@pytest.mark.parametrize("frame", ["<|tool_call|>[{}]", "[{}]", "Sure. {}", "[TOOL_CALLS] [{}]"])
+def test_a_json_call_is_read_under_any_marks(frame):
+    reply = frame.format('{"name": "f", "arguments": {"a": 1}}')
+    assert read_reply(reply, ANY_JSON, "[]") == 'f({"a": 1})'
+    assert read_reply('{"name": "Bob"}', ANY_JSON, "[]") == '{"name": "Bob"}'
 
 
 def test_a_reply_with_arguments_before_the_name():

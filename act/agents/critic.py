@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -57,16 +58,20 @@ class Critic(ExitStack):
     def load(cls, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> Self:
         """Also calibrates it now, where that has not been done, and not at the first `score`."""
         critic = cls(run, settings=settings)
-        _ = critic._calibration
+        with ExitStack() as undo:
+            undo.callback(critic.close)
+            _ = critic._calibration
+            undo.pop_all()
         return critic
 
     def score(self, messages: Sequence[Any], action: Any, *, tools: Any = None) -> float:
         """The probability that `action` is a mistake, after these OpenAI-style messages.
 
-        `action` is the assistant's message, one of its tool calls, or its text.
+        `action` is the assistant's message, one of its tool calls, or its text. A call whose
+        arguments are not JSON scores 1.
         """
         step = proposed_step(messages, action, tools, self._calibration.has_tools)
-        return self.mistakes([step])[0]
+        return 1.0 if step is None else self.mistakes([step])[0]
 
     def mistakes(self, cases: Sequence[tuple[State, str]]) -> list[float]:
         """As `score`, for actions in states."""
@@ -97,6 +102,8 @@ class Critic(ExitStack):
 
     def _doubts(self, cases: Sequence[tuple[State, str]]) -> list[float]:
         """Log-odds against each action. A judge of pairs compares it with its best other one."""
+        # A chat lists no valid actions, so calibration must not see them either.
+        cases = [(replace(state, admissible=None), action) for state, action in cases]
         if isinstance(self._judge, PointwiseJudge):
             return [-odds for odds in self._judge.log_odds(cases)]
         asked = {}

@@ -12,6 +12,7 @@ from act.agents.decoding import Decoding
 from act.config.settings import ModelSettings
 from act.data.records import State
 from act.data.runs import inherit, trained_with
+from act.errors import InputError
 from act.inference.generators import TextGenerator
 from act.inference.loading import open_generator
 from act.inference.protocol import Constraint, SamplingParams
@@ -39,6 +40,8 @@ class PolicyAgent:
         decoding: Decoding | None = None,
     ) -> None:
         self.decoding, self._live = decoding or Decoding(), False
+        if think and not self.decoding.is_free:
+            raise InputError("An agent that thinks first decodes freely. Use decoding=free.")
         if not self.decoding.is_free:
             remedy = "Use --decoding free, without avoid_repeats or avoid_loops."
             self._renderer = generator.require_scorer("Constrained decoding", remedy).renderer

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,6 +82,28 @@ class PairSet:
         for pair in self.pairs:
             found.setdefault((pair.episode_id, pair.step), []).append(pair)
         return found
+
+    def with_corrections(self, episodes: Iterable[Episode]) -> list[Episode]:
+        """Each episode, and then a copy for each step that the expert corrected in it.
+
+        A copy has the same id, ends on the expert's action, and is masked before that.
+        """
+        found = []
+        for episode in episodes:
+            found.append(episode)
+            history = None
+            for index, step in enumerate(episode.steps):
+                pairs = self.pairs_at(episode.id, index) if step.masked else []
+                for pair in list(filter(episode.is_corrected_by, pairs))[:1]:
+                    history = history or [replace(one, masked=True) for one in episode.steps]
+                    taken = Step(step.observation, pair.expert, step.admissible, step.results)
+                    found.append(replace(episode, steps=(*history[:index], taken)))
+        return found
+
+    def targets(self, episode: Episode) -> list[tuple[Episode, int]]:
+        """The steps at which the expert's action is known, each in an episode that takes it."""
+        places = ((one, i) for one in self.with_corrections([episode]) for i in one.targets())
+        return sorted(places, key=lambda place: place[1])
 
     def labels(self, episode: Episode, step: int) -> dict[str, bool]:
         """Whether each action is right, of those that a state has labels for."""

@@ -57,6 +57,8 @@ class CheckedEnv:
 
     system: str
     max_steps: int
+    tools: str | None
+    _seen: Observation
 
     def __init__(self, env: Env, name: str) -> None:
         self._env, self._name, self._playing = env, name, ""

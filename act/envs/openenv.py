@@ -72,7 +72,7 @@ class OpenEnv:
         schema = self._action_schema()
         fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
         self._is_mcp = not fields or "tool_name" in fields
-        own = {key: schema[key] for key in ("required", "$defs") if key in schema}
+        own: dict[str, Any] = {key: schema[key] for key in ("required", "$defs") if key in schema}
         parameters = {"type": "object", "properties": fields, **own}
         self.tools = [{"name": _STEP, "description": "Takes an action.", "parameters": parameters}]
         if settings.expert:
@@ -101,7 +101,8 @@ class OpenEnv:
         if not low <= self._reward <= high + 1e-9:
             _say_once(f"A reward beyond min_reward={low:g} or max_reward={high:g} counts as that.")
         score = min(max((self._reward - low) / (high - low), 0), 1)
-        won = score > 1 - 1e-9
+        # Where rewards are costs, every episode begins with a full score.
+        won = score > 1 - 1e-9 and (high > 0 or self._done)
         text = "" if results else _ONLY_CALLS
         return Observation(text, "", None, score, self._done or won, won, results=tuple(results))
 

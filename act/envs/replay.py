@@ -32,7 +32,11 @@ def tasks_of(env: Env, episodes: Iterable[Episode]) -> dict[str, Task]:
     """Each episode's task, by its id."""
     known = {task.id: task for split in SPLITS for task in env.tasks(split)}
     try:
-        return {episode.id: known[episode.id] for episode in episodes}
+        # DAgger names its episodes TASK@NUMBER, since it may play a task more than once.
+        return {
+            e.id: known.get(e.id) or known.get(e.id.rpartition("@")[0]) or known[e.id]
+            for e in episodes
+        }
     except KeyError as error:
         raise InputError(
             f"The episode {error} is not one of the simulator's tasks, so it cannot be replayed. "

@@ -1,5 +1,6 @@
 """An environment made of typed Python functions and a scoring function."""
 
+import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
 from act.data.records import SPLITS, Split
 from act.data.tool_calls import Call, format_calls, parse_calls
@@ -44,6 +46,8 @@ class Tool:
     """A function's signature is its schema, and its docstring its description."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        if not hasattr(function, "__name__"):
+            raise InputError(f"The tool {function!r:.80} has no name. Define it with `def`.")
         self.function, self.name = function, function.__name__
         parameters = dict(inspect.signature(function, eval_str=True).parameters)
         self._takes_state = parameters.pop(_STATE, None) is not None
@@ -79,13 +83,11 @@ class Tool:
         given = {self._names[key]: value for key, value in checked}
         try:
             result = self.function(**given, **({_STATE: state} if self._takes_state else {}))
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
         except (ValueError, LookupError) as error:
             return f"Error: {error}"
-        return (
-            result
-            if isinstance(result, str)
-            else json.dumps(result, ensure_ascii=False, default=str)
-        )
+        plain = to_jsonable_python(result, fallback=str)
+        return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
 class ToolEnv:
@@ -110,6 +112,8 @@ class ToolEnv:
             raise InputError(f"{min(unknown)!r} is no split. Use {', '.join(SPLITS)}.")
         self._listed, self._score = tasks, score
         self._tasks = {str(task.id): task for some in tasks.values() for task in some}
+        if len(self._tasks) < sum(map(len, tasks.values())):
+            raise InputError("Two tasks have the same id. Make ids unique over all splits.")
         for task in self._tasks.values():
             if isinstance(task.turns, str) or not task.turns:
                 raise InputError(f"The task {task.id!r} needs a list of the user's turns.")

@@ -80,7 +80,8 @@ def measure_split(
         f"Evaluating {target} on the {settings.split} split of {data.folder}: "
         f"{', '.join(settings.measures)}{how}."
     )
-    measured = Measured()
+    measured, count = Measured(), settings.live_episodes or settings.episodes or len(episodes)
+    episodes = data.with_corrections(episodes)
     with ExitStack() as held:
         generator = held.enter_context(open_generator(target, settings))
         policy = _policy(generator, settings, episodes)
@@ -90,14 +91,14 @@ def measure_split(
         if "action" in settings.measures:
             generator.require_steps_fit(episodes, settings.think)
         if settings.agent == "policy":
-            _act(policy, settings, episodes, journal, measured)
+            _act(policy, settings, episodes, count, journal, measured)
             if "action" in settings.measures and not settings.think and (own := generator.scorer):
                 tokens = settings.microbatch(own.model.device.type)
                 measured.outcomes += prose_outcomes(own, episodes, tokens, journal)
             return measured
         agent = open_agent(Actor(target, generator, policy, settings, cache), data, held)
         measured.alpha = agent.alpha if agent.prior else None
-        _act(agent, settings, episodes, journal, measured)
+        _act(agent, settings, episodes, count, journal, measured)
         predicted = episodes if "action" in settings.measures else []
         measured.decisions += decision_rows(agent, predicted, live=False)
         measured.decisions += decision_rows(agent, measured.episodes, live=True)
@@ -108,6 +109,7 @@ def _act(
     agent: PolicyAgent | RerankingAgent,
     settings: EvalSettings,
     episodes: Sequence[Episode],
+    count: int,
     journal: Journal,
     measured: Measured,
 ) -> None:
@@ -118,7 +120,6 @@ def _act(
         if settings.decoding == "valid":
             _report_unlisted(episodes)
     if "live" in settings.measures and settings.env is not None:
-        count = settings.live_episodes or settings.episodes or len(episodes)
         where = settings.env, settings.env_options, settings.split
         measured.episodes = play_split(agent.live(), *where, count, settings.simulators, journal)
         if settings.decoding == "valid":

@@ -43,6 +43,7 @@ class DevEvaluation:
         self._agent = PolicyAgent(policy, tokens, 0, think, Decoding.of(dict(settings)))
         self._pool = None
         if self.metric == "action_accuracy":
+            self._episodes = data.with_corrections(self._episodes)
             policy.renderer.require_steps_fit(self._episodes, think)
         elif data.env is None:
             raise InputError(

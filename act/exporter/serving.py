@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from act.models.chat import ChatEncoder
-from act.models.template import before, has_added_tools
+from act.models.template import add_serving_prelude, has_added_tools
 from act.prompts.call_forms import HERMES
 from act.prompts.messages import INSTRUCTION, TOOLS_AS_TEXT
 
@@ -15,11 +15,10 @@ from act.prompts.messages import INSTRUCTION, TOOLS_AS_TEXT
 def serve_as_trained(chat: ChatEncoder, form: Mapping[str, Any], system: str) -> None:
     """Changes the tokenizer's templates. `system` is for a client that sends no system prompt."""
     tokenizer, thinks = chat.tokenizer, str(bool(form["enable_thinking"])).lower()
-    template = tokenizer.get_chat_template()
-    if has_added_tools(template):
+    if has_added_tools(tokenizer):
         tokenizer.response_template = _response_template(chat)
     prelude = ""
-    if "enable_thinking" in template:
+    if "enable_thinking" in str(tokenizer.chat_template):
         prelude += f"{{%- set enable_thinking = enable_thinking | default({thinks}) -%}}\n"
     if form.get("action"):
         values = {
@@ -33,7 +32,7 @@ def serve_as_trained(chat: ChatEncoder, form: Mapping[str, Any], system: str) ->
         for name, value in values.items():
             prelude += f"{{%- set act_{name} = {json.dumps(value, ensure_ascii=False)} -%}}\n"
         prelude += files(__package__).joinpath("prompt_format.jinja").read_text("utf-8")
-    tokenizer.chat_template = before(prelude, template)
+    add_serving_prelude(tokenizer, prelude)
 
 
 def _response_template(chat: ChatEncoder) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class EarlyExperienceSettings(TrainSettings):
 class EarlyExperience:
     """Explanations are written once, before the first update, into the run's cache."""
 
+    explains_first = True
+
     def __init__(self, settings: EarlyExperienceSettings, context: TrainContext) -> None:
         context = context.reserving(settings.max_reply_tokens)
         self._settings, self._context = settings, context

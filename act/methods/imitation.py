@@ -99,8 +99,8 @@ def _report_unused(settings: ImitationSettings, data: PairSet) -> None:
 def _preview(settings: ImitationSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
     renderer.require_steps_fit(data.episodes_in("train"), settings.think)
     _report_unused(settings, data)
-    for episode in data.episodes_in("train"):
-        for i in episode.targets():
+    for whole in data.episodes_in("train"):
+        for episode, i in data.targets(whole):
             yield episode.id, i, renderer.logged(episode, i, settings.think)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from act.data.chats import Message
 from act.errors import InputError
-from act.models.template import END_OF_THOUGHT, ChatTemplate, with_tools
+from act.models.template import END_OF_THOUGHT, ChatTemplate, add_tools
 from act.models.tree import Continuation, Tokens, common_prefix
 
 # A noncharacter, which Unicode reserves for a program's internal use.
@@ -52,7 +52,7 @@ class ChatEncoder:
         """One whose template can show tool calls. This may change the tokenizer's."""
         if self.template.shows_calls:
             return self
-        self.tokenizer.chat_template = with_tools(self.tokenizer.get_chat_template())
+        add_tools(self.tokenizer)
         return ChatEncoder(self.tokenizer, self.stop_ids)
 
     @property

@@ -25,6 +25,7 @@ from act.models.checkpoint import adapts_whole, read_checkpoint, text_decoder
 from act.models.language_model import LanguageModel, context_tokens
 from act.models.memory import is_out_of_memory, memory_advice
 from act.models.probe import choose_path
+from act.models.template import remove_serving_prelude
 from act.runtime.console import notice
 
 # The distance between two rows of a head, as a share of a usual row's length.
@@ -137,6 +138,7 @@ def _resolve(source: str | Path) -> tuple[str, str, Any]:
         raise InputError(
             f"The model {source!r} has no chat template. Use its instruct or chat variant."
         )
+    remove_serving_prelude(tokenizer)
     return source, str(base), tokenizer
 
 
@@ -225,7 +227,10 @@ def _add_adapter(module: Any, tuning: Tuning) -> Any:
     excluded = rf".*\.(layers|h|blocks)\.({lower})\..*" if lower else None
     try:
         names = _text_layers(module, targets) if tuning.text_only else []
-        patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in names}
+        patterns = set(map(re.escape, names))
+        if targets == "all-linear":
+            # One pattern serves every layer, which keeps the adapter's configuration short.
+            patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", one) for one in patterns}
         config = LoraConfig(
             r=tuning.rank,
             lora_alpha=tuning.alpha,

@@ -58,19 +58,25 @@ def _try_tree(model: LanguageModel) -> str | None:
 
 
 def _compare(model: LanguageModel, probes: list[Continuation], expected: Tensor) -> str | None:
-    windows, hidden = list[int | None](), model.hidden
+    windows, unreached, hidden = list[int | None](), set(model.mixers), model.hidden
 
-    def watched(tokens: Tensor, positions: Tensor, attention: Attention, *rest: Any) -> Tensor:
+    def watched(tokens: Tensor, positions: Tensor, attention: Attention, recurrence: Any) -> Tensor:
         def record(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             windows.append(layer.window)
             return attention(layer, query, key, value)
 
-        return hidden(tokens, positions, record, *rest)
+        def recur(mixer: torch.nn.Module, states: Tensor) -> Any:
+            unreached.discard(mixer)
+            return recurrence(mixer, states)
+
+        return hidden(tokens, positions, record, recur)
 
     with patch.object(model, "hidden", watched):
         found = torch.cat(list(model.score(probes).logprobs))
     if not windows:
         return _IRREPLACEABLE
+    if unreached:
+        return "its recurrent layers cannot be given a state"
     if not (found - expected).abs().mean() <= TOLERANCE[model.dtype]:
         return "the tree does not reproduce its scores"
     # A probe is shorter than any real window, so ask the layers whether they state theirs.

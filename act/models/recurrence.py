@@ -69,7 +69,7 @@ def mixers_of(decoder: torch.nn.Module) -> list[torch.nn.Module]:
 
 def reroute(mixer: torch.nn.Module) -> None:
     """Makes the mixer obey `act_recurrence`, in a forward pass that has one."""
-    mixer.forward = partial(_forward, mixer)  # type: ignore[method-assign]
+    mixer.forward = partial(_forward, mixer)
 
 
 def _forward(mixer: Any, hidden_states: Tensor, *others: Any, **options: Any) -> Any:

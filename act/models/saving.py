@@ -1,23 +1,32 @@
 """Saves a model that a notebook has loaded, so that a run can name its base."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
+from act.data.runs import kind_of
 from act.errors import InputError
 from act.runtime.console import notice
 from act.runtime.files import new_folder, require_unused
 
 
-def saved_base(model: Any, tokenizer: Any, run: Path, resume: bool) -> Path:
-    """Its weights may differ from those that its name stands for, so they are always saved."""
+@contextmanager
+def saved_base(model: Any, tokenizer: Any, run: Path) -> Iterator[Path]:
+    """Its weights may differ from those that its name stands for, so they are always saved.
+
+    The copy is removed again if the block ends without having made the run.
+    """
     folder = run.with_name(f"{run.name}.base")
-    if resume and folder.is_dir():
-        return folder
     if not hasattr(model, "save_pretrained"):
         raise InputError("`model` must be a transformers or peft model, or a name or folder.")
-    require_unused(run)
+    if kind_of(run) == "run":
+        raise InputError(
+            f"{run} has begun already. To go on with it, pass resume=True and no model."
+        )
     require_unused(folder)
     try:
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.name_or_path)
@@ -26,5 +35,10 @@ def saved_base(model: Any, tokenizer: Any, run: Path, resume: bool) -> Path:
     with new_folder(folder) as partial:
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
-    notice(f"Saved the model as {folder}. The run needs it there, so keep the two together.")
-    return folder
+    try:
+        yield folder
+    finally:
+        if kind_of(run) == "run":
+            notice(f"The model is saved as {folder}. The run needs it, so keep the two together.")
+        else:
+            shutil.rmtree(folder)

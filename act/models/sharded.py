@@ -70,7 +70,8 @@ class ShardedModel(LanguageModel):
         if not self.uses_tree:
             choose_path(self)
             # A probe that failed has left in the middle of a pass.
-            getattr(self._root, "reset_iter_state", self._root.reshard)()
+            reset: Any = getattr(self._root, "reset_iter_state", None) or self._root.reshard
+            reset()
         if self.uses_tree:
             use_tree(self._copy)
 
@@ -132,7 +133,8 @@ class ShardedModel(LanguageModel):
     def _bring_to_leader(self) -> None:
         self.drop_copy()
         for held, shard in self._weights():
-            if shard.requires_grad:
+            # An adapter is saved alone, and a whole model with any towers that stayed frozen.
+            if shard.requires_grad or self.module is self.causal_lm:
                 weight = shard.full_tensor()
                 if ranks.rank() == 0:
                     held.data = weight.cpu()

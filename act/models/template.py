@@ -1,6 +1,7 @@
 """What a chat template writes around a reply, found by rendering probes. No model is named here."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from importlib.resources import files
@@ -19,6 +20,9 @@ _TEXT = {"role": "assistant", "content": _SAID}
 _CALL = call_message([("trial_tool", {"place": "home"})])
 _RESULT = result_message(_CALL["tool_calls"][0], _ASKED)
 _OPEN_TAG = re.compile(r"<[^>]*\Z")
+# A prelude strips the space after itself, so an empty output guards the template's own.
+_GUARD = '{{- "" }}'
+_END_OF_PRELUDE = "{#- The prompt format that act trained ends here. -#}" + _GUARD
 
 
 class ChatTemplate:
@@ -144,19 +148,31 @@ class ChatTemplate:
             return False
 
 
-def with_tools(template: str) -> str:
-    """A template that has no tools, made to show them. Other chats come out as before."""
-    return before(_tools_prelude(), template)
+def add_tools(tokenizer: Any) -> None:
+    """Makes a template that has no tools show them. Other chats come out as before."""
+    _rewrite(tokenizer, lambda template: _tools_prelude() + _GUARD + template)
 
 
-def has_added_tools(template: str) -> bool:
+def has_added_tools(tokenizer: Any) -> bool:
     """By the prelude's first line, which must therefore never change."""
-    return _tools_prelude().partition("\n")[0] in template
+    return _tools_prelude().partition("\n")[0] in tokenizer.get_chat_template()
 
 
-def before(prelude: str, template: str) -> str:
-    """A prelude strips the space after itself, so an empty output guards the template's own."""
-    return f'{prelude}{{{{- "" }}}}{template}' if prelude else template
+def add_serving_prelude(tokenizer: Any, prelude: str) -> None:
+    _rewrite(
+        tokenizer, lambda template: prelude + _END_OF_PRELUDE + template if prelude else template
+    )
+
+
+def remove_serving_prelude(tokenizer: Any) -> None:
+    """An export's prelude does for a plain client what act's renderer does itself."""
+    _rewrite(tokenizer, lambda template: template.rpartition(_END_OF_PRELUDE)[2])
+
+
+def _rewrite(tokenizer: Any, change: Callable[[str], str]) -> None:
+    given = tokenizer.chat_template
+    named = isinstance(given, dict)
+    tokenizer.chat_template = {k: change(t) for k, t in given.items()} if named else change(given)
 
 
 def _tools_prelude() -> str:

@@ -4,7 +4,9 @@ No model is named to choose one: a template's form is the first that reads its o
 """
 
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
@@ -58,36 +60,45 @@ FORMS = (
         "json",
     ),
     _form(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])", "json"),
-    _form(r'^(?:<\|python_tag\|>)?(?=\{\s*"name")', None, "json", whole=True),
-    _form(r"\[TOOL_CALLS\]\s*(?=\[)", None, "json") | {"transform": "{content}"},
     _form(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python-call-list")
     | {"transform": "{content}"},
 )
+ANY_JSON: Form = {}
+"""Calls as JSON objects, under whatever marks. No response template can say that."""
+_JSON_CALL = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 
 
 def forms_for(tokenizer: Any) -> Iterator[Form]:
     """The known ones, and then the tokenizer's own, if it declares one."""
     declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-    yield from FORMS
+    yield from (*FORMS, ANY_JSON)
     yield from [declared["tool_calls"]] if "tool_calls" in declared else []
 
 
 def read_reply(reply: str, form: Form, tools: str) -> str | None:
     """The reply's calls as an action; else what it says; None if it is empty or a broken call."""
     said = after_thought(reply)
-    template = {"start_anchor": "\0", "fields": {"tool_calls": form, "content": {}}}
-    # Given the schemas, transformers would leave an argument that they lack as text.
-    untyped = form in FORMS and form["content"] == "xml-inline"
     try:
-        parsed = parse_response(
-            said, template, prefix="", tools=None if untyped else json.loads(tools)
-        )
-        calls = [
-            typed(one, tools) if untyped else one for one in _calls(parsed.get("tool_calls", []))
-        ]
+        calls = list(_json_calls(said) if form is ANY_JSON else _parsed(said, form, tools))
     except (ValueError, RecursionError):
         return None
     return format_calls(calls) or (None if "<tool_call>" in said else said or None)
+
+
+def _parsed(said: str, form: Form, tools: str) -> Iterator[Call]:
+    template = {"start_anchor": "\0", "fields": {"tool_calls": form, "content": {}}}
+    # Given the schemas, transformers would leave an argument that they lack as text.
+    untyped = form in FORMS and form["content"] == "xml-inline"
+    parsed = parse_response(said, template, prefix="", tools=None if untyped else json.loads(tools))
+    return (typed(one, tools) if untyped else one for one in _calls(parsed.get("tool_calls", [])))
+
+
+def _json_calls(said: str) -> Iterator[Call]:
+    at = 0
+    while found := _JSON_CALL.search(said, at):
+        value, at = json.JSONDecoder().raw_decode(said, found.start())
+        with suppress(ValueError):
+            yield from _calls(value)
 
 
 def _calls(found: Any) -> Iterator[Call]:

@@ -98,7 +98,9 @@ class Recipe(Settings):
             raise InputError(f"Every arm needs more than the data's {resource}. Add --env.")
         update: dict[str, Any] = {"arms": {n: arm for n, arm in self.arms.items() if n in kept}}
         if resource == "demonstrations" and self.primary in ("success", "score"):
-            update |= {"primary": "action_accuracy", "eval": self.eval | {"measures": ["action"]}}
+            # A logged expert may rightly repeat itself.
+            offline = {"measures": ["action"], "avoid_loops": False, "avoid_repeats": False}
+            update |= {"primary": "action_accuracy", "eval": self.eval | offline}
         return self.model_copy(update=update)
 
     def seeds_of(self, arm: Arm) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Reads studies, runs and evaluations into what a report says."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -171,15 +172,14 @@ def _with_critic(chain: Sequence[Path], evaluations: Sequence[Stored]) -> list[P
 
 def _in_the_data(chain: Sequence[Path]) -> Counter[str]:
     """The expert's labels in the runs' training data, and the steps that an agent played for it."""
-    spent = Counter[str]()
-    for path in {Run.open(run).data.resolve() / "manifest.json" for run in chain}:
-        manifest = next(iter(read_jsonl(path)), {}) if path.is_file() else {}
-        steps = nested(manifest, "kept.train.steps") or 0
-        played = nested(manifest, "settings.played")
-        # A folder that was only mined again has the labels of the one that it came from.
-        new = played or not nested(manifest, "settings.mine") or len(chain) == 1
-        spent.update(expert_labels=steps * bool(new), played_steps=steps * bool(played))
-    return spent
+    shown, played = [0], [0]
+    for folder in {Run.open(run).data.resolve() for run in chain}:
+        if kind_of(folder) == "pairs":
+            manifest = json.loads((folder / "manifest.json").read_bytes())
+            steps = nested(manifest, "kept.train.steps") or 0
+            (played if nested(manifest, "settings.played") else shown).append(steps)
+    # A chain's folders of demonstrations begin with the same episodes.
+    return Counter(expert_labels=max(shown) + sum(played), played_steps=sum(played))
 
 
 def _stage_name(stage: str, settings: dict[str, Any]) -> str:

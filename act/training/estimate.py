@@ -31,6 +31,8 @@ def estimate(stage: Stage, learners: Mapping[str, Learner], any_order: bool) -> 
 
     A stage that plays once in `steps_per_round` steps has that attribute.
     """
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
     count = min(_MEASURED, stage.steps)
     chosen = [n * stage.steps // count if any_order else n for n in range(count)]
     steps = []

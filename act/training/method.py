@@ -185,8 +185,7 @@ def plan_states(
 ) -> tuple[Batches[tuple[Episode, int]], int]:
     episodes = context.data.episodes_in("train")
     context.renderer.require_steps_fit(episodes, think)
-    places = ([(episode, i) for i in episode.targets()] for episode in episodes)
-    return plan(places, settings, context, "episodes")
+    return plan(map(context.data.targets, episodes), settings, context, "episodes")
 
 
 def plan_labelled(

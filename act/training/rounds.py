@@ -12,6 +12,7 @@ from act.agents.decoding import Decoding
 from act.agents.policy import PolicyAgent
 from act.agents.rollout import ENVIRONMENT_FAILURE, play
 from act.config.settings import JointSettings, Simulators, TrainSettings, ValidationSettings
+from act.data.pairs import PairSet
 from act.data.records import Episode, Pair
 from act.envs import Env, Task
 from act.errors import InputError, SimulatorError
@@ -69,6 +70,12 @@ class Lesson:
         return Pair(self.episode.id, step, "train", *both, "policy")
 
 
+def _shown(data: PairSet, episode: Episode) -> Lesson:
+    expert = {index: one.steps[index].action for one, index in data.targets(episode)}
+    worse = {i: pair.alternative for i in expert for pair in data.pairs_at(episode.id, i)[:1]}
+    return Lesson(episode, tuple(map(expert.get, range(len(episode.steps)))), worse)
+
+
 _LESSONS = TypeAdapter(list[Lesson])
 
 
@@ -78,7 +85,7 @@ class Rounds(ABC):
     def __init__(self, settings: RoundSettings, context: TrainContext, name: str) -> None:
         self.settings, self.context = settings, context
         self.pool = context.simulators(settings.simulators, name)
-        self._demonstrations = list(map(Lesson.of, context.data.episodes_in("train")))
+        self._demonstrations = [_shown(context.data, e) for e in context.data.episodes_in("train")]
         tasks = self.pool.envs[0].tasks("train")
         if not (tasks and self._demonstrations):
             raise InputError(f"{name} needs training tasks and episodes. Build the pairs again.")
@@ -125,8 +132,9 @@ class Rounds(ABC):
             for one, i, _ in batch
             if i in one.rejected
         )
-        examples = sft_examples(replies) + judging_examples(verdicts, settings.judge_weight)
-        yield Update(examples, metrics=metrics)
+        judging = judging_examples(verdicts, settings.judge_weight)
+        metrics |= {"judged_pairs": len(judging)} if settings.judge_weight else {}
+        yield Update(sft_examples(replies) + judging, metrics=metrics)
 
     def _play(self, number: int) -> dict[str, float]:
         tasks = {task.id: task for task in self._tasks.at(number)}

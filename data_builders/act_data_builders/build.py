@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from act.agents.policy import PolicyAgent
 
 _LEADING_CHARS = 1_000_000
+_OF_THE_LOG = ("given", "failed")
 
 
 def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | Any) -> PairSet:
@@ -42,6 +43,8 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | An
     """
     if not isinstance(settings, PairSettings):
         is_settings = isinstance(settings, Mapping) and not hasattr(settings, "column_names")
+        if isinstance(settings, list | tuple) and not settings:
+            raise InputError("The list of conversations is empty.")
         settings = settings if is_settings else {"sources": settings}
         if are_in_memory(settings.get("sources")):
             with as_file(settings["sources"], Path(out)) as path:
@@ -82,7 +85,8 @@ def _from_simulator(
     )
     dropped = {"episodes": experts.dropped_episodes, "steps": experts.dropped_steps, **dropped}
     pairs, verified = _verified(experts.episodes, pairs, settings, dropped, journal)
-    _require_pairs(pairs, dropped, "Raise --episodes, or choose other --alternatives.")
+    if settings.require_pairs:
+        _require_pairs(pairs, dropped, "Raise --episodes, or choose other --alternatives.")
     manifest = _manifest(settings, env, experts.episodes, pairs, dropped) | verified
     manifest |= {"simulated": True}
     manifest |= {"idle_steps_kept": experts.idle_steps_kept, "failures": experts.failures}
@@ -108,6 +112,7 @@ def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack)
     agent = held.enter_context(_open_agent(settings))
     pairs, dropped = make_pairs(train, settings, agent, phrasebook, journal=journal)
     pairs, verified = _verified(train, pairs, settings, dropped, journal)
+    pairs = _preferring(pairs, [p for p in before.pairs_in("train") if p.origin in _OF_THE_LOG])
     _require_pairs(pairs, dropped, "Raise temperature or alternatives_per_state.")
     pairs += [pair for pair in before.pairs if pair.split != "train"]
     episodes = list(before.episodes.values())
@@ -197,14 +202,17 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
         notice("These pairs are ready-made, so --model and --alternatives are not used.")
     given, unusable = given_pairs((e for e in episodes if e.id in logs.rejected), logs.rejected)
     pairs += given
-    pairs = _with_failed(pairs, logs.failed_pairs)
+    pairs = _preferring(pairs, logs.failed_pairs)
+    if failed := len(logs.failed_pairs):
+        notice(f"{failed:,} pairs are of origin `failed`: there a lost run chose otherwise.")
     dropped["alternatives"] += unusable
-    _require_pairs(
-        pairs,
-        dropped,
-        "A pair needs two different actions in one split: add episodes, or sample alternatives "
-        "with --alternatives policy --model MODEL.",
-    )
+    if settings.require_pairs:
+        _require_pairs(
+            pairs,
+            dropped,
+            "A pair needs two different actions in one split: add episodes, or sample alternatives "
+            "with --alternatives policy --model MODEL.",
+        )
     dropped = {"episodes": logs.dropped_episodes, "text": +logs.left_out, **dropped}
     manifest = _manifest(settings, env, episodes, pairs, dropped) | {
         "formats": logs.formats,
@@ -232,14 +240,11 @@ def _report_toolless(settings: PairSettings) -> None:
             )
 
 
-def _with_failed(pairs: list[Pair], failed: Sequence[Pair]) -> list[Pair]:
-    """A pair that a lost run bears out takes the place of an equal one."""
-    known = {(pair.episode_id, pair.step, normalise(pair.alternative)) for pair in failed}
-    if failed:
-        notice(f"{len(failed):,} pairs are of origin `failed`: there a lost run chose otherwise.")
-    return [p for p in pairs if (p.episode_id, p.step, normalise(p.alternative)) not in known] + [
-        *failed
-    ]
+def _preferring(pairs: list[Pair], logged: Sequence[Pair]) -> list[Pair]:
+    """A pair that the log bears out takes the place of an equal one."""
+    known = {(pair.episode_id, pair.step, normalise(pair.alternative)) for pair in logged}
+    others = (p for p in pairs if (p.episode_id, p.step, normalise(p.alternative)) not in known)
+    return [*others, *logged]
 
 
 def _reworded(env: Translator, episode: Episode, index: int, action: str) -> str:

@@ -44,6 +44,8 @@ class PairSettings(RequestSettings, DecodingSettings):
     """The seed of the alternatives. It does not change a simulator's tasks."""
     verify: bool = False
     """Plays each alternative, and drops its pair if it is as good as the expert's action."""
+    require_pairs: Annotated[bool, Mark.ADDED] = True
+    """If false, episodes without any pair are no error. Imitation needs none."""
     mine: str | None = None
     """A pairs folder whose training episodes get new alternatives."""
     played: Annotated[list[Split], Mark.ADDED] = Field(default_factory=list)

@@ -22,13 +22,16 @@ def plain(value: Any) -> Any:
 
 def proposed_step(
     messages: Sequence[Any], action: Any, tools: Any, has_tools: bool
-) -> tuple[State, str]:
-    """`has_tools` says that the agent is one that calls tools, even if this chat shows none."""
+) -> tuple[State, str] | None:
+    """None for a malformed call. With `has_tools`, a chat without any is still a tool agent's."""
     chat, reply = plain(messages), _reply(plain(action))
     if not (isinstance(chat, list) and chat and all(isinstance(one, dict) for one in chat)):
         raise InputError("The messages must be a list of objects, each with a role and content.")
     if chat[-1].get("role") == "assistant":
         raise InputError("The messages end on the assistant's. Give that one as the action.")
+    if _mended(reply) != reply:
+        return None
+    chat = list(map(_mended, chat))
     try:
         draft = read_chat([*chat, reply], {"tools": plain(tools)})
         earlier = read_chat(
@@ -43,6 +46,20 @@ def proposed_step(
     return episode.state(len(draft.steps) - 1), draft.steps[-1].action
 
 
+def _mended(message: dict[str, Any]) -> dict[str, Any]:
+    """Arguments that are no JSON object are kept as the text of one, so the chat can be read."""
+
+    def mend(call: Any) -> Any:
+        function = call.get("function") if isinstance(call, dict) else None
+        given = function.get("arguments") if isinstance(function, dict) else None
+        if not (function and given and isinstance(given, str)) or parse_calls(f"f({given})"):
+            return call
+        return call | {"function": function | {"arguments": {"malformed": given}}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(mend, calls))} if isinstance(calls, list) else message
+
+
 def _reply(action: Any) -> dict[str, Any]:
     if isinstance(action, str):
         calls = parse_calls(action)
@@ -51,4 +68,8 @@ def _reply(action: Any) -> dict[str, Any]:
         return {"role": "assistant"} | action
     if not isinstance(action, dict | list):
         raise InputError("The action must be the assistant's message, a tool call or text.")
-    return {"role": "assistant", "tool_calls": action}
+    listed = action if isinstance(action, list) else [action]
+    are_parts = any(
+        isinstance(one, dict) and one.get("type") in ("text", "tool_use") for one in listed
+    )
+    return {"role": "assistant", "content" if are_parts else "tool_calls": listed}

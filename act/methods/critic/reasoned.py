@@ -37,6 +37,7 @@ class ReasonedCritic:
         self._groups = GroupSampler(settings, context)
         self._batches, self._grpo_steps = plan_pairs(settings, context, "reasoned")
         self._warm = None if settings.rationales == "none" else WarmStart(settings, context)
+        self.explains_first = settings.rationales == "teacher"
         given = self._warm.steps if self._warm else settings.format_steps
         self.load_state_dict({"format_steps": self._needed_warmup() if given is None else given})
 

@@ -29,7 +29,7 @@ def _best_alpha(agent: RerankingAgent, settings: LacEvalSettings, data: PairSet)
     """The one with the best next-action accuracy on `dev`, and of equals the smallest."""
     if len(settings.alphas) == 1:
         return settings.alphas[0]
-    episodes = data.episodes_in("dev")[: settings.dev_episodes]
+    episodes = data.with_corrections(data.episodes_in("dev")[: settings.dev_episodes])
     if not episodes:
         raise InputError(f"{data.folder} has no dev split to choose α on. Use --set alpha=1.")
     weighed = [

@@ -85,6 +85,9 @@ class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
 class Rl4f:
     """The warm start's steps come first, and add to the steps asked for."""
 
+    phases = 2
+    """A dry run spreads its steps over a stage that has phases."""
+
     def __init__(self, settings: Rl4fSettings, context: TrainContext) -> None:
         context = context.reserving(settings.max_critique_tokens)
         self._settings, self._context, data = settings, context, context.questions

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from act.errors import InputError
 from act_cli.commands.options import PATH, gather, setting_options
 
 
@@ -16,7 +17,7 @@ from act_cli.commands.options import PATH, gather, setting_options
     metavar="DIR",
     help="A new folder, or a study to go on with.  [default: runs/RECIPE]",
 )
-@click.option("--env", metavar="ENV", help="The environment, in place of the recipe's.")
+@click.option("--env", metavar="ENV", help="Your environment, for a recipe that has no data.")
 @click.option("--from", "sources", multiple=True, metavar="FILE", help="Your agent's logs.")
 @click.option("--model", metavar="MODEL", help="The model, in place of the recipe's.")
 @click.option("--dry-run", is_flag=True, help="Check the recipe and print its plan.")
@@ -57,6 +58,7 @@ def run(
       act run improve --env alfworld --set data.train_episodes=20
     """
     from act.evaluation.studies import read_summary
+    from act.recipes import load_recipe
     from act.runtime.console import printable
     from act_cli.study import run_recipe
     from act_cli.study.plan import plan_recipe
@@ -64,6 +66,11 @@ def run(
     from act_cli.workspace import ROOT
 
     data = {key: value for key, value in (("env", env), ("sources", [*sources])) if value}
+    if data and load_recipe(recipe).data.keys() & {"env", "sources", "generate"}:
+        raise InputError(
+            f"The recipe {recipe} has data of its own, so it takes no --env or --from. Use "
+            "`act run improve`, or a copy of the recipe."
+        )
     settings = gather(**options, data=data or None)
     out = out or ROOT / Path(recipe).stem
     if dry_run:

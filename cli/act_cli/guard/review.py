@@ -1,5 +1,6 @@
 """Ranks a log's steps by the probability that each is a mistake."""
 
+import gc
 from collections.abc import Mapping
 from heapq import nlargest
 from pathlib import Path
@@ -14,7 +15,7 @@ from act.config.settings import ModelName
 from act.data.records import Episode
 from act.data.results import Results
 from act.data.runs import Run, kind_of
-from act.errors import InputError
+from act.errors import ActError, InputError
 from act.reporting.review import review_page
 from act.runtime.console import notice, printable, progress
 from act.runtime.files import write_whole
@@ -52,24 +53,13 @@ def review_log(
         raise InputError(f"The review is a page. End {out} in .html, or use --json.")
     episodes = every_episode(validate(PairSettings, reading | {"sources": [log]}, "review"))
     own = {key: value for key, value in given.items() if key in CriticSettings.model_fields}
-    rows = Results()
-    with Critic.load(critic, settings=own) as judge:
-        threshold = judge.threshold(chosen.false_alarm_rate)
-        with progress("Reviewing episodes", len(episodes)) as advance:
-            for number, episode in episodes.items():
-                steps = [i for i, step in enumerate(episode.steps) if step.action]
-                cases = [(episode.state(i), episode.steps[i].action) for i in steps]
-                try:
-                    chances = judge.mistakes(cases) if cases else []
-                except InputError as error:
-                    raise InputError(f"In episode {number} of {log}: {error}") from None
-                rows += [
-                    {"episode": number, "step": i, "action": action, "mistake": chance}
-                    | {"flagged": chance > threshold, "suggestion": None}
-                    for i, (_, action), chance in zip(steps, cases, chances, strict=True)
-                ]
-                advance()
-    _suggest(rows, episodes, critic, chosen)
+    rows, threshold = _scored(episodes, critic, own, chosen.false_alarm_rate)
+    # A model holds reference cycles, and the critic must be gone before the policy loads.
+    gc.collect()
+    try:
+        _suggest(rows, episodes, critic, chosen)
+    except ActError as error:
+        notice(f"The steps get no suggestions: {error}")
     notice(
         f"Flagged {sum(row['flagged'] for row in rows):,} of {len(rows):,} steps: those above "
         f"{threshold:.3f}, as at most {chosen.false_alarm_rate:.0%} of dev's right actions are."
@@ -80,6 +70,44 @@ def review_log(
     return rows
 
 
+def _scored(
+    episodes: Mapping[int, Episode], run: str | Path, settings: Mapping[str, Any], alarms: float
+) -> tuple[Results, float]:
+    rows, faults = Results(), list[str]()
+    with Critic.load(run, settings=settings) as critic:
+        threshold = critic.threshold(alarms)
+
+        def chances(number: int, steps: list[int]) -> dict[int, float]:
+            episode = episodes[number]
+            try:
+                found = critic.mistakes(
+                    [(episode.state(i), episode.steps[i].action) for i in steps]
+                )
+            except InputError as error:
+                if len(steps) > 1:
+                    return {k: v for step in steps for k, v in chances(number, [step]).items()}
+                faults.append(f"step {steps[0]} of episode {number}: {error}")
+                return {}
+            return dict(zip(steps, found, strict=True))
+
+        with progress("Reviewing episodes", len(episodes)) as advance:
+            for number, episode in episodes.items():
+                acted = [i for i, step in enumerate(episode.steps) if step.action]
+                for i, chance in chances(number, acted).items() if acted else ():
+                    row = {"episode": number, "step": i, "action": episode.steps[i].action}
+                    rows.append(
+                        row | {"mistake": chance, "flagged": chance > threshold, "suggestion": None}
+                    )
+                advance()
+    if faults and not rows:
+        raise InputError(f"No step could be scored. The first is {faults[0]}")
+    if faults:
+        notice(
+            f"{len(faults):,} steps could not be scored, and have no row. The first is {faults[0]}"
+        )
+    return rows, threshold
+
+
 def _suggest(
     rows: Results, episodes: Mapping[int, Episode], critic: str | Path, settings: ReviewSettings
 ) -> None:
@@ -88,7 +116,7 @@ def _suggest(
     parent = Run.open(Path(critic)).parent
     policy = settings.policy or (parent if parent and kind_of(parent) == "run" else critic)
     loading = settings.model_dump(
-        include={"device", "dtype", "max_prompt_tokens"}, exclude_unset=True
+        include={"device", "dtype", "load_in_4bit", "max_prompt_tokens"}, exclude_unset=True
     )
     with PolicyAgent.open(str(policy), loading) as agent:
         actions = agent.act([episodes[row["episode"]].state(row["step"]) for row in worst])

@@ -1,8 +1,10 @@
 """Offers `Critic.score` over HTTP."""
 
 import json
+import socket
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,7 +18,7 @@ from act.config import validate
 from act.errors import ActError, InputError
 from act.runtime.console import notice
 
-_SECONDS_TO_SEND = 30
+_SECONDS_TO_SEND, _SECONDS_TO_DISCARD = 30, 5
 
 
 class ServeSettings(CriticSettings):
@@ -25,7 +27,7 @@ class ServeSettings(CriticSettings):
     port: int = Field(8400, ge=0, le=65_535)
     """With 0, any free port."""
     max_request_bytes: int = Field(1 << 20, ge=1, le=1 << 30)
-    """A larger request is refused unread."""
+    """A larger request is refused."""
     false_alarm_rate: float = Field(0.05, ge=0, lt=1)
     """An action is flagged above the score that this share of dev's right actions exceed."""
 
@@ -84,6 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif len(length) > len(str(most)) or int(length) > most:
             said = f"A request may have {most:,} bytes (max_request_bytes)."
             self._send(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, error=said)
+            self._discard()
         else:
             self._score(self.rfile.read(int(length)))
 
@@ -102,6 +105,14 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.INTERNAL_SERVER_ERROR, error=str(error))
         else:
             self._send(HTTPStatus.OK, mistake=chance, flagged=chance > self.server.threshold)
+
+    def _discard(self) -> None:
+        """A client that is still sending would see a broken pipe, and not the answer."""
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_WR)
+            deadline = time.monotonic() + _SECONDS_TO_DISCARD
+            while time.monotonic() < deadline and self.connection.recv(1 << 16):
+                pass
 
     def _send(self, status: HTTPStatus, **fields: Any) -> None:
         body = json.dumps(fields).encode()

@@ -26,6 +26,7 @@ from act_data_builders import PairSettings, QuestionSettings, build_pairs, build
 _PAIRS = "pairs"
 _RUN = "run:"
 """In a setting, this begins a chain of stages and stands for its run at the same seed."""
+_EPISODES = 100
 _RESOURCES = {
     "demonstrations": "demonstrations alone",
     "simulator": "a simulator",
@@ -123,7 +124,13 @@ def _for_the_data(recipe: Recipe, name: str | Path) -> Recipe:
     recipe = recipe.given(resource)
     splits = tuple(split for split in recipe.splits if held_out or split != "ood")
     notice(f"With {_RESOURCES[resource]}, the arms are {' and '.join(recipe.arms)}.")
-    return recipe.model_copy(update={"splits": splits or recipe.splits})
+    update: dict[str, Any] = {"splits": splits or recipe.splits}
+    if env and logs:
+        update["eval"] = {"live_episodes": _EPISODES} | recipe.eval
+    elif env and "episodes" not in recipe.data:
+        notice(f"A split gets up to {_EPISODES} episodes. --set data.episodes=N changes that.")
+        update["data"] = {"episodes": _EPISODES} | recipe.data
+    return recipe.model_copy(update=update)
 
 
 def plan_jobs(recipe: Recipe, out: Path) -> Plan:

@@ -36,6 +36,10 @@ def as_file(records: Any, out: Path) -> Iterator[Path]:
 
 def _rows(records: Any) -> Iterator[Any]:
     if isinstance(records, Mapping):
+        if not all(hasattr(some, "column_names") for some in records.values()):
+            raise InputError(
+                "A dict of columns is no log. Give a Dataset, as dataset.select() does."
+            )
         yield from ({"split": name} | row for name, some in records.items() for row in _rows(some))
     elif hasattr(records, "itertuples"):
         yield from json.loads(records.to_json(orient="records", double_precision=15))

@@ -43,7 +43,8 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
             thought = thought or wording.thought_in(written[: max(written.rfind(action), 0)])
         elif normalise(str(step.get("logged_action"))) == normalise(action):
             action = str(step.get("logged_action") or action)
-        if not action.strip():
+        # In live play, a reply without an action is a step that the next prompt shows.
+        if not (action.strip() or (own and step.get("masked"))):
             draft.left_out["turns_without_action"] += 1
             unanswered = _joined(unanswered, observation)
             continue

@@ -8,6 +8,7 @@ from act.data.sources.decoding import BrokenRecord
 from act.errors import InputError
 from act.runtime.console import notice
 from act_data_builders.logs.collect import mended
+from act_data_builders.logs.forks import merge_requests
 from act_data_builders.logs.formats import read_record
 from act_data_builders.logs.records import records_in, tools_in
 from act_data_builders.settings import PairSettings
@@ -16,6 +17,7 @@ from act_data_builders.settings import PairSettings
 def every_episode(settings: PairSettings) -> dict[int, Episode]:
     """A record that is skipped, or has no action, keeps its number, and is counted in a notice."""
     (source,), tools = settings.sources, tools_in(settings)
+    whole = set()
     episodes, only_talk, left_out = {}, [], Counter[str]()
     for number, record in enumerate(records_in(source, settings, Counter())):
         try:
@@ -30,7 +32,9 @@ def every_episode(settings: PairSettings) -> dict[int, Episode]:
             left_out["are broken"] += 1
             continue
         if draft.steps:
-            episodes[number] = mended(draft, record.where)
+            episodes[number] = mended(draft, str(number))
+            if draft.fields.keys().isdisjoint(("request", "response")):
+                whole.add(str(number))
             only_talk += [number] * draft.only_talk
         else:
             left_out["have no action"] += 1
@@ -40,4 +44,7 @@ def every_episode(settings: PairSettings) -> dict[int, Episode]:
         raise InputError(f"{source} has no episode with an action.")
     if any(episode.tools is not None for episode in episodes.values()):
         episodes |= {number: replace(episodes[number], tools="[]") for number in only_talk}
-    return episodes
+    merged = {int(one.id): one for one in merge_requests(list(episodes.values()), whole)}
+    if len(merged) < len(episodes):
+        notice(f"{len(episodes) - len(merged):,} requests are reviewed within their conversations.")
+    return dict(sorted(merged.items()))
