@@ -64,7 +64,7 @@ def train(
         raise InputError("`tokenizer` goes with a model that is already loaded. Remove it.")
     if model is not None and init is not None:
         raise InputError("Both --model and --init were given. Start from one of them.")
-    if model is not None and kind_of(model) == "run":
+    if model is not None and kind_of(Path(model)) == "run":
         model, init = None, model
     is_new = (model or init) and not (out.is_dir() and any(out.iterdir()))
     resumed = Run.open(out) if resume and not is_new else None

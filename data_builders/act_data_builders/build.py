@@ -42,10 +42,10 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | An
     `DataFrame` or a list of conversations, and any of those may stand in place of `settings`.
     """
     if not isinstance(settings, PairSettings):
-        is_settings = isinstance(settings, Mapping) and not hasattr(settings, "column_names")
         if isinstance(settings, list | tuple) and not settings:
             raise InputError("The list of conversations is empty.")
-        settings = settings if is_settings else {"sources": settings}
+        if not isinstance(settings, Mapping) or hasattr(settings, "column_names"):
+            settings = {"sources": settings}
         if are_in_memory(settings.get("sources")):
             with as_file(settings["sources"], Path(out)) as path:
                 return build_pairs(out, {**settings, "sources": [path]})
