@@ -15,6 +15,7 @@ from act.envs.alfworld import AlfWorld, catalogue, translate_episode
 from act.envs.alfworld.grammar import describe
 from act.errors import InputError, SimulatorError
 from act_data_builders import PairSettings, build_pairs
+from tests.processes import freeze
 from tests.test_alfworld_experts import needs_official, replay, unpack
 
 GAME = "valid_unseen/pick_two_obj_and_place-Pillow-None-Sofa-219/"
@@ -122,7 +123,7 @@ def test_a_hung_worker_is_killed_and_replaced(opened):
     first = env.reset(task)
     pid = env.worker.pid
     assert not any("libtorch" in one.path for one in psutil.Process(pid).memory_maps())
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     with pytest.raises(SimulatorError, match="no answer within"):
         env.worker.ask("step", "look", seconds=0.1)
     assert not psutil.pid_exists(pid)

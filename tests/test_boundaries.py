@@ -22,9 +22,9 @@ from act.data.questions.reading import read_questions, without_thousands
 from act.envs import Observation, Task
 from act.envs.conformance import check_env
 from act.methods import eval_settings, method_for
-from act.methods.early_experience import EarlyExperience
 from act.recipes import load_recipe
 from act.runtime import threads
+from act.training.rationales import Consequences
 from act_cli.checkup import _run, _simulator
 from act_data_builders import PairSettings, build_pairs, build_questions, inspect_pairs
 from examples.safe import Safe
@@ -304,16 +304,16 @@ def test_doctor_tells_corrupt_data_from_missing_data(tmp_path, monkeypatch):
 
 
 def test_explanations_survive_a_kill(novice, toy_pairs, tmp_path, monkeypatch):
-    asked, questions_of = [], EarlyExperience._questions
+    asked, consequences_of = [], Consequences.of
 
     def noted(self, pairs):
         asked.append(len(pairs))
         if len(asked) == 2:
             raise KeyboardInterrupt
-        return questions_of(self, pairs)
+        return consequences_of(self, pairs)
 
-    monkeypatch.setattr(EarlyExperience, "_questions", noted)
-    monkeypatch.setattr("act.methods.early_experience._explanation", lambda _: ("Because.", ""))
+    monkeypatch.setattr(Consequences, "of", noted)
+    monkeypatch.setattr("act.training.rationales._explanation", lambda _: ("Because.", ""))
     settings = {"steps": 1, "episodes_per_step": 16, "max_reply_tokens": 2}
     with pytest.raises(KeyboardInterrupt):
         act.train("early-experience", toy_pairs, tmp_path, init=novice, settings=settings)

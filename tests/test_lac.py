@@ -132,7 +132,7 @@ def test_a_future_goes_on_only_while_its_verdict_is_unknown(tiny_model, monkeypa
         agent="lac", imagined_steps=3, max_imagined_tokens=2, reflection=False
     )
     verdicts = iter([[0, -1, -9, -9, -8, 0], [-9, -8, 0], [-3, -8, 0]])
-    monkeypatch.setattr("act.methods.lac.critic.total_logprobs", lambda *_: next(verdicts))
+    monkeypatch.setattr("act.inference.generators.total_logprobs", lambda *_: next(verdicts))
     options = Options((Candidate("go", -1), Candidate("stay", -2)))
     with open_generator(tiny_model, settings) as generator:
         critic = LacCritic(generator, settings, Cache(None, ""))

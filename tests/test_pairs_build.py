@@ -85,7 +85,7 @@ def build(folder, env="Doors", **settings):
 
 def script_agent(monkeypatch, load):
     module = SimpleNamespace(
-        PolicyAgent=SimpleNamespace(open=lambda model, _: nullcontext(load(model)))
+        PolicyAgent=SimpleNamespace(open=lambda model, *_: nullcontext(load(model)))
     )
     monkeypatch.setitem(sys.modules, "act.agents.policy", module)
 

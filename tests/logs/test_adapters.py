@@ -229,6 +229,7 @@ def test_the_model_reads_the_logs_order_and_what_it_is_asked_to(tiny_model, tmp_
     assert stored.startswith('order({"full": true, "id": 0})')
 
     def first(*words):
+        words = "--set", "add_tool_template=false", *words
         shown = samples.act("preview", "--data", folder, "--model", tiny_model, "--json", *words)
         return json.loads(shown.stdout)["rows"][0], shown.stderr
 
