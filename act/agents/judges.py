@@ -41,8 +41,7 @@ class DirectJudge:
 
     def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
         answers = [answer for case in cases for answer in self.generator.renderer.verdicts(*case)]
-        totals = self.generator.totals(answers, self.tokens_per_microbatch)
-        margins = [expert - other for expert, other in zip(totals[0::2], totals[1::2], strict=True)]
+        margins = _margins(self.generator.totals(answers, self.tokens_per_microbatch))
         return [
             Judgment((_pick(first), _pick(second)), chance=float(expit((first + second) / 2)))
             for first, second in zip(margins[0::2], margins[1::2], strict=True)
@@ -59,13 +58,11 @@ class PointwiseJudge:
     def log_odds(self, cases: Sequence[tuple[State, str]]) -> list[float]:
         """Of each action's being right."""
         answers = [answer for case in cases for answer in self.generator.renderer.approval(*case)]
-        totals = self.generator.totals(answers, self.tokens_per_microbatch)
-        return [yes - no for yes, no in zip(totals[0::2], totals[1::2], strict=True)]
+        return _margins(self.generator.totals(answers, self.tokens_per_microbatch))
 
     def judge(self, cases: Sequence[tuple[State, Pair]]) -> list[Judgment]:
         odds = self.log_odds([(s, a) for s, pair in cases for a in (pair.expert, pair.alternative)])
-        margins = (expert - other for expert, other in zip(odds[0::2], odds[1::2], strict=True))
-        return [Judgment((_pick(m), _pick(m)), chance=float(expit(m))) for m in margins]
+        return [Judgment((_pick(m), _pick(m)), chance=float(expit(m))) for m in _margins(odds)]
 
 
 @dataclass(frozen=True)
@@ -98,6 +95,11 @@ def make_judge(
     scorer = generator.require_scorer(f"The {kind} judge", "Use --set judge=reasoned.")
     scored = DirectJudge if kind == "direct" else PointwiseJudge
     return scored(scorer, settings.microbatch(scorer.model.device.type))
+
+
+def _margins(scores: Sequence[float]) -> list[float]:
+    """Of each two scores in turn, the first less the second."""
+    return [first - second for first, second in zip(scores[0::2], scores[1::2], strict=True)]
 
 
 def _pick(margin: float) -> float:

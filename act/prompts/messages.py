@@ -120,18 +120,17 @@ def action_message(action: str, native: bool, turn: int = 0, said: str = "") -> 
 def _exchange(reply: Message, after: Step, parallel: bool) -> Iterator[Message]:
     """A reply, and what came back."""
     calls = reply.get("tool_calls", [])
+    shown = [reply] if parallel or not calls else _in_turn(reply)
     if not calls or len(calls) != len(after.results):
         # Without a result for each, calls that must be shown in turn get empty ones between them.
-        *earlier, last = [reply] if parallel or not calls else _in_turn(reply)
+        *earlier, last = shown
         for one in earlier:
             yield from (one, result_message(one["tool_calls"][0], ""))
         yield from (last, {"role": "user", "content": after.observation})
         return
     for index, (call, result) in enumerate(zip(calls, after.results, strict=True)):
-        if not parallel:
-            yield _in_turn(reply)[index]
-        elif not index:
-            yield reply
+        if index < len(shown):
+            yield shown[index]
         yield result_message(call, result)
     if said := after.observation[len("\n".join(after.results)) + 1 :]:
         yield {"role": "user", "content": said}

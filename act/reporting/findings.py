@@ -82,8 +82,9 @@ class Findings:
                 key: fmean(sum(row.get(key) or 0 for row in log) for log in logs)
                 for key in ("computed_tokens", "sampled_tokens", "seconds", *_OF_THE_SIMULATOR)
             }
+            given = list(map(_in_the_data, chains))
             for key in _OF_THE_SIMULATOR:
-                spent[key] += fmean(_in_the_data(chain)[key] for chain in chains)
+                spent[key] += fmean(counts[key] for counts in given)
             stages = " → ".join(_stage_name(one.stages[-1], one.settings) for one in configs)
             yield {"arm": arm.name, "stages": stages, "seeds": len(chains), **spent}
 
