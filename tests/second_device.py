@@ -4,14 +4,14 @@ The model's tensors, and all that is computed from them, claim to be on `cpu:1`.
 on `is_cuda` still takes its CPU branch, and the inside of a backward pass is not watched.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from act.models import attention, language_model
+from act.models import attention, language_model, loading
 
 DEVICE, HOST = torch.device("cpu", 1), torch.device("cpu")
 READS = {
@@ -88,7 +88,14 @@ def second_device():
     def sent(values, device):
         return hosted(values).to(device)
 
+    def read_plainly(*arguments, read=loading.read_checkpoint):
+        # Under the mode, transformers would leave a frozen model's rotary buffers uninitialised.
+        on = torch._C._len_torch_function_stack()
+        with torch.overrides._pop_mode_temporarily() if on else nullcontext():
+            return read(*arguments)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "read_checkpoint", read_plainly)
         patch.setattr(trainer, "_set_up", moved)
         patch.setattr(torch, "from_numpy", hosted)
         patch.setattr(attention, "to_device", sent)
