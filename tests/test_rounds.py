@@ -6,10 +6,11 @@ import pytest
 
 import act
 from act.data.pairs import read_pairs
-from act.data.records import Step
+from act.data.records import State, Step
 from act.envs import Observation, Task
 from act.methods.self_imitation import (
     Exploration,
+    Exploring,
     rejected,
     winning,
     without_loops,
@@ -108,3 +109,15 @@ def test_step_credit_turns_a_losing_policy_into_a_winning_one(tmp_path):
     assert totals(run, **MEASURING, episodes=1)["success"] == 1
     short = settings | {"steps": 2, "episodes_per_step": 1, "checkpoint_every": 1}
     assert_resumes_exactly("action-rl", data.folder, model, short, tmp_path, after_updates=1)
+
+
+def test_an_exploring_agent_repeats_nothing_until_it_has_made_progress():
+    valid = ("open 1", "open 2", "open 3", "take coin")
+    decoding = Exploring(valid=True, avoid_repeats=True, progress=frozenset({"take"}))
+
+    def allowed(*actions):
+        history = tuple(Step(f"room {at}", action, valid) for at, action in enumerate(actions))
+        return decoding.allowed(State("Find it.", "now", history, valid))
+
+    assert allowed("open 1", "open 2") == ["open 3", "take coin"]
+    assert allowed("open 1", "take coin", "open 2") == ["open 1", "open 3", "take coin"]

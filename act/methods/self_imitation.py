@@ -1,12 +1,16 @@
 """Self-imitation: play, keep the wins with their waste cut out, train on them, and repeat."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from itertools import takewhile
+from typing import Annotated, Literal, Self
 
+from pydantic import model_validator
+
+from act.agents.decoding import Decoding
 from act.config import Mark
-from act.data.records import Episode, Step, normalise
+from act.data.records import Episode, State, Step, normalise
 from act.envs import Env, Task
 from act.runtime.console import notice
 from act.training.method import Method, TrainContext
@@ -20,6 +24,30 @@ class SelfImitationSettings(RoundSettings):
     prune: Annotated[Literal["loops", "needless"], Mark.ADDED] = "loops"
     """What is cut from a win. `needless` also cuts each step that the episode wins without, unless
     the demonstrations explore in that way too."""
+    explore: Annotated[bool, Mark.ADDED] = False
+    """While it plays its training tasks, the agent may not repeat an action until it has made
+    progress. It then wins tasks in which it would search the same places again and again. This
+    needs `prune=needless`, which learns from the demonstrations what progress is."""
+
+    @model_validator(mode="after")
+    def _knows_progress(self) -> Self:
+        if self.prune != "needless":
+            self.require_defaults(["explore"], "without prune=needless")
+        return self
+
+
+@dataclass(frozen=True)
+class Exploring(Decoding):
+    """Also bars every action that was taken since the last one with a verb of `progress`."""
+
+    progress: frozenset[str] = frozenset()
+
+    def _bans(self, state: State) -> Iterator[list[str]]:
+        taken = (step.action for step in reversed(state.history) if step.action)
+        looser = list(super()._bans(state))
+        since = takewhile(lambda action: _verb(action) not in self.progress, taken)
+        yield [*since, *next(iter(looser), [])]
+        yield from looser
 
 
 @dataclass(frozen=True)
@@ -51,6 +79,11 @@ class SelfImitation(Rounds):
     def __init__(self, settings: SelfImitationSettings, context: TrainContext) -> None:
         super().__init__(settings, context, "self-imitation")
         self._exploration = self._explored() if settings.prune == "needless" else None
+        if settings.explore and self._exploration:
+            shown = context.data.episodes_in("train")
+            verbs = frozenset(_verb(step.action) for one in shown for step in one.steps)
+            progress = verbs - self._exploration.verbs
+            self.decoding = Exploring(self.decoding.valid, True, settings.avoid_loops, progress)
 
     def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
         """Two states can look alike and differ, so a shorter way counts only if it wins too."""

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from act.agents.decoding import Decoding
 from act.agents.policy import PolicyAgent
 from act.agents.rollout import ENVIRONMENT_FAILURE, play
+from act.config import Mark
 from act.config.settings import JointSettings, Simulators, TrainSettings, ValidationSettings
 from act.data.pairs import PairSet
 from act.data.records import Episode, Pair
@@ -29,6 +30,9 @@ class RoundSettings(TrainSettings, ValidationSettings, JointSettings):
     """How often the agent plays. `steps`, if given, is the length of the whole run instead."""
     episodes_per_round: PositiveInt = 64
     """How many of the simulator's training tasks a round plays, demonstrated or not."""
+    rounds_played: Annotated[NonNegativeInt, Mark.ADDED] = 0
+    """For a stage that continues another: how many rounds of tasks to skip, so that it gets new
+    ones."""
     steps_per_round: PositiveInt = 100
     """How many updates follow each round of play."""
     temperature: PositiveFloat = 1.0
@@ -96,6 +100,7 @@ class Rounds(ABC):
         self.steps = settings.steps or settings.rounds * settings.steps_per_round
         self.steps_per_round = settings.steps_per_round
         context.learner.model.expect_repeats()
+        self.decoding = Decoding.of(dict(settings))
         self.lessons: list[Lesson] = []
         self._batches: Batches[tuple[Lesson, int, str]] | None = None
 
@@ -137,7 +142,7 @@ class Rounds(ABC):
         yield Update(sft_examples(replies) + judging, metrics=metrics)
 
     def _play(self, number: int) -> dict[str, float]:
-        tasks = {task.id: task for task in self._tasks.at(number)}
+        tasks = {task.id: task for task in self._tasks.at(self.settings.rounds_played + number)}
         episodes = self._episodes([*tasks.values()], number)
 
         def work(env: Env, episode: Episode) -> Lesson | None:
@@ -159,14 +164,13 @@ class Rounds(ABC):
     def _episodes(self, tasks: Sequence[Task], number: int) -> list[Episode]:
         settings, policy = self.settings, self.context.policy
         tokens = policy.action_tokens(self.context.data.episodes_in("train"))
-        decoding = Decoding.of(dict(settings))
-        if decoding.is_free:
+        if self.decoding.is_free:
             seed = f"{settings.seed}/round/{number}"
             drawn = self.context.play(
                 self.pool, tasks, seed=seed, max_tokens=tokens, temperature=settings.temperature
             )
             return [one.episode for one in drawn]
-        agent = PolicyAgent(policy.reserving(tokens), tokens, settings.seed, decoding=decoding)
+        agent = PolicyAgent(policy.reserving(tokens), tokens, settings.seed, decoding=self.decoding)
         played = play(agent.live(), self.pool, tasks, "train")
         if episodes := [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]:
             return episodes
