@@ -9,9 +9,9 @@ import argparse
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Case:
     hidden: int
     vocabulary: int
     headline: bool = False
+    dtype: torch.dtype = torch.float32
 
     @property
     def from_logits(self) -> bool:
@@ -64,10 +65,10 @@ def grid(device: torch.device, small: bool) -> list[Case]:
 
 
 class Problem:
-    """A case's seeded inputs, in bf16 on CUDA and float32 on a CPU, and its float64 answer."""
+    """A case's seeded inputs, and its float64 answer."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.dtype = case.dtype
         rng = torch.Generator(device).manual_seed(0)
 
         def normal(*shape: int, std: float = 1.0) -> Tensor:
@@ -153,15 +154,21 @@ class Trial:
 
 def _warm_up(name: str, scorer: Scorer, case: Case, problem: Problem, device: torch.device) -> None:
     # A CPU run takes seconds, and only compiled code needs the real shapes to be ready.
-    if device.type == "cpu" and name != "torch.compile":
-        problem = Problem(Case(case.mode, 8, 8, 64), device)
+    compiles = name == "torch.compile" or (name.startswith("act") and case.mode != "frozen")
+    if device.type == "cpu" and not compiles:
+        problem = Problem(replace(case, tokens=8, hidden=8, vocabulary=64), device)
     problem.run(scorer)
 
 
-def measure(case: Case, device: torch.device, repeats: int, report: Report) -> None:
+def measure(
+    case: Case, device: torch.device, repeats: int, report: Report, left_out: Sequence[str]
+) -> None:
     """Run the implementations in turn, `repeats` times, so that drift falls on all alike."""
     problem = Problem(case, device)
-    found = scorers(case.from_logits, device, static=case.headline)
+    found = scorers(case.from_logits, static=case.headline)
+    if case.mode == "trainable":
+        found["act-known-gradient"] = partial(found["act"], logprob_grad=problem.upstream)
+    found = {name: one for name, one in found.items() if name not in left_out}
     trials = {name: Trial(scorer) for name, scorer in found.items()}
 
     @contextmanager
@@ -193,13 +200,16 @@ def main() -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--case", action="append", metavar="TEXT", help="only cases whose name contains TEXT")
+    add("--without", action="append", default=[], metavar="NAME", help="leave out a peer")
+    add("--dtype", choices=["bf16", "fp32"], default="bf16" if cuda else "fp32")
     add("--small", action="store_true", help="rehearse every mode at a tiny size")
     add("--out", type=Path, metavar="FILE", help="rewrite FILE as JSON after every row")
     add("--repeats", type=int, default=5 if cuda else 3, help="runs (default: %(default)s)")
     limit = "start no case after this many seconds (default: %(default)s)"
     add("--deadline", type=float, default=160 if cuda else math.inf, help=limit)
     options = parser.parse_args()
-    known = grid(device, options.small)
+    dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
+    known = [replace(case, dtype=dtype) for case in grid(device, options.small)]
     cases = [case for case in known if any(text in case.name for text in options.case or [""])]
     if not cases:
         parser.error(f"--case matches none of: {', '.join(case.name for case in known)}")
@@ -214,7 +224,7 @@ def main() -> None:
                 notice(f"{case.name}: not run, past --deadline {options.deadline:g}")
                 continue
             try:
-                measure(case, device, options.repeats, report)
+                measure(case, device, options.repeats, report, options.without)
             except torch.OutOfMemoryError as error:
                 notice(f"{case.name}: does not fit ({describe(error)})")
     report.show(options.json)

@@ -1,18 +1,19 @@
 """The implementations that `benchmarks.kernel` compares.
 
-Each maps (hidden, weight, targets) or (logits, targets) to per-token log-probabilities. A peer is
-asked for nothing more where it has the choice, while act always finds the entropy too. Peers are
-imported on first use, so a missing one fails alone.
+Each maps (hidden, weight, targets) or (logits, targets) to per-token log-probabilities. None is
+asked for more where it has the choice, apart from `act-entropy`. Peers are imported on first use,
+so a missing one fails alone.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from act_kernels import Backend, linear_logprobs, logprobs
+from act_kernels import linear_logprobs, logprobs
 
 Scorer = Callable[..., Tensor]
 
@@ -26,12 +27,12 @@ def _require_cuda(tensor: Tensor) -> None:
         raise UnsupportedError("needs a CUDA device")
 
 
-def _act_head(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Backend = "auto") -> Tensor:
-    return linear_logprobs(hidden, weight, targets, backend=backend).logprobs
+def _act_head(hidden: Tensor, weight: Tensor, targets: Tensor, **options: Any) -> Tensor:
+    return linear_logprobs(hidden, weight, targets, **{"entropy": False, **options}).logprobs
 
 
-def _act_logits(logits: Tensor, targets: Tensor, backend: Backend = "auto") -> Tensor:
-    return logprobs(logits, targets, backend=backend).logprobs
+def _act_logits(logits: Tensor, targets: Tensor, **options: Any) -> Tensor:
+    return logprobs(logits, targets, **{"entropy": False, **options}).logprobs
 
 
 def _plain_logits(logits: Tensor, targets: Tensor) -> Tensor:
@@ -82,13 +83,11 @@ def _cut(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return -linear_cross_entropy(hidden, weight, targets, reduction="none")
 
 
-def scorers(from_logits: bool, device: torch.device, static: bool) -> dict[str, Scorer]:
+def scorers(from_logits: bool, static: bool) -> dict[str, Scorer]:
     """By name. `static` has `torch.compile` specialise on shapes, at one compilation each."""
     ours: Scorer = _act_logits if from_logits else _act_head
     plain: Scorer = _plain_logits if from_logits else _plain_head
-    found = {"act": ours}
-    if device.type == "cuda":
-        found["act-torch"] = partial(ours, backend="torch")
+    found = {"act": ours, "act-entropy": partial(ours, entropy=True)}
     found |= {"pytorch": plain, "torch.compile": torch.compile(plain, dynamic=not static)}
     if from_logits:
         return found | {"trl": _trl_logits}

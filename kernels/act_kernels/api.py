@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from act_kernels import head
+from act_kernels import head, whole_rows
 from act_kernels import statistics as stats
 from act_kernels.logits import StoredLogits
 from act_kernels.rows import Backend, RowKernels, select
@@ -31,22 +31,29 @@ def linear_logprobs(
     softcap: float | None = None,
     entropy_grad: bool = False,
     backend: Backend = "auto",
+    *,
+    entropy: bool = True,
+    logprob_grad: Tensor | None = None,
 ) -> Scores:
     """Score `targets` under `softcap(hidden @ weight.T + bias) / temperature`, in bounded memory.
 
     `hidden` is [..., H], `weight` [V, H], `bias` [V], and `targets` and the results [...].
     A target of -100 scores 0 and takes no gradient. The entropy carries a gradient only with
-    `entropy_grad`. Inputs are never changed, and autocast has no effect.
+    `entropy_grad`. Inputs are never changed, and autocast has no effect. With `entropy=False` the
+    entropy is not computed, and is NaN.
+
+    `logprob_grad` [...] promises that the gradient which reaches the log-probabilities will be a
+    multiple of it, as in supervised fine-tuning. A trainable head then takes one matmul less.
 
     `targets` may stay on the CPU whatever the device. Ignored rows then cost nothing, and a target
     out of range raises `ValueError`; on a GPU it trips a device-side assertion.
     """
     _check_head(hidden, weight, bias)
-    transform = _transform(temperature, softcap)
+    transform = _transform(temperature, softcap, entropy or entropy_grad)
     kernels = select(backend, hidden.device)
     flat = _flat_targets(targets, hidden, "hidden", len(weight))
     rows = hidden.reshape(len(flat), hidden.shape[-1])
-    kept = None
+    known, kept = _flat_gradient(logprob_grad, targets, hidden.device), None
     if not _on_host(flat):
         # Dropping rows would need their count on the host. Blanking them stops padding's NaNs on
         # the way in and any gradient on the way out.
@@ -55,8 +62,9 @@ def linear_logprobs(
         kept = (flat >= 0).nonzero()[:, 0]
         flat, kept = flat[kept], _send(kept, hidden.device)
         rows = rows.index_select(0, kept)
+        known = None if known is None else known[kept]
     flat = _send(flat, hidden.device)
-    results = _score_head(rows, weight, bias, flat, transform, kernels, entropy_grad)
+    results = _score_head(rows, weight, bias, flat, transform, kernels, entropy_grad, known)
     if kept is not None:
         results = tuple(r.new_zeros(targets.numel()).index_copy(0, kept, r) for r in results)
     return _shaped(results, targets)
@@ -68,6 +76,8 @@ def logprobs(
     temperature: float = 1.0,
     entropy_grad: bool = False,
     backend: Backend = "auto",
+    *,
+    entropy: bool = True,
 ) -> Scores:
     """Score `targets` [...] under `logits / temperature` [..., V], without copying the logits.
 
@@ -76,7 +86,7 @@ def logprobs(
     _check_floating("logits", logits)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits must be [..., V] with V at least 1, got {list(logits.shape)}")
-    transform = _transform(temperature, None)
+    transform = _transform(temperature, None, entropy or entropy_grad)
     kernels = select(backend, logits.device)
     flat = _send(_flat_targets(targets, logits, "logits", logits.shape[-1]), logits.device)
     return _shaped(StoredLogits.apply(logits, flat, transform, kernels, entropy_grad), targets)
@@ -90,11 +100,21 @@ def _score_head(
     transform: Transform,
     kernels: RowKernels,
     entropy_grad: bool,
+    known: Tensor | None,
 ) -> tuple[Tensor, ...]:
+    # Only the tiled heads know a bias, a softcap and the scaling that float16 needs.
+    if bias is None and transform.softcap is None and hidden.dtype != torch.float16:
+        height = whole_rows.most_rows(hidden, weight, kernels)
+        if 0 < len(hidden) <= height:
+            return whole_rows.at_once(hidden, weight, targets, transform, kernels, entropy_grad)
+        trained = weight.requires_grad and torch.is_grad_enabled() and len(hidden)
+        if known is not None and trained and not entropy_grad:
+            given = (hidden, weight, targets, transform, kernels, known, height)
+            return whole_rows.KnownGradientHead.apply(*given)
     arguments = (hidden, weight, bias, targets, transform, kernels)
     trainable = weight.requires_grad or (bias is not None and bias.requires_grad)
     if not (torch.is_grad_enabled() and (trainable or hidden.requires_grad)):
-        return stats.scores(head.sweep(*arguments), targets)
+        return stats.scores(head.sweep(*arguments), targets, transform.entropy)
     if trainable or entropy_grad:
         return head.RecomputedHead.apply(*arguments, entropy_grad)
     return head.FrozenHead.apply(*arguments)
@@ -112,12 +132,20 @@ def _send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
 
 
-def _transform(temperature: float, softcap: float | None) -> Transform:
+def _transform(temperature: float, softcap: float | None, entropy: bool) -> Transform:
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, got {temperature}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
-    return Transform(float(temperature), None if softcap is None else float(softcap))
+    return Transform(float(temperature), None if softcap is None else float(softcap), entropy)
+
+
+def _flat_gradient(given: Tensor | None, targets: Tensor, device: torch.device) -> Tensor | None:
+    if given is not None and given.shape != targets.shape:
+        raise ValueError(
+            f"logprob_grad must be {list(targets.shape)} to match targets, got {list(given.shape)}"
+        )
+    return None if given is None else _send(given.detach().reshape(-1).float(), device)
 
 
 def _check_floating(name: str, tensor: Tensor) -> None:

@@ -26,12 +26,12 @@ def matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return hidden.dtype if narrow and hidden.is_cuda else torch.float32
 
 
-def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, in float32. Autocast leaves calls with `out=` alone."""
+def accumulate(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
+    """`total = beta * total + left @ right` in float32. Autocast leaves `out=` calls alone."""
     if left.dtype != torch.float32 and left.is_cuda:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        torch.addmm(total, left, right, beta=beta, out_dtype=torch.float32, out=total)
     else:
-        torch.addmm(total, left.float(), right.float(), out=total)
+        torch.addmm(total, left.float(), right.float(), beta=beta, out=total)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def sweep(
                 tile, start, slab.bias, targets[rows], statistics[:, rows], transform, total, gain
             )
             if total is not None:
-                _accumulate(total, tile, slab.weight)
+                accumulate(total, tile, slab.weight)
     if expectation is not None and gain != 1:
         expectation /= gain
     return statistics
@@ -122,7 +122,7 @@ class FrozenHead(torch.autograd.Function):
             miss *= 1 - (statistics[3] * (transform.temperature / transform.softcap)).square()
         direction *= unit[:, None] / -transform.temperature
         direction.addcmul_(weight[targets.clamp(min=0)], miss[:, None] / transform.temperature)
-        logprobs, entropy = stats.scores(statistics, targets)
+        logprobs, entropy = stats.scores(statistics, targets, transform.entropy)
         ctx.save_for_backward(direction)
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
@@ -155,7 +155,7 @@ class RecomputedHead(torch.autograd.Function):
         entropy_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         statistics = sweep(hidden, weight, bias, targets, transform, kernels)
-        logprobs, entropy = stats.scores(statistics, targets)
+        logprobs, entropy = stats.scores(statistics, targets, transform.entropy)
         ctx.save_for_backward(hidden, weight, bias, targets, statistics)
         ctx.transform, ctx.kernels = transform, kernels
         ctx.set_materialize_grads(False)
@@ -199,9 +199,9 @@ class RecomputedHead(torch.autograd.Function):
                     tile,
                 )
                 if hidden_grad is not None:
-                    _accumulate(hidden_grad[rows], tile, slab.weight)
+                    accumulate(hidden_grad[rows], tile, slab.weight)
                 if slab_grad is not None:
-                    _accumulate(slab_grad, tile.T, tiling.hidden[rows])
+                    accumulate(slab_grad, tile.T, tiling.hidden[rows])
                 if bias_grad is not None:
                     bias_grad[slab.columns] += tile.sum(0, dtype=torch.float32)
             if weight_grad is not None and slab_grad is not None:

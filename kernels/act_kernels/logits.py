@@ -40,7 +40,7 @@ class StoredLogits(torch.autograd.Function):
         statistics = stats.initial(len(targets), logits.device)
         for rows, matrix in _matrices(logits):
             kernels.summarise(matrix, targets[rows], statistics[:, rows], transform)
-        logprobs, entropy = stats.scores(statistics, targets)
+        logprobs, entropy = stats.scores(statistics, targets, transform.entropy)
         ctx.save_for_backward(logits, targets, statistics)
         ctx.transform, ctx.kernels = transform, kernels
         ctx.set_materialize_grads(False)

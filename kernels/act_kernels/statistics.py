@@ -8,19 +8,28 @@ The fourth is z[y]. Keeping it apart gives 1 - p(y) to full relative precision h
 the model is, and no exponent is ever positive however unlikely the target is.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+# On a CPU, exponents stop here. exp(-60) is lost beside the peak's 1 in float32, while lower ones
+# reach the denormals, on which exp and matmul are many times slower. It also makes -inf finite.
+FLOOR = -60.0
+
 
 @dataclass(frozen=True)
 class Transform:
-    """Turns a raw score x into the logit `softcap * tanh(x / softcap) / temperature`."""
+    """Turns a raw score x into the logit `softcap * tanh(x / softcap) / temperature`.
+
+    Without `entropy`, a backend need not find the moment.
+    """
 
     temperature: float = 1.0
     softcap: float | None = None
+    entropy: bool = True
 
 
 def initial(rows: int, device: torch.device) -> Tensor:
@@ -36,15 +45,16 @@ def _log_odds_against(statistics: Tensor) -> Tensor:
     return (peak - target).add_(mass.log())
 
 
-def scores(statistics: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def scores(statistics: Tensor, targets: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor]:
     """The log-probability and entropy of each row; zero where the target is negative."""
-    against = _log_odds_against(statistics)
+    against, ignored = _log_odds_against(statistics), targets < 0
+    if not with_entropy:
+        return logsigmoid(against.neg_()).masked_fill_(ignored, 0), against.fill_(math.nan)
     mass, moment = statistics[1].clamp(min=1), statistics[2]
     logprobs, miss = logsigmoid(-against), against.sigmoid()
     # Chain rule of entropy: first "is it the target?", then "if not, which other column?".
     entropy = torch.special.entr(miss).addcmul_(miss, mass.log().addcdiv_(moment, mass, value=-1))
     entropy -= _times_exp(logprobs, logprobs)
-    ignored = targets < 0
     return logprobs.masked_fill_(ignored, 0), entropy.masked_fill_(ignored, 0)
 
 

@@ -5,11 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from act_kernels.statistics import Transform
-
-# Exponents stop here. exp(-60) is lost beside the peak's 1 in float32, while lower ones reach the
-# denormals, on which a CPU's exp and matmul are many times slower. It also makes -inf finite.
-_FLOOR = -60.0
+from act_kernels import compiled_rows
+from act_kernels.statistics import FLOOR, Transform
 
 
 def tile_shape(device: torch.device) -> tuple[int, int]:
@@ -48,25 +45,32 @@ def _replace_targets(values: Tensor, columns: Tensor, new: Tensor | float, old: 
     return torch.where(inside, found, old)
 
 
-def _absorb(logits: Tensor, columns: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
+def _absorb(
+    logits: Tensor, columns: Tensor, statistics: Tensor, entropy: bool
+) -> tuple[Tensor, Tensor]:
     """Update `statistics`, consuming `logits`; return the older sums' decay and exp(z - peak)."""
     peak, mass, moment, target = statistics
     target.copy_(_replace_targets(logits, columns, -math.inf, target))
     new_peak = torch.maximum(peak, logits.amax(1))
-    shift = (peak - new_peak).clamp_(min=_FLOOR)
+    shift = (peak - new_peak).clamp_(min=FLOOR)
     decay = shift.exp()
-    weights = logits.sub_(new_peak[:, None]).clamp_(min=_FLOOR).exp()
-    moment.addcmul_(shift, mass).mul_(decay).add_(logits.mul_(weights).sum(1))
+    logits.sub_(new_peak[:, None]).clamp_(min=FLOOR)
+    weights = logits.exp() if entropy else logits.exp_()
+    if entropy:
+        moment.addcmul_(shift, mass).mul_(decay).add_(logits.mul_(weights).sum(1))
     mass.mul_(decay).add_(weights.sum(1))
     peak.copy_(new_peak)
     return decay, weights
 
 
 def summarise(raw: Tensor, targets: Tensor, statistics: Tensor, transform: Transform) -> None:
+    if compiled_rows.suit(raw):
+        compiled_rows.summarise(raw, targets, statistics, transform)
+        return
     for rows in _row_chunks(raw):
         logits = raw[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         _to_logits(logits, None, transform, with_slope=False)
-        _absorb(logits, targets[rows], statistics[:, rows])
+        _absorb(logits, targets[rows], statistics[:, rows], transform.entropy)
 
 
 def fold(
@@ -81,10 +85,13 @@ def fold(
 ) -> None:
     logits = raw.float()
     slope = _to_logits(logits, bias, transform, with_slope=expectation is not None)
-    decay, weights = _absorb(logits, targets - start, statistics)
+    decay, weights = _absorb(logits, targets - start, statistics, transform.entropy)
     if expectation is not None:
         expectation *= decay[:, None]
-        torch.mul(weights if slope is None else weights.mul_(slope), gain, out=raw)
+        if slope is not None:
+            weights *= slope
+        if weights is not raw or gain != 1:
+            torch.mul(weights, gain, out=raw)
 
 
 def differentiate(
@@ -96,14 +103,17 @@ def differentiate(
     transform: Transform,
     out: Tensor,
 ) -> None:
+    if not start and bias is None and transform.softcap is None and compiled_rows.suit(raw):
+        compiled_rows.differentiate(raw, targets, coefficients, transform, out)
+        return
     for rows in _row_chunks(raw):
         peak, constant, linear, at_target = coefficients[:, rows]
         logits = raw[rows].to(torch.float32, copy=out is not raw)
         slope = _to_logits(logits, bias, transform, with_slope=True)
         # Only the target can lie above the peak, and its entry is replaced below.
-        weights = logits.sub_(peak[:, None]).clamp_(_FLOOR, 0).exp()
+        weights = logits.sub_(peak[:, None]).clamp_(FLOOR, 0).exp()
         # A masked column must get exactly no gradient.
-        torch.threshold_(weights, 2 * math.exp(_FLOOR), 0)
+        torch.threshold_(weights, 2 * math.exp(FLOOR), 0)
         gradient = logits.mul_(linear[:, None]).add_(constant[:, None]).mul_(weights)
         _replace_targets(gradient, targets[rows] - start, at_target, at_target)
         if slope is not None:

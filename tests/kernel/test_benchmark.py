@@ -28,7 +28,7 @@ def test_a_missing_peer_gets_a_notice_and_a_wrong_one_shows_its_error(monkeypatc
     def missing(*inputs):
         raise ImportError("not installed")
 
-    def scorers(from_logits, device, static):
+    def scorers(from_logits, static):
         act = kernel_peers._act_logits if from_logits else kernel_peers._act_head
         return {"act": act, "missing": missing, "wrong": lambda *inputs: 2 * act(*inputs)}
 
@@ -38,6 +38,7 @@ def test_a_missing_peer_gets_a_notice_and_a_wrong_one_shows_its_error(monkeypatc
     printed = capsys.readouterr()
     assert "no row for missing (ImportError: not installed)" in printed.err
     found = json.loads(printed.out)["rows"]
+    found.remove(next(row for row in found if row["implementation"] == "act-known-gradient"))
     assert [row["implementation"] for row in found] == ["act", "wrong"] * len(kernel.ALL_MODES)
     for row in found:
         errors = [value for key, value in row.items() if key.endswith("_error")]
