@@ -15,17 +15,18 @@ from benchmarks.workloads import Groups, Setup, Workload
 
 # What `tokens_per_microbatch` defaults to.
 _BUDGET = {"cpu": 5120, "cuda": 8192}
+_LEAN_BUDGET = 700
 
 
 def prepare(
-    setup: Setup, work: Workload, updates: int, share: bool = True
+    setup: Setup, work: Workload, updates: int, share: bool = True, lean: bool = False
 ) -> Callable[[], list[float]]:
     """Returns what runs the updates, and gives the seconds of each."""
-    tuning = Tuning(workloads.LORA_RANK, workloads.LORA_ALPHA)
+    tuning = Tuning(workloads.LORA_RANK, workloads.LORA_ALPHA, checkpoint_activations=lean)
     model = prepare_model(*setup.load(), setup.dtype, tuning)
     model.share = share
     model.chat.stop_ids = frozenset()
-    learner = Learner(model, _BUDGET[setup.device.type])
+    learner = Learner(model, _LEAN_BUDGET if lean else _BUDGET[setup.device.type])
     update = partial(_update, learner, LocalSampler(model), work)
     return lambda: [seconds_per_call(update, setup.device) for _ in range(updates)]
 

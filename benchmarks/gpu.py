@@ -22,6 +22,7 @@ _TESTS = [
     "tests/test_learner.py",
     "tests/test_sampler.py",
     "tests/test_families.py",
+    "tests/test_gpu_paths.py",
 ]
 
 

@@ -41,10 +41,19 @@ def contenders(case: str, device: str, best_rows: int | None) -> list[Contender]
     if case == "imitation":
         # Episodes differ in length, and one row at a time needs no padding.
         sizes = (1,) if device == "cpu" else (1, 8)
-    found = [Contender("act", {})]
+    found = [Contender("act", {}), Contender("act-lean", {"lean": True})]
     found += [Contender(f"trl-{rows}-rows", {"rows": rows}, rival=True) for rows in sizes]
-    if case == "groups":
-        found.append(Contender("trl-leanest", {"rows": 1, "checkpointing": True}))
+    options: dict[str, dict[str, Any]] = {}
+    if device == "cuda":
+        options["liger"] = {"use_liger_kernel": True}
+        if case == "imitation":
+            # One packed row holds the whole update.
+            options["packed"] = {"padding_free": True}
+            options["packed-liger"] = options["packed"] | options["liger"]
+        else:
+            options["continuous"] = {"use_transformers_continuous_batching": True}
+    found += [Contender(f"trl-{k}", {"rows": sizes[-1]} | v, True) for k, v in options.items()]
+    found.append(Contender("trl-leanest", {"rows": 1, "checkpointing": True}))
     if case == "imitation":
         found.append(Contender("trl-row-a-step", {"rows": sizes[-1], "row_a_step": True}))
     return [*found, Contender("act-no-sharing", {"share": False})]
@@ -61,7 +70,8 @@ def _in_own_process(
         cuda = setup.device.type == "cuda"
         if not cuda:
             side.prepare(setup, shrunk(work), 1, **setting)()
-        run = side.prepare(setup, work, 1 + cuda * (1 if case == "long" else 3), **setting)
+        slow = name.startswith("trl") and (case == "long" or name == "trl-leanest")
+        run = side.prepare(setup, work, 1 + cuda * (1 if slow else 3), **setting)
         with peak_memory(setup.device) as peak:
             seconds = run()
     return seconds[cuda:], peak.total_bytes
@@ -112,6 +122,7 @@ def main() -> None:
     add("--dtype", default="auto", choices=["auto", "bf16", "fp32"])
     add("--rounds", type=int, default=1 if cuda else 3, help="(default: %(default)s)")
     add("--rows", type=int, help="TRL's micro-batch, in place of a search")
+    add("--without", action="append", default=[], metavar="NAME", help="leave out a setting")
     add("--out", type=Path, metavar="FILE", help="rewrite FILE as JSON after every case")
     add("--deadline", type=float, default=math.inf, help="start no run after this many seconds")
     options = parser.parse_args()
@@ -124,9 +135,10 @@ def main() -> None:
     best_rows = options.rows
     for case in options.case or CASES:
         entrants = contenders(case, device.type, best_rows)
+        entrants = [one for one in entrants if one.name not in options.without]
         fastest = measure(setup, case, entrants, options.rounds, deadline)
         if fastest is not None:
-            fastest.name = "trl"
+            fastest.name, fastest.setting["setting"] = "trl", fastest.name
             if case != "imitation":
                 best_rows = fastest.setting["rows"]
         for one in entrants:

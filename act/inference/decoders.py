@@ -15,6 +15,8 @@ from act.models.recurrence import State, advance
 from act.models.tree import Tokens
 
 _FIRST_STEPS, _STEPS_PER_GROWTH = 24, 64
+# A static cache is read whole at each step, and growing it takes a new CUDA graph.
+_FIRST_STATIC_STEPS = 128
 
 
 class Decoder(Protocol):
@@ -34,12 +36,17 @@ class SharedDecoder:
     A layer's keys are (prompts, heads, columns, size): first the prompt, padded to the longest,
     then for each step one column a sample. One attention call serves all rows and reads each key
     once; a mask hides the other samples' columns.
+
+    `advance` reads only the columns in use. `reserve` and `step` read them all, with the number of
+    the step kept on the device, so that shapes and addresses stay as a CUDA graph needs them.
     """
 
     def __init__(self, model: LanguageModel, prefill: Prefill, count: int) -> None:
-        self._model, self._count = model, count
+        self.model, self._count = model, count
         lengths = [len(path) for path in prefill.paths]
-        self._width = max(lengths)
+        # Fused attention copies a mask whose rows are not aligned.
+        self._width = max(lengths) + -max(lengths) % 8
+        self._room = _FIRST_STEPS
         columns = self._width + _FIRST_STEPS * count
         nodes = model.tensor([np.pad(path, (0, columns - len(path))) for path in prefill.paths])
         self._states = {
@@ -55,41 +62,63 @@ class SharedDecoder:
             for mixer, states in prefill.recurrent.items()
         }
         self._steps = 0
+        self._step = model.tensor([0])
+        self._columns = self._width
+        self._fresh: Tensor
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self.logits = model.head.logits(prefill.last_hidden).repeat_interleave(count, 0)
 
     def advance(self, tokens: Tensor) -> None:
-        positions = self._lengths[self._slot_index // self._count] + self._steps
         self._steps += 1
+        if self._steps > self._room:
+            self._grow(_STEPS_PER_GROWTH)
+        self._columns = self._width + self._steps * self._count
+        self.step(tokens)
+
+    def reserve(self, steps_left: int) -> bool:
+        """Makes room for one `step` or more, and says whether that moved the keys."""
+        self._steps += 1
+        wanted = self._steps - 1 + min(steps_left, max(self._steps, _FIRST_STATIC_STEPS))
+        if moved := self._steps in (1, self._room + 1) and wanted > self._room:
+            self._grow(wanted - self._room)
+        self._columns = self._width + self._room * self._count
+        return moved
+
+    def _grow(self, steps: int) -> None:
+        self._room += steps
+        for pair in self._states.values():
+            pair[:] = (torch.nn.functional.pad(one, (0, 0, 0, steps * self._count)) for one in pair)
+
+    def step(self, tokens: Tensor) -> None:
+        positions = self._lengths[self._slot_index // self._count] + self._step
+        first = self._width + self._step * self._count
+        self._fresh = first + torch.arange(self._count, device=tokens.device)
         self._masks.clear()
-        hidden = self._model.hidden(tokens, positions, self._attend, self._recur)
-        self.logits = self._model.head.logits(hidden)
+        hidden = self.model.hidden(tokens, positions, self._attend, self._recur)
+        self.logits = self.model.head.logits(hidden)
+        self._step += 1
 
     def keep(self, rows: Sequence[int]) -> None:
         self._slots = self._slots[list(rows)]
         for mixer, state in self._recurrent.items():
-            self._recurrent[mixer] = state.of(self._model.tensor(rows))
+            self._recurrent[mixer] = state.of(self.model.tensor(rows))
         prompts, renumbered = np.unique(self._slots // self._count, return_inverse=True)
         # Dropping prompts copies the keys of the others, so it waits until that halves the work.
         if 2 * len(prompts) <= len(self._lengths):
-            index = self._model.tensor(prompts)
+            index = self.model.tensor(prompts)
             self._lengths = self._lengths[index]
             for pair in self._states.values():
                 pair[:] = (states[index] for states in pair)
             self._slots = renumbered * self._count + self._slots % self._count
-        self._slot_index = self._model.tensor(self._slots)
+        self._slot_index = self.model.tensor(self._slots)
 
     def _recur(self, mixer: torch.nn.Module, hidden: Tensor) -> Tensor:
         return advance(mixer, hidden[:, None], self._recurrent[mixer])[:, 0]
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        used = self._width + self._steps * self._count
-        pair = self._states[layer.module]
-        for side, new in enumerate((key, value)):
-            if pair[side].shape[2] < used:
-                room = (0, 0, 0, _STEPS_PER_GROWTH * self._count)
-                pair[side] = torch.nn.functional.pad(pair[side], room)
-            pair[side][:, :, used - self._count : used] = self._by_prompt(new)
+        used, pair = self._columns, self._states[layer.module]
+        for states, new in zip(pair, (key, value), strict=True):
+            states.index_copy_(2, self._fresh, self._by_prompt(new))
         # The heads that share keys are laid along the query axis.
         sharing = len(query) // len(key)
         queries = self._by_prompt(query)
@@ -115,13 +144,13 @@ class SharedDecoder:
         """(prompts, samples, columns)"""
         device, count = self._lengths.device, self._count
         lengths = self._lengths[:, None, None]
-        column = torch.arange(self._width + self._steps * count, device=device)
+        column = torch.arange(self._columns, device=device)
         added = column - self._width
         own = added % count == torch.arange(count, device=device)[:, None]
-        visible = torch.where(added < 0, column < lengths, own)
+        visible = torch.where(added < 0, column < lengths, own & (added // count <= self._step))
         if window is not None:
             position = torch.where(added < 0, column, lengths + added // count)
-            visible &= lengths + self._steps - 1 - position < window
+            visible &= lengths + self._step - position < window
         return visible
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from act.inference import constrained
+from act.inference.cuda_graphs import GraphDecoder, Recorder
 from act.inference.decoders import Decoder, PlainDecoder, SharedDecoder, ignores_padding
 from act.inference.drafts import drafts
 from act.inference.kv_cache import EpisodeCache
@@ -37,6 +38,7 @@ class LocalSampler:
         self.prefilled_tokens = 0
         self._prefill: Prefill | None = None
         self._episodes = EpisodeCache()
+        self._recorder = Recorder.of(model)
 
     @torch.no_grad()
     @memory_advice(
@@ -143,6 +145,8 @@ class LocalSampler:
     def _decode(
         self, decoder: Decoder, running: list[PartialReply], sampling: SamplingParams
     ) -> None:
+        if self._recorder and isinstance(decoder, SharedDecoder):
+            decoder = GraphDecoder(decoder, self._recorder, sampling.max_tokens - 1)
         unread: list[tuple[Tensor, Tensor]] = []
         for step in range(1, sampling.max_tokens + 1):
             tokens, scores = draw(decoder.logits, sampling.temperature, self._rng)

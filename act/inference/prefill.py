@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from act.models.attention import Layer, TreeAttention
+from act.models.attention import Layer
+from act.models.flex_attention import tree_attention
 from act.models.language_model import LanguageModel
 from act.models.recurrence import States, TreeRecurrence
 from act.models.tree import Indices, PrefixTree, Tokens, longest_match
@@ -69,7 +70,7 @@ def prefill(
     if earlier is not None and not kept:
         earlier.states.clear()
     fresh, sources = model.tensor(queries), model.tensor(origin.clip(min=0))
-    over_tree = TreeAttention(tree, model.device, queries)
+    over_tree = tree_attention(tree, model.device, queries)
     states = {}
 
     def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

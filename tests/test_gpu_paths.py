@@ -1,0 +1,130 @@
+"""FlexAttention and CUDA graphs, against transformers. Their logic also runs on a CPU."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_mask
+
+from act.inference import cuda_graphs, decoders
+from act.inference.local import LocalSampler
+from act.inference.protocol import SamplingParams
+from act.models import flex_attention
+from act.models.loading import Tuning
+from act.models.tree import Continuation, PrefixTree
+from act.training.example import Example
+from act.training.losses import NllLoss
+from tests import tiny
+from tests.test_learner import gradient, reference_gradient, tokens
+from tests.test_sampler import MODELS, assert_scores_match, prompts
+
+
+def branching(seed, episodes=3, length=500):
+    draw = random.Random(seed)
+    opening = tokens(draw, draw.randint(1, 300))
+    whole = [opening + tokens(draw, length) for _ in range(episodes)]
+    cuts = [(one, draw.randint(1, len(one))) for one in whole for _ in range(4)]
+    return [Continuation(one[:at], tokens(draw, draw.randint(1, 90))) for one, at in cuts]
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_block_mask_shows_each_node_its_ancestors(seed, window):
+    tree = PrefixTree.build([one.inputs for one in branching(seed)])
+    expected = np.zeros((len(tree), len(tree)), bool)
+    for path in tree.paths:
+        for depth, node in enumerate(path):
+            expected[node, path[: depth + 1][-(window or len(path)) :]] = True
+    queries = np.arange(len(tree))[:: 1 + seed % 2 * 2]
+    mask = flex_attention.FlexTreeAttention(tree, torch.device("cpu"), queries).mask(window)
+    shown = create_mask(mask.mask_mod, 1, 1, len(queries), len(tree), "cpu")[0, 0].numpy()
+    found = np.zeros_like(shown)
+    lists = (mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices)
+    for whole, (counts, indices) in enumerate(lists):
+        for row, count in enumerate(counts[0, 0]):
+            for column in indices[0, 0, row, :count]:
+                block = np.s_[128 * row : 128 * row + 128, 128 * column : 128 * column + 128]
+                found[block] = whole or shown[block]
+    assert (found == expected[queries]).all()
+    assert mask.sparsity() > 30
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "changes"),
+    [
+        (torch.float32, 1e-3, {}),
+        (torch.bfloat16, 0.06, {"use_sliding_window": True, "sliding_window": 200}),
+    ],
+)
+def test_flex_attention_gives_the_models_own_gradient(dtype, tolerance, changes, monkeypatch):
+    kernel, calls = flex_attention._kernel, []
+    monkeypatch.setattr(flex_attention, "_kernel", lambda: calls.append(1) or kernel())
+    tuning = Tuning(4, checkpoint_activations=bool(changes))
+    changes = {"head_dim": 64, "max_window_layers": 1, "device": "cuda", **changes}
+    for seed in range(2):
+        examples = [Example((one,), NllLoss()) for one in branching(seed, 6, 700)]
+        found = gradient(tiny.model("qwen3", tuning, dtype, **changes), examples)
+        expected = reference_gradient(tiny.model("qwen3", Tuning(4), **changes), examples)
+        assert (found[1] - expected[1]).norm() <= tolerance * expected[1].norm()
+    assert len(calls) >= 4
+
+
+class Replayer:
+    """Stands in for a recorder. A graph would fail if its tensors moved, so this one does too."""
+
+    can_capture, captures = True, 0
+
+    def capture(self, step):
+        self.captures += 1
+        inner, tokens = step.__self__._inner, step.__self__._tokens
+
+        def held():
+            kept = [
+                tokens,
+                inner._slot_index,
+                *(s for pair in inner._states.values() for s in pair),
+            ]
+            return inner._columns, [(one.data_ptr(), one.shape) for one in kept]
+
+        def replay():
+            assert held() == before and step.__self__._tokens is tokens
+            step()
+
+        before = held()
+        return SimpleNamespace(replay=replay)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("kind", "changes"), MODELS[:3])
+def test_a_static_cache_grows_and_sheds_rows(kind, changes, device, monkeypatch):
+    monkeypatch.setattr(decoders, "_FIRST_STATIC_STEPS", 30)
+    changes = {**changes, "eos_token_id": list(range(2, 14))}
+    sampler = LocalSampler(tiny.model(kind, device=device, **changes))
+    if device == "cpu":
+        sampler._recorder = Replayer()
+    for seed in range(2):
+        groups = sampler.sample(prompts(seed), SamplingParams(100, 3, 0.8, seed=seed))
+        assert_scores_match(tiny.module(kind, **changes), prompts(seed), groups, 0.8)
+    recorder = sampler._recorder
+    assert recorder.captures > 3 if device == "cpu" else recorder._last is not None
+
+
+@pytest.mark.gpu
+def test_graphs_follow_an_adapter_that_changes_under_autocast(monkeypatch):
+    model = tiny.model("qwen3", Tuning(4), torch.bfloat16, "cuda", eos_token_id=0)
+    sampler, asked = LocalSampler(model), prompts()
+    for _ in range(3):
+        groups = sampler.sample(asked, SamplingParams(20, 2))
+        drawn = [(p, one) for p, group in zip(asked, groups, strict=True) for one in group]
+        scored = model.score_all([Continuation(p, one.tokens) for p, one in drawn], 8192)
+        reported = torch.tensor([score for _, one in drawn for score in one.logprobs])
+        assert (torch.cat(scored).cpu() - reported).abs().mean() < 0.02
+        for weight in (w for w in model.module.parameters() if w.requires_grad):
+            weight.data.normal_(0, 0.05)
+        model.version += 1
+    assert sampler._recorder._last is not None
+    monkeypatch.setenv("ACT_CUDA_GRAPHS", "0")
+    assert cuda_graphs.Recorder.of(model) is None
