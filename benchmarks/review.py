@@ -1,9 +1,11 @@
 """How well a critic finds mistakes, as AUROC, beside the policy's own probability and length.
 
-    python -m benchmarks.review CRITIC --policy RUN [--log FILE]
+    python -m benchmarks.review CRITIC --policy RUN [--log FILE [--step-labels FIELD]]
 
 Without a log, the items are the steps of the `id` split of the critic's data. With one, they are
 its episodes of held-out tasks, a lost episode is the mistake, and its worst step stands for it.
+With `--step-labels`, they are the log's steps. That field of a record has a number for each of the
+assistant's messages, by its place, and a negative one marks a mistake.
 """
 
 import argparse
@@ -23,6 +25,7 @@ from act.data.pairs import PairSet, read_pairs
 from act.data.records import State
 from act.data.runs import Run, inherit
 from act.inference.loading import open_generator
+from act.runtime.console import notice
 from act_data_builders import PairSettings
 from act_data_builders.logs.records import records_in
 from act_data_builders.logs.whole import every_episode
@@ -40,7 +43,7 @@ def steps_of(data: PairSet) -> list[list[Item]]:
     ]
 
 
-def episodes_of(log: str, data: PairSet) -> list[list[Item]]:
+def episodes_of(log: str, data: PairSet, stride: int = 1) -> list[list[Item]]:
     """Grouped by task. A task that has no episode in `train` or `dev` is held out."""
     settings = PairSettings.model_validate({"sources": [log]})
     records = list(records_in(log, settings, Counter()))
@@ -52,7 +55,23 @@ def episodes_of(log: str, data: PairSet) -> list[list[Item]]:
         if (task := str(fields[data.manifest["group_field"]])) not in seen:
             steps = [(episode.state(i), step.action) for i, step in enumerate(episode.steps)]
             tasks.setdefault(task, []).append((steps, not judge(fields, None, log, {})[0]))
-    return list(tasks.values())
+    return [tries[::stride] for tries in tasks.values()]
+
+
+def labelled_steps_of(log: str, field: str, stride: int) -> list[list[Item]]:
+    settings = PairSettings.model_validate({"sources": [log]})
+    records, groups = list(records_in(log, settings, Counter())), []
+    chosen = list(every_episode(settings).items())[::stride]
+    for number, episode in chosen:
+        fields = records[number].fields
+        assert isinstance(fields, dict)
+        labels = [fields[field][place] for place in sorted(fields[field], key=int)]
+        if len(labels) == len(episode.steps):
+            steps = enumerate(zip(episode.steps, labels, strict=True))
+            groups.append([([(episode.state(i), s.action)], label < 0) for i, (s, label) in steps])
+    if left_out := len(chosen) - len(groups):
+        notice(f"{left_out} of {len(chosen)} episodes lack one label a step, and are left out.")
+    return groups
 
 
 def auroc(groups: Sequence[Sequence[Item]], scores: Sequence[float]) -> list[float]:
@@ -71,9 +90,16 @@ def main() -> None:
     parser.add_argument("critic", type=Path)
     parser.add_argument("--policy", required=True)
     parser.add_argument("--log")
+    parser.add_argument("--step-labels", metavar="FIELD")
+    parser.add_argument("--stride", type=int, default=1, help="take every Nth episode")
     options = parser.parse_args()
+    if options.step_labels and not options.log:
+        parser.error("--step-labels needs --log")
     data = read_pairs(Run.open(options.critic).data)
-    groups = episodes_of(options.log, data) if options.log else steps_of(data)
+    if options.step_labels:
+        groups = labelled_steps_of(options.log, options.step_labels, options.stride)
+    else:
+        groups = episodes_of(options.log, data, options.stride) if options.log else steps_of(data)
     groups = [group for group in groups if group]
     items = [steps for group in groups for steps, _ in group]
     cases = [case for steps in items for case in steps]

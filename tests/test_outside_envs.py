@@ -1,6 +1,7 @@
 """OpenEnv's own server on localhost, and BFCL's own answers and checker."""
 
 import importlib.util
+import json
 import shutil
 import socket
 import sys
@@ -14,7 +15,7 @@ import pytest
 import act
 from act.data.records import SPLITS
 from act.data.tool_calls import parse_calls
-from act.envs.checked import open_checked
+from act.envs.checked import open_checked, tools_of
 from act.envs.conformance import check_env
 from act.envs.replay import replay
 from act_data_builders import build_pairs
@@ -151,3 +152,13 @@ def test_a_call_is_never_run_as_code(bfcl, tmp_path):
     assert "no tool named" in bfcl.step('_load_scenario({"scenario": {}})').text
     bfcl.step(f"""cd({{"folder": "' + open('{tmp_path}/x', 'w').name + '"}})""")
     assert not list(tmp_path.iterdir())
+
+
+def test_tools_without_descriptions_keep_their_arguments(bfcl):
+    short = open_checked("bfcl", {"descriptions": False})
+    for env in (bfcl, short):
+        env.reset(next(t for t in short.tasks("train") if "create_ticket" in str(short.expert(t))))
+    full, bare = (json.loads(tools_of(env)) for env in (bfcl, short))
+    arguments = lambda tools: [list(t["function"]["parameters"]["properties"]) for t in tools]  # noqa: E731
+    assert arguments(full) == arguments(bare) and any("description" in a for a in arguments(bare))
+    assert '"description": "' in json.dumps(full) and '"description": "' not in json.dumps(bare)

@@ -38,6 +38,8 @@ class BfclOptions(Settings):
     max_steps: int = Field(40, ge=1)
     short_descriptions: bool = False
     """Leaves out the sentences about its API with which every tool's description begins."""
+    descriptions: bool = True
+    """If false, tools and their arguments keep only their names and types."""
 
 
 class Bfcl:
@@ -83,6 +85,8 @@ class Bfcl:
         files = (self._classes.MULTI_TURN_FUNC_DOC_FILE_MAPPING[name] for name in self._ours)
         short = self._settings.short_descriptions
         self.tools = [tool for file in files for tool in _tools(file, short)]
+        if not self._settings.descriptions:
+            self.tools = list(map(_undescribed, self.tools))
         return Observation(self._request(), self._request())
 
     def step(self, action: str) -> Observation:
@@ -150,6 +154,14 @@ def _tools(file: str, short: bool) -> list[dict[str, Any]]:
         }
         for tool in _rows(_data() / "multi_turn_func_doc" / file)
     ]
+
+
+def _undescribed(schema: Any) -> Any:
+    """An argument that is itself named `description` stays, since its value is no text."""
+    if not isinstance(schema, dict):
+        return schema
+    kept = (pair for pair in schema.items() if pair[0] != "description" or type(pair[1]) is dict)
+    return {key: _undescribed(value) for key, value in kept}
 
 
 def _as_json_schema(schema: Any) -> Any:
