@@ -1,5 +1,7 @@
 """Each family, loaded as users load it, against plain transformers and peft."""
 
+import ast
+import importlib.util
 import json
 import random
 import re
@@ -191,3 +193,37 @@ def test_a_run_from_before_text_only_resumes_and_loads(name, saved, toy_pairs, t
     (old / "config.json").write_text(json.dumps(config))
     assert_same_run(act.train("imitation", toy_pairs, old, resume=True), run)
     assert load_model(old / "model").uses_tree
+
+
+def test_sampler_and_learner_agree_on_a_gemma_mixture_in_bfloat16(saved):
+    model = load_model(saved("Gemma 4 MoE"), "cpu", "bf16")
+    groups = LocalSampler(model).sample(prompts(), SamplingParams(24, 4))
+    drawn = [(p, one) for p, group in zip(prompts(), groups, strict=True) for one in group]
+    scored = model.score_all([Continuation(p, one.tokens) for p, one in drawn], 10_000)
+    reported = torch.tensor([score for _, one in drawn for score in one.logprobs])
+    assert (torch.cat(scored) - reported).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("Qwen3-VL", "qwen3_vl"),
+        ("Qwen3.5", "qwen3_vl"),
+        ("Gemma 3", "gemma3_mm"),
+        ("Gemma 4", "gemma4_mm"),
+        ("Mistral 3", "mistral3"),
+    ],
+)
+def test_vllms_own_mapping_finds_an_adapters_layers(name, file, saved, tmp_path):
+    """vLLM is read and not imported, so `pip install --no-deps vllm` is enough."""
+    if (package := importlib.util.find_spec("vllm")) is None:
+        pytest.skip("needs vLLM's source")
+    source = Path(*package.submodule_search_locations, "model_executor/models", f"{file}.py")
+    nodes = ast.walk(ast.parse(source.read_text()))
+    *_, table = (node.value for node in nodes if getattr(node, "arg", "") == "orig_to_new_prefix")
+    load_model(saved(name), "cpu", "fp32", Tuning(4)).save(tmp_path)
+    for key in load_file(tmp_path / "adapter_model.safetensors"):
+        mapped = key.removeprefix("base_model.model.")
+        for old, new in ast.literal_eval(table).items():
+            mapped = mapped.replace(old, new, 1) if mapped.startswith(old) else mapped
+        assert re.match(r"language_model\.model\.(layers\.\d+\.|per_layer_)", mapped), key

@@ -47,6 +47,8 @@ def test_it_beats_the_imitation_that_it_starts_from(stage, change, few_demos, tm
 @pytest.mark.parametrize("stage", ["dagger", "self-imitation"])
 def test_it_resumes_exactly_within_a_round(stage, few_demos, tmp_path):
     settings = {"rounds": 2, "steps_per_round": 2, "episodes_per_round": 8, "checkpoint_every": 1}
+    if stage == "self-imitation":
+        settings |= {"prune": "needless", "explore": True, "rounds_played": 1, "decoding": "valid"}
     assert_resumes_exactly(stage, *few_demos[:2], settings, tmp_path, after_updates=1)
 
 

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
@@ -67,6 +67,7 @@ class OpenEnv:
             raise not_installed("An OpenEnv server", "openenv") from None
         self._connect, self._failures = connect, (WebSocketException, OSError, ValueError, KeyError)
         self._url, self._socket = settings.url.rstrip("/"), None
+        self._held = ExitStack()
         self.system, self.max_steps = settings.system, settings.max_steps
         self.most_instances, self.label = settings.sessions, "openenv"
         schema = self._action_schema()
@@ -109,7 +110,7 @@ class OpenEnv:
     def close(self) -> None:
         socket, self._socket = self._socket, None
         if socket is not None:
-            with suppress(*self._failures), socket:
+            with suppress(*self._failures), self._held:
                 socket.send(json.dumps({"type": "close"}))
 
     def _take(self, call: dict[str, Any]) -> str:
@@ -159,8 +160,8 @@ class OpenEnv:
         """An error in an action is returned, since it is the agent's. Any other is raised."""
         seconds = self._settings.timeout_seconds
         try:
-            socket: Any = self._socket or self._connect(
-                f"ws{self._url[4:]}/ws", open_timeout=seconds
+            socket: Any = self._socket or self._held.enter_context(
+                self._connect(f"ws{self._url[4:]}/ws", open_timeout=seconds)
             )
             self._socket = socket
             socket.send(json.dumps({"type": kind, "data": data}))

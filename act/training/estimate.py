@@ -62,7 +62,7 @@ def estimate(stage: Stage, learners: Mapping[str, Learner], any_order: bool) -> 
         "examples": round(examples),
         "tokens": round(tokens),
         "seconds": seconds + tokens * rate * (1 - repeated),
-        "peak_bytes": _peak_bytes(next(iter(learners.values())).model.device),
+        "peak_bytes": peak_bytes(next(iter(learners.values())).model.device),
         "measured_steps": count,
     }
 
@@ -82,7 +82,7 @@ def _size(stage: Stage, learners: Mapping[str, Learner], step: int) -> tuple[int
     return sum(len(update.examples) for update in updates), tokens
 
 
-def _peak_bytes(device: torch.device) -> int | None:
+def peak_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if sys.platform == "win32":
