@@ -220,7 +220,8 @@ def test_vllms_own_mapping_finds_an_adapters_layers(name, file, saved, tmp_path)
         pytest.skip("needs vLLM's source")
     source = Path(*package.submodule_search_locations, "model_executor/models", f"{file}.py")
     nodes = ast.walk(ast.parse(source.read_text()))
-    *_, table = (node.value for node in nodes if getattr(node, "arg", "") == "orig_to_new_prefix")
+    tables = [node.value for node in nodes if getattr(node, "arg", "") == "orig_to_new_prefix"]
+    table = min(tables, key=lambda one: one.lineno)
     load_model(saved(name), "cpu", "fp32", Tuning(4)).save(tmp_path)
     for key in load_file(tmp_path / "adapter_model.safetensors"):
         mapped = key.removeprefix("base_model.model.")

@@ -188,3 +188,12 @@ def test_dead_groups_cost_nothing_but_count_in_the_mean():
         results.append(learner.update(examples, 1e-3))
     assert results[1]["computed_tokens"] == results[0]["computed_tokens"]
     assert results[1]["gradient_norm"] == pytest.approx(results[0]["gradient_norm"] / 2)
+
+
+def test_new_episodes_read_their_common_opening_once():
+    opening = tuple(random.Random(0).choices(range(3, 300), k=150))
+    asked = [(*opening, 5, 6), (*opening, 7), (*opening, 7), (*opening, 8, 9, 9)]
+    sampler = LocalSampler(tiny.model())
+    groups = sampler.sample(asked, SamplingParams(3, live=True))
+    assert_scores_match(tiny.module(), asked, groups, 1.0)
+    assert 150 < sampler.prefilled_tokens <= 150 + 7 + 4 * 2

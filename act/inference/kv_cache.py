@@ -14,6 +14,7 @@ from act.models.tree import Tokens, common_prefix
 
 _TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16_384}
 _SPARE_TOKENS = 64
+_SHORTEST_OPENING = 64
 
 
 @dataclass(eq=False)
@@ -128,6 +129,7 @@ class EpisodeCache:
     ) -> tuple[Tensor, int]:
         """The hidden states of each sequence's last `count` tokens, and the tokens computed."""
         asked = list(zip(sequences, counts, strict=True))
+        shared = self._share_opening(model, slots, [one[: len(one) - n] for one, n in asked])
         first: dict[tuple[Tokens, int], Slot] = {}
         spans, block = [], QUERIES_PER_BLOCK[model.device.type]
         for slot, (sequence, count) in zip(slots, asked, strict=True):
@@ -151,7 +153,22 @@ class EpisodeCache:
         for slot, key in zip(slots, asked, strict=True):
             if first[key] is not slot:
                 slot.copy_from(first[key])
-        return torch.cat([part for key in asked for part in found[first[key]]]), computed
+        return torch.cat([part for key in asked for part in found[first[key]]]), shared + computed
+
+    def _share_opening(
+        self, model: LanguageModel, slots: Sequence[Slot], sequences: Sequence[Tokens]
+    ) -> int:
+        """New episodes read their system prompt and tools once between them. Returns the cost."""
+        new = [(slot, one) for slot, one in zip(slots, sequences, strict=True) if not slot.tokens]
+        texts = [one for _, one in new]
+        length = common_prefix(min(texts), max(texts)) if len(set(texts)) > 1 else 0
+        if length < _SHORTEST_OPENING:
+            return 0
+        (first, text), *others = new
+        _, computed = self.read(model, [first], [text[:length]], [1])
+        for slot, _ in others:
+            slot.copy_from(first)
+        return computed
 
 
 def _forward(model: LanguageModel, spans: Sequence[_Span]) -> Sequence[Tensor]:
