@@ -75,7 +75,7 @@ def test_flex_attention_gives_the_models_own_gradient(dtype, tolerance, changes,
 class Replayer:
     """Stands in for a recorder. A graph would fail if its tensors moved, so this one does too."""
 
-    can_capture, captures = True, 0
+    can_capture, captures = dict.fromkeys(range(16), True), 0
 
     def capture(self, step):
         self.captures += 1
@@ -85,6 +85,8 @@ class Replayer:
             kept = [
                 tokens,
                 inner._slot_index,
+                inner._step,
+                inner._lengths,
                 *(s for pair in inner._states.values() for s in pair),
             ]
             return inner._columns, [(one.data_ptr(), one.shape) for one in kept]

@@ -17,6 +17,7 @@ from act.methods.self_imitation import (
     without_needless,
 )
 from act.prompts.messages import tagged
+from act.training import rounds
 from act.training.advantages import step_advantages
 from act_data_builders import build_pairs
 from tests.run_folders import metrics
@@ -123,3 +124,20 @@ def test_an_exploring_agent_repeats_nothing_until_it_has_made_progress():
 
     assert allowed("open 1", "open 2") == ["open 3", "take coin"]
     assert allowed("open 1", "take coin", "open 2") == ["open 1", "open 3", "take coin"]
+
+
+def test_a_later_stage_explores_the_tasks_of_the_next_round(few_demos, tmp_path, monkeypatch):
+    data, start, _ = few_demos
+    played, play = [], rounds.play
+
+    def watched(agent, pool, tasks, split):
+        played.append((type(agent.decoding), [task.id for task in tasks]))
+        return play(agent, pool, tasks, split)
+
+    monkeypatch.setattr(rounds, "play", watched)
+    first = {"rounds": 2, "steps_per_round": 1, "episodes_per_round": 4, "decoding": "valid"}
+    later = first | {"rounds": 1, "rounds_played": 1, "prune": "needless", "explore": True}
+    for name, settings in (("first", first), ("later", later)):
+        act.train("self-imitation", data, tmp_path / name, init=start, settings=settings)
+    assert played[2] == (Exploring, played[1][1]) and played[0][1] != played[1][1]
+    assert played[1][0] is not Exploring

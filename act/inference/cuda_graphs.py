@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ class Recorder:
     def __init__(self, model: LanguageModel) -> None:
         self._stream = torch.cuda.Stream(model.device)
         self._last: torch.cuda.CUDAGraph | None = None
-        self.can_capture: bool | None = None
+        # By the number of rows, on which a mixture's choice of kernel depends.
+        self.can_capture: dict[int, bool] = {}
 
     @classmethod
     def of(cls, model: LanguageModel) -> "Recorder | None":
@@ -33,7 +34,7 @@ class Recorder:
         wanted = model.device.type == "cuda" and os.environ.get("ACT_CUDA_GRAPHS") != "0"
         return cls(model) if wanted and not unfit else None
 
-    def rehearse(self, step: Callable[[], None]) -> None:
+    def rehearse(self, step: Callable[[], None], rows: int) -> None:
         """Runs `step`. One that reads the device, as some mixtures of experts do, has no graph."""
         before = torch.cuda.get_sync_debug_mode()
         with self._aside(), warnings.catch_warnings(record=True) as caught:
@@ -43,9 +44,17 @@ class Recorder:
                 step()
             finally:
                 torch.cuda.set_sync_debug_mode(before)
-        self.can_capture = not any("called a synchronizing" in str(one.message) for one in caught)
+        waited = any("called a synchronizing" in str(one.message) for one in caught)
+        self.can_capture[rows] = not waited
 
     def capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        with suppress(torch.OutOfMemoryError):
+            return self._capture(step)
+        # During a capture, the allocator cannot give back the memory that it has cached.
+        torch.cuda.empty_cache()
+        return self._capture(step)
+
+    def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` would also wait for the device, and empty the allocator's cache.
         graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else None
         with self._aside():
@@ -78,13 +87,13 @@ class GraphDecoder:
         self._index = inner.model.tensor(self._rows)
 
     def advance(self, tokens: Tensor) -> None:
-        inner, recorder = self._inner, self._recorder
+        inner, recorder, rows = self._inner, self._recorder, len(self._tokens)
         self._tokens.index_copy_(0, self._index, tokens)
         if inner.reserve(self._steps_left):
             self._graph = None
-        if recorder.can_capture is None:
-            recorder.rehearse(self._step)
-        elif self._graph or (recorder.can_capture and self._steps_left >= _FEWEST_STEPS):
+        if rows not in recorder.can_capture:
+            recorder.rehearse(self._step, rows)
+        elif self._graph or (recorder.can_capture[rows] and self._steps_left >= _FEWEST_STEPS):
             self._graph = self._graph or recorder.capture(self._step)
             self._graph.replay()
         else:

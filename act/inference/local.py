@@ -68,6 +68,9 @@ class LocalSampler:
                         groups[index] = samples[row * count : (row + 1) * count]
         return [groups[index] for index in range(len(prompts))]
 
+    def free_caches(self) -> None:
+        self._prefill, self._episodes = None, EpisodeCache()
+
     @cached_property
     def _takes_batches(self) -> bool:
         with self.model.precision():

@@ -22,7 +22,7 @@ class SplitSampler:
 
     @ranks.together
     def free_caches(self) -> None:
-        self._local = LocalSampler(self._model, self._local.samples_per_batch)
+        self._local.free_caches()
 
     @ranks.together
     def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:

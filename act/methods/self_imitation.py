@@ -12,6 +12,7 @@ from act.agents.decoding import Decoding
 from act.config import Mark
 from act.data.records import Episode, State, Step, normalise
 from act.envs import Env, Task
+from act.errors import InputError
 from act.runtime.console import notice
 from act.training.method import Method, TrainContext
 from act.training.rounds import Lesson, Rounds, RoundSettings
@@ -27,7 +28,8 @@ class SelfImitationSettings(RoundSettings):
     explore: Annotated[bool, Mark.ADDED] = False
     """While it plays its training tasks, the agent may not repeat an action until it has made
     progress. It then wins tasks in which it would search the same places again and again. This
-    needs `prune=needless`, which learns from the demonstrations what progress is."""
+    needs `prune=needless`, which learns from the demonstrations what progress is. Play is then
+    greedy, whatever the decoding."""
 
     @model_validator(mode="after")
     def _knows_progress(self) -> Self:
@@ -79,7 +81,12 @@ class SelfImitation(Rounds):
     def __init__(self, settings: SelfImitationSettings, context: TrainContext) -> None:
         super().__init__(settings, context, "self-imitation")
         self._exploration = self._explored() if settings.prune == "needless" else None
-        if settings.explore and self._exploration:
+        if settings.explore:
+            if self._exploration is None:
+                raise InputError(
+                    "explore learns what progress is from demonstrations of the simulator's own "
+                    "tasks, and there are none. Leave it out."
+                )
             shown = context.data.episodes_in("train")
             verbs = frozenset(_verb(step.action) for one in shown for step in one.steps)
             progress = verbs - self._exploration.verbs

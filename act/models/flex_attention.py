@@ -18,6 +18,8 @@ _BLOCK = 128
 # Below this, a GPU waits for Python with either kernel, and compiling would not be repaid.
 _FEWEST_QUERIES = 2048
 _HEAD_SIZES = (64, 128, 256)
+# The A100 and Hopper. Smaller chips may lack the shared memory that PyTorch's tiles ask for.
+_CHIPS = ((8, 0), (9, 0))
 
 
 def tree_attention(
@@ -26,7 +28,8 @@ def tree_attention(
     """The faster kernel for this tree. `queries` are as in `TreeAttention`."""
     queries = np.arange(len(tree)) if queries is None else queries
     wanted = len(queries) >= _FEWEST_QUERIES and os.environ.get("ACT_FLEX_ATTENTION") != "0"
-    kind = FlexTreeAttention if wanted and triton_runs_on(device) else TreeAttention
+    able = wanted and triton_runs_on(device) and torch.cuda.get_device_capability(device) in _CHIPS
+    kind = FlexTreeAttention if able else TreeAttention
     return kind(tree, device, queries)
 
 

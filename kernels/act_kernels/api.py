@@ -107,8 +107,8 @@ def _score_head(
         height = whole_rows.most_rows(hidden, weight, kernels)
         if 0 < len(hidden) <= height:
             return whole_rows.at_once(hidden, weight, targets, transform, kernels, entropy_grad)
-        trained = weight.requires_grad and torch.is_grad_enabled() and len(hidden)
-        if known is not None and trained and not entropy_grad:
+        trained = weight.requires_grad and torch.is_grad_enabled()
+        if known is not None and trained and 0 < height < len(hidden) and not entropy_grad:
             given = (hidden, weight, targets, transform, kernels, known, height)
             return whole_rows.KnownGradientHead.apply(*given)
     arguments = (hidden, weight, bias, targets, transform, kernels)

@@ -34,7 +34,9 @@ def differentiate(
     raw: Tensor, targets: Tensor, coefficients: Tensor, transform: Transform, out: Tensor
 ) -> None:
     scale = 1 / transform.temperature
-    _compiled(_gradient)(raw.detach(), *_columns(raw, targets), coefficients, scale, out)
+    # The compiler cannot write to a tensor that it is also given a detached view of.
+    source = raw if out is raw else raw.detach()
+    _compiled(_gradient)(source, *_columns(raw, targets), coefficients, scale, out)
 
 
 def _columns(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,8 @@ def scores(statistics: Tensor, targets: Tensor, with_entropy: bool = True) -> tu
     """The log-probability and entropy of each row; zero where the target is negative."""
     against, ignored = _log_odds_against(statistics), targets < 0
     if not with_entropy:
-        return logsigmoid(against.neg_()).masked_fill_(ignored, 0), against.fill_(math.nan)
+        logprobs = logsigmoid(against.neg_()).masked_fill_(ignored, 0)
+        return logprobs, against.fill_(math.nan).masked_fill_(ignored, 0)
     mass, moment = statistics[1].clamp(min=1), statistics[2]
     logprobs, miss = logsigmoid(-against), against.sigmoid()
     # Chain rule of entropy: first "is it the target?", then "if not, which other column?".

@@ -10,17 +10,24 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from act_kernels import head
 from act_kernels import statistics as stats
-from act_kernels.head import accumulate, matmul_dtype
 from act_kernels.logits import StoredLogits
 from act_kernels.rows import RowKernels
 from act_kernels.statistics import Transform
 
 
 def most_rows(hidden: Tensor, weight: Tensor, kernels: RowKernels) -> int:
-    """As many as fill a tile on a GPU, or take the memory that the head's gradient takes anyway."""
-    in_a_tile = math.prod(kernels.tile_shape(hidden.device)) // len(weight) if hidden.is_cuda else 0
+    """As many as fill a tile on a GPU, or take the memory that the head's gradient takes anyway.
+
+    None where the head would have to be converted, or is frozen and has a gradient to pass on: the
+    tiled heads then take no more matmuls, and keep no logits.
+    """
     trained = weight.requires_grad and torch.is_grad_enabled()
+    frozen = hidden.requires_grad and torch.is_grad_enabled() and not trained
+    if frozen or weight.dtype != head.matmul_dtype(hidden, weight):
+        return 0
+    in_a_tile = math.prod(kernels.tile_shape(hidden.device)) // len(weight) if hidden.is_cuda else 0
     return max(in_a_tile, weight.shape[1] if trained else 0)
 
 
@@ -45,7 +52,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        return _mm(hidden, weight.T, matmul_dtype(hidden, weight))
+        return _mm(hidden, weight.T, weight.dtype)
 
     @staticmethod
     @once_differentiable
@@ -76,8 +83,8 @@ class KnownGradientHead(torch.autograd.Function):
         known: Tensor,
         height: int,
     ) -> tuple[Tensor, Tensor]:
-        dtype = matmul_dtype(hidden, weight)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        dtype = weight.dtype
+        hidden = hidden.to(dtype)
         statistics = stats.initial(len(hidden), hidden.device)
         hidden_grad = torch.empty(hidden.shape, dtype=dtype, device=hidden.device)
         weight_grad = torch.empty(weight.shape, dtype=torch.float32, device=hidden.device)
@@ -90,7 +97,7 @@ class KnownGradientHead(torch.autograd.Function):
             coefficients = stats.coefficients(own, wanted, known[rows], None)
             kernels.differentiate(tile, 0, None, wanted, coefficients, transform, tile)
             torch.mm(tile, weight, out=hidden_grad[rows])
-            accumulate(weight_grad, tile.T, hidden[rows], beta=int(first > 0))
+            head.accumulate(weight_grad, tile.T, hidden[rows], beta=int(first > 0))
         logprobs, entropy = stats.scores(statistics, targets, transform.entropy)
         ctx.save_for_backward(hidden_grad, weight_grad, known, targets < 0)
         ctx.mark_non_differentiable(entropy)

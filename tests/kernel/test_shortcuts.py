@@ -22,7 +22,7 @@ def test_leaving_out_the_entropy_changes_nothing_else(runner, trainable):
         lambda **how: logprobs(hidden @ weight.T, targets, **how),
     ):
         full, lean = (score(backend=runner.backend, entropy=wanted) for wanted in (True, False))
-        assert lean.entropy[3:].isnan().all() and not full.entropy.isnan().any()
+        assert (lean.entropy.isnan() == (targets >= 0)).all() and not full.entropy.isnan().any()
         found, expected = (
             (one.logprobs, *torch.autograd.grad(one.logprobs.sum(), leaves)) for one in (lean, full)
         )
@@ -85,6 +85,14 @@ def test_the_fused_passes_equal_float64(runner, compiled, monkeypatch):
     targets = torch.tensor([3, -100, 99, 0, 7, 8])
     logits[0, 3], logits[2, :50] = 30, -math.inf
     check_logits("torch", logits, targets, temperature=0.7, entropy_grad=True)
+    hidden, weight, wanted, _ = problem((9,), 4, 100)
+    leaves, options = (
+        (hidden.requires_grad_(), weight.requires_grad_()),
+        {"logprob_grad": torch.ones(9)},
+    )
+    known = linear_logprobs(hidden, weight, wanted, **options).logprobs.sum()
+    plain = exact_scores(hidden.double() @ weight.double().T, wanted)[0].sum()
+    torch.testing.assert_close(*(torch.autograd.grad(one, leaves) for one in (known, plain)))
     logits[1], given = math.nan, logits.clone()
     logprobs(logits.requires_grad_(), targets, entropy=False).logprobs.sum().backward()
     assert not logits.grad[1].any() and not logits.grad[2, :50].any()
