@@ -23,7 +23,7 @@ from act.config.settings import ModelSettings
 from act.data.conversations.outcomes import judge
 from act.data.pairs import PairSet, read_pairs
 from act.data.records import State
-from act.data.runs import Run, inherit
+from act.data.runs import Run, inherit, trained_with
 from act.inference.loading import open_generator
 from act.runtime.console import notice
 from act_data_builders import PairSettings
@@ -59,7 +59,7 @@ def episodes_of(log: str, data: PairSet, stride: int = 1) -> list[list[Item]]:
 
 
 def labelled_steps_of(log: str, field: str, stride: int) -> list[list[Item]]:
-    settings = PairSettings.model_validate({"sources": [log]})
+    settings = PairSettings.model_validate({"sources": [log], "skip_broken": True})
     records, groups = list(records_in(log, settings, Counter())), []
     chosen = list(every_episode(settings).items())[::stride]
     for number, episode in chosen:
@@ -105,7 +105,8 @@ def main() -> None:
     cases = [case for steps in items for case in steps]
     with act.Critic.load(options.critic) as critic:
         doubts = {"critic": critic.mistakes(cases)}
-    settings = inherit(ModelSettings, options.policy, {}, "the policy")
+    same_view = trained_with(options.critic, ["max_prompt_tokens"])
+    settings = inherit(ModelSettings, options.policy, same_view, "the policy")
     with open_generator(options.policy, settings) as generator:
         policy = generator.require_scorer("This baseline", "Name a run.")
         replies = [policy.renderer.demonstration(*case) for case in cases]
