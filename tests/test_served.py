@@ -55,6 +55,33 @@ def test_an_ordinary_chat_gets_the_trained_prompt(
         assert prompt == trained.chat.spell(trained.acting(state))
 
 
+@pytest.mark.parametrize("add_tool_template", [True, False])
+def test_a_servers_empty_description_is_not_shown(add_tool_template, tiny_model, tmp_path):
+    function = {"name": "wave", "parameters": {"type": "object", "properties": {}}}
+    call = {"id": "1", "type": "function", "function": {"name": "wave", "arguments": "{}"}}
+    tools = [{"type": "function", "function": function}]
+    logs = [
+        {
+            "messages": [
+                {"role": "user", "content": f"Greet guest {number}."},
+                {"role": "assistant", "tool_calls": [call]},
+            ],
+            "tools": tools,
+        }
+        for number in range(8)
+    ]
+    data = build_pairs(tmp_path / "p", {"sources": logs, "require_pairs": False}).folder
+    settings = {"steps": 1, "add_tool_template": add_tool_template}
+    run = act.train("imitation", data, tmp_path / "r", model=tiny_model, settings=settings)
+    served = AutoTokenizer.from_pretrained(act.export(run, tmp_path / "out"))
+    as_llama_cpp = [{"type": "function", "function": function | {"description": ""}}]
+    own, theirs = (
+        served.apply_chat_template(logs[0]["messages"][:1], tools=given, tokenize=False)
+        for given in (tools, as_llama_cpp)
+    )
+    assert own == theirs and "wave" in own
+
+
 def test_the_adapter_alone_equals_the_merged_model(tiny_model, toy_pairs, novice, tmp_path):
     settings = {"steps": 3, "learning_rate": 1e-2}
     run = act.train("imitation", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)

@@ -83,9 +83,10 @@ def export(
     if isinstance(dataset, PairSet):
         prompt_format = _prompt_format(source, dataset, model)
         system = _first_state(dataset).system if dataset.manifest.get("simulated") else ""
+        tools = {one.tools for one in dataset.episodes_in("train") if one.tools}
     else:
-        prompt_format, system = _single_turn_format(source, dataset), ""
-    serve_as_trained(model.chat, prompt_format, system)
+        prompt_format, system, tools = _single_turn_format(source, dataset), "", set()
+    serve_as_trained(model.chat, prompt_format, system, tools)
     if chosen.dtype == "bf16":
         model.module.to(torch.bfloat16)
     # The base's sampling defaults would make it another agent than the one that was evaluated.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -12,14 +12,23 @@ from act.prompts.call_forms import HERMES
 from act.prompts.messages import INSTRUCTION, TOOLS_AS_TEXT
 
 
-def serve_as_trained(chat: ChatEncoder, form: Mapping[str, Any], system: str) -> None:
-    """Changes the tokenizer's templates. `system` is for a client that sends no system prompt."""
+def serve_as_trained(
+    chat: ChatEncoder, form: Mapping[str, Any], system: str, tools: Iterable[str] = ()
+) -> None:
+    """Changes the tokenizer's templates. `system` is for a client that sends no system prompt.
+
+    `tools` are the lists of schemas that the model was trained with, as JSON.
+    """
     tokenizer, thinks = chat.tokenizer, str(bool(form["enable_thinking"])).lower()
     if has_added_tools(tokenizer):
         tokenizer.response_template = _response_template(chat)
     prelude = ""
     if "enable_thinking" in str(tokenizer.chat_template):
         prelude += f"{{%- set enable_thinking = enable_thinking | default({thinks}) -%}}\n"
+    functions = (one.get("function") for some in tools for one in json.loads(some))
+    described = {one.get("description") for one in functions if isinstance(one, dict)}
+    if None in described and "" not in described:
+        prelude += _template("undescribed_tools")
     if form.get("action"):
         values = {
             "system": system,
@@ -31,8 +40,12 @@ def serve_as_trained(chat: ChatEncoder, form: Mapping[str, Any], system: str) ->
         }
         for name, value in values.items():
             prelude += f"{{%- set act_{name} = {json.dumps(value, ensure_ascii=False)} -%}}\n"
-        prelude += files(__package__).joinpath("prompt_format.jinja").read_text("utf-8")
+        prelude += _template("prompt_format")
     add_serving_prelude(tokenizer, prelude)
+
+
+def _template(name: str) -> str:
+    return files(__package__).joinpath(f"{name}.jinja").read_text("utf-8")
 
 
 def _response_template(chat: ChatEncoder) -> dict[str, Any]:
