@@ -87,7 +87,7 @@ def scorers(from_logits: bool, static: bool) -> dict[str, Scorer]:
     """By name. `static` has `torch.compile` specialise on shapes, at one compilation each."""
     ours: Scorer = _act_logits if from_logits else _act_head
     plain: Scorer = _plain_logits if from_logits else _plain_head
-    found = {"act": ours, "act-entropy": partial(ours, entropy=True)}
+    found: dict[str, Scorer] = {"act": ours, "act-entropy": partial(ours, entropy=True)}
     found |= {"pytorch": plain, "torch.compile": torch.compile(plain, dynamic=not static)}
     if from_logits:
         return found | {"trl": _trl_logits}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -84,11 +85,11 @@ class FlexTreeAttention:
         )
 
 
-def _in_blocks(values: Indices) -> Indices:
+def _in_blocks(values: Indices) -> NDArray[np.int32]:
     return np.pad(values, (0, -len(values) % _BLOCK), "edge").astype(np.int32).reshape(-1, _BLOCK)
 
 
-def _listed(chosen: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def _listed(chosen: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
     """For each block of queries: how many blocks of keys are chosen, and those first."""
     counts, order = chosen.sum(1), np.argsort(~chosen, 1, kind="stable")
     first, second = (to_device(one.astype(np.int32)[None, None], device) for one in (counts, order))
