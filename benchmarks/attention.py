@@ -1,9 +1,10 @@
 """Times a supervised update on a GPU with each attention kernel, at several sizes of tree.
 
-It is the measurement behind the size from which act uses FlexAttention.
+It shows from which size `ACT_FLEX_ATTENTION=1` pays.
 """
 
 import argparse
+import os
 import random
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ def main() -> None:
     parser.add_argument("--model", default="qwen3-1.7b")
     parser.add_argument("--out", type=Path, metavar="FILE")
     options = parser.parse_args()
+    os.environ["ACT_FLEX_ATTENTION"] = "1"
     setup = Setup(options.model, choose_device("cuda"), torch.bfloat16)
     learner = Learner(prepare_model(*setup.load(), setup.dtype, Tuning()), 8192)
     report, draw = Report(setup.device, options.out), random.Random(0)

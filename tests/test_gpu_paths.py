@@ -21,6 +21,12 @@ from tests.test_learner import gradient, reference_gradient, tokens
 from tests.test_sampler import MODELS, assert_scores_match, prompts
 
 
+@pytest.fixture(autouse=True)
+def switched_on(monkeypatch):
+    monkeypatch.setenv("ACT_CUDA_GRAPHS", "1")
+    monkeypatch.setenv("ACT_FLEX_ATTENTION", "1")
+
+
 def branching(seed, episodes=3, length=500):
     draw = random.Random(seed)
     opening = tokens(draw, draw.randint(1, 300))

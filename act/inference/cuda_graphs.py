@@ -31,7 +31,7 @@ class Recorder:
     def of(cls, model: LanguageModel) -> "Recorder | None":
         """None for a recurrent state, which moves in memory at each step, and for 4-bit weights."""
         unfit = model.mixers or getattr(model.causal_lm, "is_quantized", False)
-        wanted = model.device.type == "cuda" and os.environ.get("ACT_CUDA_GRAPHS") != "0"
+        wanted = model.device.type == "cuda" and os.environ.get("ACT_CUDA_GRAPHS") == "1"
         return cls(model) if wanted and not unfit else None
 
     def rehearse(self, step: Callable[[], None], rows: int) -> None:

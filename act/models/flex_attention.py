@@ -28,7 +28,7 @@ def tree_attention(
 ) -> Attention:
     """The faster kernel for this tree. `queries` are as in `TreeAttention`."""
     queries = np.arange(len(tree)) if queries is None else queries
-    wanted = len(queries) >= _FEWEST_QUERIES and os.environ.get("ACT_FLEX_ATTENTION") != "0"
+    wanted = len(queries) >= _FEWEST_QUERIES and os.environ.get("ACT_FLEX_ATTENTION") == "1"
     able = wanted and triton_runs_on(device) and torch.cuda.get_device_capability(device) in _CHIPS
     kind = FlexTreeAttention if able else TreeAttention
     return kind(tree, device, queries)
