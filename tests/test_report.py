@@ -71,9 +71,11 @@ def test_evaluations_made_differently_are_both_reported(tmp_path):
     assert found == {"(judge=direct)": 1, "(judge=reasoned)": 0}
 
 
-def test_a_run_is_reported_with_its_curve_and_cost(agent, tmp_path):
-    act.evaluate(agent, settings={"episodes": 2})
-    page = act.report(agent, tmp_path / "r.html").read_text()
+def test_a_run_is_reported_with_its_curve_and_cost(agent, toy_pairs, tmp_path):
+    # Other tests leave their evaluations in the shared run.
+    run = shutil.copytree(agent, tmp_path / "run", ignore=shutil.ignore_patterns("eval"))
+    act.evaluate(run, toy_pairs, settings={"episodes": 2})
+    page = act.report(run, tmp_path / "r.html").read_text()
     assert "<polyline" in page and "Across: 150 steps" in page and "No two arms" in page
 
 
