@@ -1,7 +1,5 @@
 """The output layer, as the kernel takes it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +30,9 @@ class TokenHead:
     def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Scores:
         hidden, weight = hidden.to(self.dtype), self.linear.weight.to(self.dtype)
         bias = None if self.linear.bias is None else self.linear.bias.to(self.dtype)
-        with _bfloat16_products(hidden):
-            return linear_logprobs(
-                hidden, weight, targets, bias, temperature / self.scale, self.softcap
-            )
+        return linear_logprobs(
+            hidden, weight, targets, bias, temperature / self.scale, self.softcap
+        )
 
     def score_logits(self, logits: Tensor, targets: Tensor, temperature: float) -> Scores:
         return logprobs(logits, targets, temperature)
@@ -58,19 +55,3 @@ class ValueHead(TokenHead):
     def score_logits(self, logits: Tensor, targets: Tensor, temperature: float) -> Scores:
         values = logits[:, 0].float()
         return Scores(values, torch.zeros_like(values))
-
-
-@contextmanager
-def _bfloat16_products(hidden: Tensor) -> Iterator[None]:
-    """On a CPU the kernel multiplies in float32, which bfloat16 operands do not need.
-
-    This lets oneDNN use its faster kernels. Sums and logits stay in float32.
-    """
-    backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = backend.fp32_precision
-    if hidden.device.type == "cpu" and hidden.dtype == torch.bfloat16:
-        backend.fp32_precision = "bf16"
-    try:
-        yield
-    finally:
-        backend.fp32_precision = before

@@ -21,15 +21,45 @@ _FLOAT16_GAIN = 2.0**15
 
 
 def matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """16-bit operands are kept only on CUDA, where they are fast and can sum into float32."""
+    """16-bit operands are kept only where the hardware multiplies them faster."""
     narrow = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
-    return hidden.dtype if narrow and hidden.is_cuda else torch.float32
+    return hidden.dtype if narrow and (hidden.is_cuda or _is_cpu_native(hidden)) else torch.float32
+
+
+def _is_cpu_native(operand: Tensor) -> bool:
+    return operand.is_cpu and operand.dtype == torch.bfloat16 and _cpu_has_bfloat16()
+
+
+def _cpu_has_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def offsets(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor | None:
+    """Minus each target's logit, as a column, for a CPU's bfloat16 matmul to add before it rounds.
+
+    The softmax stays the same, and the logits that matter lie near zero, where bfloat16 is precise.
+    On a GPU the addition would cost a pass over the logits.
+    """
+    if not _is_cpu_native(hidden):
+        return None
+    picked = weight.detach()[targets.clamp(min=0)]
+    return picked.mul_(hidden.detach()).sum(1, keepdim=True).neg_()
+
+
+def product(hidden: Tensor, weight: Tensor, offset: Tensor | None, out: Tensor) -> Tensor:
+    if offset is None:
+        return torch.mm(hidden, weight.T, out=out)
+    return torch.addmm(offset, hidden, weight.T, out=out)
 
 
 def accumulate(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
     """`total = beta * total + left @ right` in float32. Autocast leaves `out=` calls alone."""
     if left.dtype != torch.float32 and left.is_cuda:
         torch.addmm(total, left, right, beta=beta, out_dtype=torch.float32, out=total)
+    elif _is_cpu_native(left):
+        part = torch.mm(left, right, out=left.new_empty(total.shape))
+        (total.add_ if beta else total.copy_)(part)
     else:
         torch.addmm(total, left.float(), right.float(), beta=beta, out=total)
 
@@ -51,11 +81,19 @@ class _Tiling:
     """
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, kernels: RowKernels
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: Transform,
+        kernels: RowKernels,
     ) -> None:
         self.dtype = matmul_dtype(hidden, weight)
         self.hidden = hidden.to(self.dtype).contiguous()
         self._weight = weight
+        # A softcap needs the logits as they are.
+        self._offsets = None if transform.softcap else offsets(self.hidden, weight, targets)
         self._bias = None if bias is None else bias.float().contiguous()
         self._height, self._width = kernels.tile_shape(hidden.device)
         size = min(self._height, len(hidden)) * min(self._width, len(weight))
@@ -72,7 +110,8 @@ class _Tiling:
             rows = slice(first, first + self._height)
             hidden = self.hidden[rows]
             tile = self._buffer[: len(hidden) * len(slab.weight)].view(len(hidden), -1)
-            yield rows, torch.mm(hidden, slab.weight.T, out=tile)
+            offset = None if self._offsets is None else self._offsets[rows]
+            yield rows, product(hidden, slab.weight, offset, tile)
 
 
 def sweep(
@@ -85,7 +124,7 @@ def sweep(
     expectation: Tensor | None = None,
 ) -> Tensor:
     """Each row's statistics. Zeros given as `expectation` become Σ exp(z - peak) · slope · W."""
-    tiling = _Tiling(hidden, weight, bias, kernels)
+    tiling = _Tiling(hidden, weight, bias, targets, transform, kernels)
     gain = _FLOAT16_GAIN if tiling.dtype == torch.float16 else 1.0
     statistics = stats.initial(len(hidden), hidden.device)
     for slab in tiling.slabs():
@@ -169,7 +208,7 @@ class RecomputedHead(torch.autograd.Function):
         ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, statistics = ctx.saved_tensors
-        tiling = _Tiling(hidden, weight, bias, ctx.kernels)
+        tiling = _Tiling(hidden, weight, bias, targets, ctx.transform, ctx.kernels)
         coefficients = stats.coefficients(statistics, targets, logprob_grad, entropy_grad)
         lift = None
         if tiling.dtype == torch.float16 and len(hidden):

@@ -39,7 +39,7 @@ def at_once(
     kernels: RowKernels,
     entropy_grad: bool,
 ) -> tuple[Tensor, ...]:
-    logits = _Product.apply(hidden, weight)
+    logits = _Product.apply(hidden, weight, targets)
     results: tuple[Tensor, ...] = StoredLogits.apply(
         logits, targets, transform, kernels, entropy_grad
     )
@@ -47,12 +47,14 @@ def at_once(
 
 
 class _Product(torch.autograd.Function):
-    """`hidden @ weight.T`. Autocast would change a plain one, even from the backward pass."""
+    """`hidden @ weight.T`, but for `head.offsets`. Autocast would change a plain one."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        return _mm(hidden, weight.T, weight.dtype)
+        hidden = hidden.to(weight.dtype)
+        out = hidden.new_empty(len(hidden), len(weight))
+        return head.product(hidden, weight, head.offsets(hidden, weight, targets), out)
 
     @staticmethod
     @once_differentiable
@@ -61,6 +63,7 @@ class _Product(torch.autograd.Function):
         return (
             _mm(grad, weight, grad.dtype) if ctx.needs_input_grad[0] else None,
             _mm(grad.T, hidden, grad.dtype) if ctx.needs_input_grad[1] else None,
+            None,
         )
 
 
@@ -92,7 +95,8 @@ class KnownGradientHead(torch.autograd.Function):
         for first in range(0, len(hidden), height):
             rows = slice(first, first + height)
             own, wanted = statistics[:, rows], targets[rows]
-            tile = torch.mm(hidden[rows], weight.T, out=buffer[: len(wanted)])
+            offset = head.offsets(hidden[rows], weight, wanted)
+            tile = head.product(hidden[rows], weight, offset, buffer[: len(wanted)])
             kernels.summarise(tile, wanted, own, transform)
             coefficients = stats.coefficients(own, wanted, known[rows], None)
             kernels.differentiate(tile, 0, None, wanted, coefficients, transform, tile)
