@@ -198,7 +198,11 @@ def test_the_live_search_finds_the_same_candidates_as_scoring_them_all(toy_pairs
     ("data", "arms", "primary"),
     [
         ({"env": "tests.toy_env:AdvisedDoors"}, ["imitation", "dagger"], "success"),
-        ({"env": "tests.toy_env:Doors"}, ["imitation", "self-imitation"], "success"),
+        (
+            {"env": "tests.toy_env:Doors"},
+            ["imitation", "self-imitation", "exploring-with-critic"],
+            "success",
+        ),
         ({"sources": ["a.jsonl"]}, ["imitation", "equal-imitation", "act"], "action_accuracy"),
     ],
 )
@@ -206,6 +210,23 @@ def test_improve_makes_most_of_what_the_user_has(data, arms, primary, tmp_path):
     plan = plan_recipe("improve", tmp_path, {"data": data})
     assert (list(plan.arms), plan.recipe.primary) == (arms, primary)
     assert ("ood" in plan.recipe.splits) == ("env" in data)
+
+
+def test_improve_runs_a_named_arm_that_the_data_allows(tmp_path):
+    advised, plain = ({"data": {"env": f"tests.toy_env:{n}"}} for n in ("AdvisedDoors", "Doors"))
+    plan = plan_recipe("improve", tmp_path, advised, ["exploring-with-critic"])
+    assert list(plan.arms) == ["imitation", "self-imitation", "exploring-with-critic"]
+    with pytest.raises(act.InputError, match="no arm 'dagger'"):
+        plan_recipe("improve", tmp_path, plain, ["dagger"])
+
+
+def test_improve_goes_through_with_a_simulator_and_no_pairs(tiny_model, tmp_path):
+    rounds = {"rounds": 1, "steps_per_round": 2, "episodes_per_round": 4}
+    stages = {"imitation": {"steps": 2}, "self-imitation": rounds, "self-judging": rounds}
+    data = {"env": "tests.toy_env:Chain", "episodes": 2}
+    settings = {"model": str(tiny_model), "data": data, "stages": stages, "splits": ["id"]}
+    rows = run_recipe("improve", tmp_path, settings=settings)
+    assert {row["arm"] for row in rows} == {"imitation", "self-imitation", "exploring-with-critic"}
 
 
 def test_improve_says_what_it_used_and_whether_it_helped(tiny_model, tmp_path, capsys):

@@ -12,7 +12,6 @@ from act.agents.decoding import Decoding
 from act.config import Mark
 from act.data.records import Episode, State, Step, normalise
 from act.envs import Env, Task
-from act.errors import InputError
 from act.runtime.console import notice
 from act.training.method import Method, TrainContext
 from act.training.rounds import Lesson, Rounds, RoundSettings
@@ -81,12 +80,9 @@ class SelfImitation(Rounds):
     def __init__(self, settings: SelfImitationSettings, context: TrainContext) -> None:
         super().__init__(settings, context, "self-imitation")
         self._exploration = self._explored() if settings.prune == "needless" else None
-        if settings.explore:
-            if self._exploration is None:
-                raise InputError(
-                    "explore learns what progress is from demonstrations of the simulator's own "
-                    "tasks, and there are none. Leave it out."
-                )
+        if settings.explore and self._exploration is None:
+            notice("Nor can they show what progress is, so explore has no effect.")
+        elif settings.explore and self._exploration:
             shown = context.data.episodes_in("train")
             verbs = frozenset(_verb(step.action) for one in shown for step in one.steps)
             progress = verbs - self._exploration.verbs

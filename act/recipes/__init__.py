@@ -1,6 +1,7 @@
 """Recipes: data, arms and evaluations in one TOML file."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
@@ -87,12 +88,14 @@ class Recipe(Settings):
                 raise ValueError(f"[questions.{name}] needs a `source`")
         return self
 
-    def given(self, resource: Resource) -> "Recipe":
-        """Without the arms that need more than `resource`, or make less of it than others."""
+    def given(self, resource: Resource, asked: Collection[str] = ()) -> "Recipe":
+        """Without the arms that need more than `resource`, or that are not `asked` for and make
+        less of it than others."""
         possible = RESOURCES[: RESOURCES.index(resource) + 1]
         needs = [arm.needs for arm in self.arms.values() if arm.needs in possible]
         best = max(needs, key=RESOURCES.index, default=None)
         kept = {name for name, arm in self.arms.items() if arm.needs in (None, best)}
+        kept |= {name for name, arm in self.arms.items() if name in asked and arm.needs in possible}
         kept |= {other for name in kept for other in self.arms[name].versus}
         if not kept:
             raise InputError(f"Every arm needs more than the data's {resource}. Add --env.")

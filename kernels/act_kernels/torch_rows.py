@@ -36,6 +36,13 @@ def _to_logits(
     return slope
 
 
+def _exp(values: Tensor, out: Tensor | None = None) -> Tensor:
+    """On AMD processors, MKL's `exp` takes twice as long as these two passes."""
+    if not values.is_cpu:
+        return torch.exp(values, out=out)
+    return torch.mul(values, math.log2(math.e), out=out).exp2_()
+
+
 def _replace_targets(values: Tensor, columns: Tensor, new: Tensor | float, old: Tensor) -> Tensor:
     """Put `new` in each row's column; return what was there, or `old` if it is out of the tile."""
     index = columns.clamp(0, values.shape[1] - 1)
@@ -55,7 +62,7 @@ def _absorb(
     shift = (peak - new_peak).clamp_(min=FLOOR)
     decay = shift.exp()
     logits.sub_(new_peak[:, None]).clamp_(min=FLOOR)
-    weights = logits.exp() if entropy else logits.exp_()
+    weights = _exp(logits, out=None if entropy else logits)
     if entropy:
         moment.addcmul_(shift, mass).mul_(decay).add_(logits.mul_(weights).sum(1))
     mass.mul_(decay).add_(weights.sum(1))
@@ -90,8 +97,7 @@ def fold(
         expectation *= decay[:, None]
         if slope is not None:
             weights *= slope
-        if weights is not raw or gain != 1:
-            torch.mul(weights, gain, out=raw)
+        raw.copy_(weights if gain == 1 else weights.mul_(gain))
 
 
 def differentiate(
@@ -111,7 +117,7 @@ def differentiate(
         logits = raw[rows].to(torch.float32, copy=out is not raw)
         slope = _to_logits(logits, bias, transform, with_slope=True)
         # Only the target can lie above the peak, and its entry is replaced below.
-        weights = logits.sub_(peak[:, None]).clamp_(FLOOR, 0).exp()
+        weights = _exp(logits.sub_(peak[:, None]).clamp_(FLOOR, 0))
         # A masked column must get exactly no gradient.
         torch.threshold_(weights, 2 * math.exp(FLOOR), 0)
         gradient = logits.mul_(linear[:, None]).add_(constant[:, None]).mul_(weights)

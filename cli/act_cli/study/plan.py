@@ -105,12 +105,12 @@ def plan_recipe(
 ) -> Plan:
     recipe = load_recipe(name, dict(settings))
     if any(arm.needs for arm in recipe.arms.values()):
-        recipe = _for_the_data(recipe, name)
+        recipe = _for_the_data(recipe, name, arms)
     plan = plan_jobs(recipe, out)
     return plan.narrowed(arms) if arms else plan
 
 
-def _for_the_data(recipe: Recipe, name: str | Path) -> Recipe:
+def _for_the_data(recipe: Recipe, name: str | Path, asked: Collection[str]) -> Recipe:
     """Keeps the arms that the user's resources allow, and the splits that their data has."""
     env, logs = recipe.data.get("env"), recipe.data.get("sources")
     if not (env or logs):
@@ -121,9 +121,9 @@ def _for_the_data(recipe: Recipe, name: str | Path) -> Recipe:
         with closing(open_checked(env, recipe.data.get("env_options"))) as opened:
             resource = "expert" if isinstance(opened, Adviser) else "simulator"
             held_out = held_out if logs else bool(opened.tasks("ood"))
-    recipe = recipe.given(resource)
+    recipe = recipe.given(resource, asked)
     splits = tuple(split for split in recipe.splits if held_out or split != "ood")
-    notice(f"With {_RESOURCES[resource]}, the arms are {' and '.join(recipe.arms)}.")
+    notice(f"With {_RESOURCES[resource]}, the arms are {', '.join(recipe.arms)}.")
     update: dict[str, Any] = {"splits": splits or recipe.splits}
     if env and logs:
         update["eval"] = {"live_episodes": _EPISODES} | recipe.eval
