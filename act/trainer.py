@@ -131,8 +131,9 @@ def dry_run(
     stage: str,
     data: str | Path,
     *,
-    model: str | Path | None = None,
+    model: Any = None,
     settings: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
 ) -> dict[str, Any]:
     """What `train` would take, from a few real steps. `model` is a model or a run. Nothing is kept.
 
@@ -142,7 +143,11 @@ def dry_run(
     """
     ranks.join_ranks()
     if not isinstance(model, str | PathLike | None):
-        raise InputError("A dry run loads the model itself. Give its name or folder.")
+        with (
+            TemporaryDirectory() as held_in,
+            saved_base(model, tokenizer, Path(held_in, "r")) as base,
+        ):
+            return dry_run(stage, data, model=base, settings=settings)
     method, name = method_for(stage), model or DEFAULT_MODEL
     dataset, parent = read_data(Path(data), method.kinds), _run_or_none(name)
     default = parent.config.default_model if parent else model is None

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import replace
 from http.client import HTTPConnection
 
 import pytest
@@ -32,8 +33,7 @@ def cases(toy_pairs):
     data, found = read_pairs(toy_pairs), []
     for pair in data.pairs_in("id"):
         state = data.state(pair)
-        chat = messages(act.State(state.goal, state.observation, state.history))
-        chat[0]["content"] = state.system
+        chat = messages(replace(state, admissible=None))
         found += [(chat, tagged(pair.expert), False), (chat, tagged(pair.alternative), True)]
     return found
 

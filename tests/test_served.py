@@ -10,6 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import act
+from act.data.conversations.proposed import proposed_episode
 from act.data.pairs import read_pairs
 from act.inference.loading import load_renderer
 from act.methods.imitation import ImitationSettings
@@ -53,6 +54,19 @@ def test_an_ordinary_chat_gets_the_trained_prompt(
             chat, tokenize=False, add_generation_prompt=True, **options
         )
         assert prompt == trained.chat.spell(trained.acting(state))
+
+
+def test_an_untidy_chat_is_served_as_it_was_read(orders, tiny_model, tmp_path):
+    run = act.train("imitation", orders, tmp_path / "r", model=tiny_model, settings={"steps": 1})
+    served = AutoTokenizer.from_pretrained(act.export(run, tmp_path / "out"))
+    trained = load_renderer(run / "model", ImitationSettings())
+    tools = json.loads(read_pairs(orders).episodes_in("id")[0].tools)
+    said = [("developer", "Be brief."), ("system", "Be kind."), ("assistant", "Hello!")]
+    said += [("user", "Hi."), ("user", "Cancel A1."), ("assistant", "Why?"), ("user", "Late.")]
+    chat = [{"role": role, "content": text} for role, text in [*said, ("system", "It is May.")]]
+    state = proposed_episode(chat, "Done.", tools, has_tools=True).state(1)
+    prompt = served.apply_chat_template(chat, tools, tokenize=False, add_generation_prompt=True)
+    assert prompt == trained.chat.spell(trained.acting(state))
 
 
 @pytest.mark.parametrize("add_tool_template", [True, False])

@@ -1,16 +1,18 @@
 """Turns a critic's raw doubt about an action into the probability that it is a mistake."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PrivateAttr, ValidationError
 from scipy.special import expit, logit
 
 from act.data.pairs import PairSet
 from act.data.records import Episode, State
 from act.errors import InputError
+from act.runtime.console import notice
 from act.runtime.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
@@ -26,19 +28,28 @@ class Calibration(BaseModel):
     mistake_rate: float
     right: list[float]
     has_tools: bool
+    system: str = ""
+    tools: str | None = None
+    """The system prompt and the schemas, where every `dev` episode has the same."""
+    _said: set[str] = PrivateAttr(default_factory=set)
 
     @classmethod
-    def fit(cls, doubts: Sequence[float], wrong: Sequence[bool], has_tools: bool) -> Self:
+    def fit(
+        cls, doubts: Sequence[float], wrong: Sequence[bool], episodes: Sequence[Episode]
+    ) -> Self:
         from sklearn.linear_model import LogisticRegression
 
         spread = float(np.std(doubts)) or 1.0
         model = LogisticRegression().fit(np.array(doubts)[:, None] / spread, wrong)
+        systems, tools = {one.system for one in episodes}, {one.tools for one in episodes}
         return cls(
             slope=model.coef_[0, 0] / spread,
             intercept=model.intercept_[0],
             mistake_rate=float(np.mean(wrong)),
             right=sorted(doubt for doubt, bad in zip(doubts, wrong, strict=True) if not bad),
-            has_tools=has_tools,
+            has_tools=tools != {None},
+            system=systems.pop() if len(systems) == 1 else "",
+            tools=tools.pop() if len(tools) == 1 else None,
         )
 
     @classmethod
@@ -50,6 +61,21 @@ class Calibration(BaseModel):
 
     def save(self, path: Path) -> None:
         write_json(path, self.model_dump())
+
+    def complete(self, episode: Episode) -> Episode:
+        """Gives a chat that lacks them the system prompt and the tools that the critic knows."""
+        if self.system and not episode.system:
+            self._say("A chat has no system prompt, so it gets the one that the critic knows.")
+            episode = replace(episode, system=self.system)
+        if episode.tools == "[]" and self.tools not in (None, "[]"):
+            self._say("A chat lists no tools, so it gets those that the critic knows.")
+            episode = replace(episode, tools=self.tools)
+        return episode
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            notice(text)
 
     def probability(self, doubt: float, mistake_rate: float | None = None) -> float:
         """Where mistakes are `mistake_rate` of all actions, or else as common as on `dev`."""

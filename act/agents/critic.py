@@ -18,7 +18,7 @@ from act.agents.reranking.proposals import Proposer
 from act.agents.reranking.tournament import MOST_CANDIDATES, Tournament, endpoint_judge
 from act.config import Mark
 from act.config.settings import ModelSettings
-from act.data.conversations.proposed import proposed_step
+from act.data.conversations.proposed import is_malformed, proposed_episode
 from act.data.pairs import read_pairs
 from act.data.records import Pair, State, normalise
 from act.data.runs import Run, inherit, kind_of
@@ -70,13 +70,19 @@ class Critic(ExitStack):
         `action` is the assistant's message, one of its tool calls, or its text. A call whose
         arguments are not JSON scores 1.
         """
-        step = proposed_step(messages, action, tools, self._calibration.has_tools)
-        return 1.0 if step is None else self.mistakes([step])[0]
+        episode = proposed_episode(messages, action, tools, self._calibration.has_tools)
+        if episode is None:
+            return 1.0
+        state = self._calibration.complete(episode).state(len(episode.steps) - 1)
+        return self.mistakes([(state, episode.steps[-1].action)])[0]
 
     def mistakes(self, cases: Sequence[tuple[State, str]]) -> list[float]:
         """As `score`, for actions in states."""
         rate = self._settings.mistake_rate
-        return [self._calibration.probability(doubt, rate) for doubt in self._doubts(cases)]
+        return [
+            1.0 if is_malformed(action) else self._calibration.probability(doubt, rate)
+            for (_, action), doubt in zip(cases, self._doubts(cases), strict=True)
+        ]
 
     def threshold(self, false_alarm_rate: float) -> float:
         """The `score` above which that share of the right actions on `dev` lie, at most."""
@@ -153,10 +159,14 @@ class Critic(ExitStack):
                 batch = cases[start : start + _CASES_PER_CALL]
                 doubts += self._doubts([(state, action) for state, action, _ in batch])
                 advance(len(batch))
-        found = Calibration.fit(doubts, wrong, any(one.tools is not None for one in episodes))
+        found = Calibration.fit(doubts, wrong, episodes)
         if found.slope <= 0:
             notice(f"On dev, {run.folder} does no better than chance. Train it for longer.")
         # A run that cannot be written to is calibrated each time.
         with suppress(OSError):
             found.save(path)
         return found
+
+
+def calibration_of(critic: Critic) -> Calibration:
+    return critic._calibration

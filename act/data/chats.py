@@ -7,6 +7,8 @@ from typing import Any
 Message = dict[str, Any]
 Chat = list[Message]
 
+TAG_INSTRUCTION = "Give each action as <action>...</action>."
+
 # For text that comes without its template, as a log's or an endpoint's does.
 _THOUGHT_MARKS = {
     "<|channel>thought": "<channel|>",

@@ -41,6 +41,9 @@ class PairSet:
     pairs: list[Pair]
     manifest: dict[str, Any]
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     @property
     def env(self) -> str | None:
         """The environment that the episodes were played in, if there was one."""

@@ -37,6 +37,14 @@ def parse_calls(action: str) -> list[Call] | None:
     return calls if calls and at == len(action) else None
 
 
+def miswritten_call(action: str, tools: str) -> bool:
+    """Whether `action` begins as a call of one of `tools`, such as `ping()`, and is none."""
+    name, bracket, _ = action.strip().partition("(")
+    listed = (tool.get("function", tool) for tool in json.loads(tools))
+    is_tool = any(isinstance(one, dict) and one.get("name") == name for one in listed)
+    return bool(bracket) and is_tool and parse_calls(action) is None
+
+
 @lru_cache(4096)
 def canonical_calls(action: str) -> str | None:
     """One text for calls that differ only in spacing, order or the spelling of whole numbers."""

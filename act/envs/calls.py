@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from act.data.conversations.messages import read_tools
-from act.data.tool_calls import format_calls, parse_calls
+from act.data.tool_calls import format_calls, miswritten_call, parse_calls
 from act.envs.protocol import Observation
+
+_MISWRITTEN = 'Error: that call cannot be read. Write it as name({"argument": 1}).'
 
 
 class Miscounted(Exception):
@@ -36,6 +38,8 @@ def step_with_tools(
 
     The text that is returned begins with the results, as in a `Step`.
     """
+    if miswritten_call(action, tools):
+        return replace(before, text=_MISWRITTEN, results=())
     calls = parse_calls(action) or []
     names = [tool["function"].get("name") for tool in json.loads(tools)]
     known = [call for call in calls if call[0] in names]

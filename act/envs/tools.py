@@ -50,7 +50,7 @@ class Tool:
             raise InputError(f"The tool {function!r:.80} has no name. Define it with `def`.")
         self.function, self.name = function, function.__name__
         parameters = dict(inspect.signature(function, eval_str=True).parameters)
-        self._takes_state = parameters.pop(_STATE, None) is not None
+        self.state = parameters.pop(_STATE, None)
         fields: dict[str, Any] = {}
         for number, (name, one) in enumerate(parameters.items()):
             if one.annotation is one.empty or one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
@@ -82,8 +82,10 @@ class Tool:
             return f"Error: {'; '.join(faults)}."
         given = {self._names[key]: value for key, value in checked}
         try:
-            result = self.function(**given, **({_STATE: state} if self._takes_state else {}))
+            result = self.function(**given, **({_STATE: state} if self.state else {}))
             result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        except KeyError as error:
+            return f"Error: {error} was not found."
         except (ValueError, LookupError) as error:
             return f"Error: {error}"
         plain = to_jsonable_python(result, fallback=str)
@@ -93,9 +95,9 @@ class Tool:
 class ToolEnv:
     """A function's parameter named `state` gets the episode's state, and the agent never sees it.
 
-    `score(task, state)` is from 0 to 1. An episode ends when the user has no more to say, and is a
-    success if it then scores 1. With `user`, the name of a model at OPENAI_BASE_URL, that model
-    writes the user's turns after those of the task.
+    `score(task, state)` is called after every step, and is from 0 to 1. An episode ends when the
+    user has no more to say, and is a success if it then scores 1. With `user`, the name of a model
+    at OPENAI_BASE_URL, that model writes the user's turns after those of the task.
     """
 
     def __init__(
@@ -118,6 +120,14 @@ class ToolEnv:
             if isinstance(task.turns, str) or not task.turns:
                 raise InputError(f"The task {task.id!r} needs a list of the user's turns.")
         self._tools = {tool.name: tool for tool in map(Tool, tools)}
+        for tool in self._tools.values():
+            wanted = tool.state and tool.state.annotation
+            states = (task.state for task in self._tasks.values())
+            if wanted in (str, int, float, bool) and not all(type(s) is wanted for s in states):
+                raise InputError(
+                    f"The parameter `state` of {tool.name} would get the episode's state. If the "
+                    "agent is to give it, rename it."
+                )
         self.tools = [tool.schema for tool in self._tools.values()]
         self.system, self.max_steps = system, max_steps
         self.lightweight = user is None

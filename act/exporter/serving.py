@@ -25,6 +25,8 @@ def serve_as_trained(
     prelude = ""
     if "enable_thinking" in str(tokenizer.chat_template):
         prelude += f"{{%- set enable_thinking = enable_thinking | default({thinks}) -%}}\n"
+    if form.get("action") or form.get("tool_calls"):
+        prelude += _template("plain_turns")
     functions = (one.get("function") for some in tools for one in json.loads(some))
     described = {one.get("description") for one in functions if isinstance(one, dict)}
     if None in described and "" not in described:

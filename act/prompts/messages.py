@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from act.data.chats import Message, after_thought, call_message, paragraphs, result_message
+from act.data.chats import (
+    TAG_INSTRUCTION,
+    Message,
+    after_thought,
+    call_message,
+    paragraphs,
+    result_message,
+)
 from act.data.records import Pair, State, Step
 from act.data.tool_calls import parse_calls
 
@@ -17,7 +24,7 @@ Judge = Literal["reasoned", "direct", "pointwise"]
 OPEN, CLOSE = "<action>", "</action>"
 VALID_ACTIONS, BETWEEN_ACTIONS = "Valid actions: ", "; "
 YES, NO = "Yes", "No"
-INSTRUCTION = f"Give each action as {OPEN}...{CLOSE}."
+INSTRUCTION = TAG_INSTRUCTION
 TOOLS_AS_TEXT = "Call a tool as name({...}). Tools: "
 _QUESTIONS: dict[Judge, str] = {
     "direct": "Which is better?\n1. {}\n2. {}",

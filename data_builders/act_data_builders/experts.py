@@ -52,6 +52,8 @@ class Experts:
         if not result.episode.success:
             self.dropped_episodes["expert_failed"] += 1
             self.failures[task.id] = f"The expert scored {result.episode.score:g}."
+            if result.episode.score >= 1:
+                self.failures[task.id] += " But its last action did not end the episode as a win."
             return False
         self.episodes.append(result.episode)
         self.listed[task.id] = result.listed

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from act.data.chats import paragraphs
+from act.data.chats import TAG_INSTRUCTION, paragraphs
 from act.data.conversations import markup, wording
 from act.data.conversations.draft import Draft, first_of
 from act.data.conversations.items import dialect
@@ -22,14 +22,19 @@ _NEW_TASK = re.compile(r"Here is your task\.|Now,? it's your turn|You are in the
 _TASK = re.compile(r"Your task is|Task Description:|Instruction:")
 
 
-def read_chat(messages: list[Any], record: Mapping[str, Any], rival: Sequence[Any] = ()) -> Draft:
-    """`record` may have the system prompt and tools. A `rival` chat is read in the same style."""
+def read_chat(
+    messages: list[Any], record: Mapping[str, Any], rival: Sequence[Any] = (), native: bool = False
+) -> Draft:
+    """`record` may have the system prompt and tools. A `rival` chat is read in the same style.
+
+    With `native`, it is known to be a tool agent's, whatever it looks like.
+    """
     left_out: Counter[str] = Counter()
     listed = read_tools(first_of(record, "tools", "functions"))
     turns = markup.take_function_markup(read_turns(messages, left_out), listed or "[]")
     markup.without_examples(turns, left_out)
     replies = [t for t in (*turns, *read_turns(list(rival), Counter())) if t.role == "assistant"]
-    calls = any(turn.calls for turn in replies)
+    calls = native or any(turn.calls for turn in replies)
     commands = not (calls or listed or rival) and markup.writes_commands(turns)
     # An agent that has tools can reply in prose, so there it takes more to mark a reply as ReAct.
     marks = wording.begins_with_label if listed else wording.is_labelled
@@ -42,6 +47,9 @@ def read_chat(messages: list[Any], record: Mapping[str, Any], rival: Sequence[An
     turns = _without_preamble(turns, system, labelled, left_out)
     draft = Draft(dialect(messages), [], tools=tools, left_out=left_out)
     draft.system = "\n\n".join(filter(None, system))
+    if tools is None:
+        # A client of an agent that act trained may send this line, which act adds itself.
+        draft.system = f"\n{draft.system}".removesuffix(f"\n{TAG_INSTRUCTION}")[1:]
     if labelled:
         draft.system = wording.instructions_of(draft.system, left_out)
         if listed:

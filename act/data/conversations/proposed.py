@@ -1,14 +1,17 @@
 """A live agent's messages and its proposed action, read as a log's would be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from act.data.chats import call_message
 from act.data.conversations.chats import read_chat
-from act.data.records import Episode, State
+from act.data.records import Episode
 from act.data.sources.decoding import BrokenRecord
-from act.data.tool_calls import parse_calls
+from act.data.tool_calls import miswritten_call, parse_calls
 from act.errors import InputError
+
+_MALFORMED, _NO_RESULT = "malformed arguments", "(No result.)"
+_CALL_KEYS = ("function", "function_call", "tool_calls")
 
 
 def plain(value: Any) -> Any:
@@ -20,51 +23,86 @@ def plain(value: Any) -> Any:
     return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
-def proposed_step(
+def proposed_episode(
     messages: Sequence[Any], action: Any, tools: Any, has_tools: bool
-) -> tuple[State, str] | None:
-    """None for a malformed call. With `has_tools`, a chat without any is still a tool agent's."""
-    chat, reply = plain(messages), _reply(plain(action))
+) -> Episode | None:
+    """The chat, with `action` as its last step. None for text that tries to be a call and fails.
+
+    With `has_tools`, a chat without any is still a tool agent's.
+    """
+    chat, reply = mended(plain(messages)), mended(_reply(plain(action)))
     if not (isinstance(chat, list) and chat and all(isinstance(one, dict) for one in chat)):
         raise InputError("The messages must be a list of objects, each with a role and content.")
     if chat[-1].get("role") == "assistant":
         raise InputError("The messages end on the assistant's. Give that one as the action.")
-    if _mended(reply) != reply:
-        return None
-    chat = list(map(_mended, chat))
+    record, text = {"tools": mended(plain(tools))}, str(reply.get("content") or "")
+    empty = {"role": "assistant", "content": "", "tool_calls": []}
+    earlier = None
     try:
-        draft = read_chat([*chat, reply], {"tools": plain(tools)})
-        earlier = read_chat(
-            [*chat, reply | {"content": "", "tool_calls": []}], {"tools": plain(tools)}
-        )
+        earlier = read_chat(mended([*chat, empty]), record, native=has_tools)
+        draft = read_chat(mended([*chat, reply]), record, native=has_tools)
     except BrokenRecord as error:
+        if earlier and "<tool_call>" in text:
+            return None
         raise InputError(f"Cannot read these messages: {error}.") from None
     if len(draft.steps) <= len(earlier.steps):
         raise InputError("The action is empty, or only a thought. Give one that acts.")
-    listed = "[]" if has_tools and draft.only_talk else draft.tools
-    episode = Episode("", "id", draft.goal, tuple(draft.steps), system=draft.system, tools=listed)
-    return episode.state(len(draft.steps) - 1), draft.steps[-1].action
+    if draft.tools and miswritten_call(draft.steps[-1].action, draft.tools):
+        return None
+    return Episode("", "id", draft.goal, tuple(draft.steps), system=draft.system, tools=draft.tools)
 
 
-def _mended(message: dict[str, Any]) -> dict[str, Any]:
-    """Arguments that are no JSON object are kept as the text of one, so the chat can be read."""
+def is_malformed(action: str) -> bool:
+    """Whether `mended` found that one of its calls had no JSON object for arguments."""
+    return any(given.keys() == {_MALFORMED} for _, given in parse_calls(action) or ())
 
-    def mend(call: Any) -> Any:
-        function = call.get("function") if isinstance(call, dict) else None
-        given = function.get("arguments") if isinstance(function, dict) else None
-        if not (function and given and isinstance(given, str)) or parse_calls(f"f({given})"):
-            return call
-        return call | {"function": function | {"arguments": {"malformed": given}}}
 
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(mend, calls))} if isinstance(calls, list) else message
+def mended(value: Any, under: str = "") -> Any:
+    """Makes readable what a guard must expect in a chat, and what training refuses.
+
+    Arguments that are no JSON object are kept as text, a call that was never answered gets a
+    result that says so, and half of a surrogate pair is replaced.
+    """
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, list):
+        return list(_answered([mended(item, under) for item in value]))
+    if not isinstance(value, dict):
+        return value
+    is_call = under in _CALL_KEYS or value.get("type") == "function_call"
+    given = value.get("arguments") if is_call else None
+    if given and isinstance(given, str) and given != "null" and not parse_calls(f"f({given})"):
+        value = value | {"arguments": {_MALFORMED: given}}
+    return {key: mended(item, key) for key, item in value.items()}
+
+
+def _answered(items: list[Any]) -> Iterator[Any]:
+    awaited: list[Any] = []
+    for item in items:
+        message = item if isinstance(item, dict) else {}
+        if message.get("role") == "tool":
+            answers = message.get("tool_call_id")
+            awaited = [one for one in awaited if one != answers] if answers in awaited else []
+        elif message.get("role") == "user" and "<tool_response>" not in str(message):
+            yield from ({"role": "tool", "tool_call_id": i, "content": _NO_RESULT} for i in awaited)
+            awaited = []
+        else:
+            calls = message.get("tool_calls")
+            listed = calls if isinstance(calls, list) else []
+            awaited = [one.get("id") for one in listed if isinstance(one, dict)]
+        yield item
 
 
 def _reply(action: Any) -> dict[str, Any]:
     if isinstance(action, str):
         calls = parse_calls(action)
         return call_message(calls) if calls else {"role": "assistant", "content": action}
-    if isinstance(action, dict) and action.keys() & {"role", "content", "tool_calls"}:
+    if isinstance(action, dict) and action.keys() & {
+        "role",
+        "content",
+        "tool_calls",
+        "function_call",
+    }:
         return {"role": "assistant"} | action
     if not isinstance(action, dict | list):
         raise InputError("The action must be the assistant's message, a tool call or text.")

@@ -34,6 +34,9 @@ class QuestionSet:
     splits: Mapping[Split, Sequence[Question]]
     manifest: dict[str, Any]
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     @property
     def checker(self) -> str:
         return str(self.manifest["checker"])

@@ -2,13 +2,15 @@
 
 import gc
 from collections.abc import Mapping
+from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from act.agents.critic import Critic, CriticSettings
+from act.agents.critic import Critic, CriticSettings, calibration_of
 from act.agents.policy import PolicyAgent
 from act.config import validate
 from act.config.settings import ModelName
@@ -20,7 +22,8 @@ from act.reporting.review import review_page
 from act.runtime.console import notice, printable, progress
 from act.runtime.files import write_whole
 from act_data_builders import PairSettings
-from act_data_builders.logs.whole import every_episode
+from act_data_builders.logs.in_memory import are_in_memory, as_file
+from act_data_builders.logs.whole import read_whole
 
 _FOR_THE_LOG = {"reader", "messages_field", "tools", "role_values", "skip_broken"}
 _FOR_THE_LOG |= {"max_line_bytes", "max_file_bytes"}
@@ -36,7 +39,7 @@ class ReviewSettings(CriticSettings):
 
 
 def review_log(
-    log: str | Path,
+    log: str | Path | Any,
     critic: str | Path,
     *,
     settings: Mapping[str, Any] | None = None,
@@ -44,16 +47,28 @@ def review_log(
 ) -> Results:
     """A row for each action of the log, in its order. `out` is an HTML page to write.
 
-    `settings` may also hold those of `build_pairs` that say how a log is read.
+    `settings` may also hold those of `build_pairs` that say how a log is read. `log` may also be a
+    `Dataset`, a `DataFrame` or a list of conversations.
     """
+    if are_in_memory(log):
+        with TemporaryDirectory() as scratch, as_file(log, Path(scratch, "log")) as path:
+            return review_log(path, critic, settings=settings, out=out)
     given = dict(settings or {})
     reading = {key: given.pop(key) for key in _FOR_THE_LOG & given.keys()}
     chosen = validate(ReviewSettings, given, "review")
     if out is not None and Path(out).suffix.lower() != ".html":
         raise InputError(f"The review is a page. End {out} in .html, or use --json.")
-    episodes = every_episode(validate(PairSettings, reading | {"sources": [log]}, "review"))
+    episodes, only_talk = read_whole(validate(PairSettings, reading | {"sources": [log]}, "review"))
     own = {key: value for key, value in given.items() if key in CriticSettings.model_fields}
-    rows, threshold = _scored(episodes, critic, own, chosen.false_alarm_rate)
+    with Critic.load(critic, settings=own) as loaded:
+        threshold, known = loaded.threshold(chosen.false_alarm_rate), calibration_of(loaded)
+        for number, episode in episodes.items():
+            is_toolless = known.has_tools and number in only_talk
+            episodes[number] = known.complete(
+                replace(episode, tools="[]") if is_toolless else episode
+            )
+        rows = _scored(episodes, loaded, threshold)
+    del loaded
     # A model holds reference cycles, and the critic must be gone before the policy loads.
     gc.collect()
     try:
@@ -70,42 +85,36 @@ def review_log(
     return rows
 
 
-def _scored(
-    episodes: Mapping[int, Episode], run: str | Path, settings: Mapping[str, Any], alarms: float
-) -> tuple[Results, float]:
+def _scored(episodes: Mapping[int, Episode], critic: Critic, threshold: float) -> Results:
     rows, faults = Results(), list[str]()
-    with Critic.load(run, settings=settings) as critic:
-        threshold = critic.threshold(alarms)
 
-        def chances(number: int, steps: list[int]) -> dict[int, float]:
-            episode = episodes[number]
-            try:
-                found = critic.mistakes(
-                    [(episode.state(i), episode.steps[i].action) for i in steps]
+    def chances(number: int, steps: list[int]) -> dict[int, float]:
+        episode = episodes[number]
+        try:
+            found = critic.mistakes([(episode.state(i), episode.steps[i].action) for i in steps])
+        except InputError as error:
+            if len(steps) > 1:
+                return {k: v for step in steps for k, v in chances(number, [step]).items()}
+            faults.append(f"step {steps[0]} of episode {number}: {error}")
+            return {}
+        return dict(zip(steps, found, strict=True))
+
+    with progress("Reviewing episodes", len(episodes)) as advance:
+        for number, episode in episodes.items():
+            acted = [i for i, step in enumerate(episode.steps) if step.action]
+            for i, chance in chances(number, acted).items() if acted else ():
+                row = {"episode": number, "step": i, "action": episode.steps[i].action}
+                rows.append(
+                    row | {"mistake": chance, "flagged": chance > threshold, "suggestion": None}
                 )
-            except InputError as error:
-                if len(steps) > 1:
-                    return {k: v for step in steps for k, v in chances(number, [step]).items()}
-                faults.append(f"step {steps[0]} of episode {number}: {error}")
-                return {}
-            return dict(zip(steps, found, strict=True))
-
-        with progress("Reviewing episodes", len(episodes)) as advance:
-            for number, episode in episodes.items():
-                acted = [i for i, step in enumerate(episode.steps) if step.action]
-                for i, chance in chances(number, acted).items() if acted else ():
-                    row = {"episode": number, "step": i, "action": episode.steps[i].action}
-                    rows.append(
-                        row | {"mistake": chance, "flagged": chance > threshold, "suggestion": None}
-                    )
-                advance()
+            advance()
     if faults and not rows:
         raise InputError(f"No step could be scored. The first is {faults[0]}")
     if faults:
         notice(
             f"{len(faults):,} steps could not be scored, and have no row. The first is {faults[0]}"
         )
-    return rows, threshold
+    return rows
 
 
 def _suggest(

@@ -1,8 +1,13 @@
 """Every episode of a log, won or lost, by its place in the log."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from act.data.conversations import proposed
+from act.data.conversations.draft import Draft
+from act.data.conversations.outcomes import FLAGS, SCORES, STATUSES, with_metadata
 from act.data.records import Episode
 from act.data.sources.decoding import BrokenRecord
 from act.errors import InputError
@@ -16,6 +21,11 @@ from act_data_builders.settings import PairSettings
 
 def every_episode(settings: PairSettings) -> dict[int, Episode]:
     """A record that is skipped, or has no action, keeps its number, and is counted in a notice."""
+    return read_whole(settings)[0]
+
+
+def read_whole(settings: PairSettings) -> tuple[dict[int, Episode], set[int]]:
+    """`every_episode`, and those of them that could as well be a tool agent's."""
     (source,), tools = settings.sources, tools_in(settings)
     whole = set()
     episodes, only_talk, left_out = {}, [], Counter[str]()
@@ -23,7 +33,7 @@ def every_episode(settings: PairSettings) -> dict[int, Episode]:
         try:
             if isinstance(record.fields, BrokenRecord):
                 raise record.fields
-            draft = read_record(record.fields, tools, settings.role_values)
+            draft = _read(record.fields, tools, settings.role_values)
         except BrokenRecord as error:
             if not settings.skip_broken:
                 raise InputError(
@@ -33,7 +43,7 @@ def every_episode(settings: PairSettings) -> dict[int, Episode]:
             continue
         if draft.steps:
             episodes[number] = mended(draft, str(number))
-            if draft.fields.keys().isdisjoint(("request", "response")):
+            if _is_complete(draft):
                 whole.add(str(number))
             only_talk += [number] * draft.only_talk
         else:
@@ -47,4 +57,20 @@ def every_episode(settings: PairSettings) -> dict[int, Episode]:
     merged = {int(one.id): one for one in merge_requests(list(episodes.values()), whole)}
     if len(merged) < len(episodes):
         notice(f"{len(episodes) - len(merged):,} requests are reviewed within their conversations.")
-    return dict(sorted(merged.items()))
+    return dict(sorted(merged.items())), set(only_talk)
+
+
+def _read(fields: Mapping[str, Any], tools: str | None, roles: Mapping[str, str]) -> Draft:
+    try:
+        return read_record(fields, tools, roles)
+    except BrokenRecord:
+        # An agent's malformed or unanswered call is what a review is for.
+        return read_record(proposed.mended(fields), tools, roles)
+
+
+def _is_complete(draft: Draft) -> bool:
+    """A record that is no request, and says how it ended, does not begin another."""
+    keys = with_metadata(draft.fields).keys()
+    has_ended = draft.outcome or keys & {*FLAGS, *SCORES, *STATUSES}
+    is_listed = draft.format in ("act episodes", "lists of steps")
+    return is_listed or (bool(has_ended) and keys.isdisjoint(("request", "response")))
