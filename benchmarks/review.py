@@ -2,7 +2,7 @@
 
     python -m benchmarks.review CRITIC --policy RUN [--log FILE [--step-labels FIELD]]
 
-Without a log, the items are the steps of the `id` split of the critic's data. With one, they are
+Without a log, the items are the steps of a split of the critic's data. With one, they are
 its episodes of held-out tasks, a lost episode is the mistake, and its worst step stands for it.
 With `--step-labels`, they are the log's steps. That field of a record has a number for each of the
 assistant's messages, by its place, and a negative one marks a mistake.
@@ -22,7 +22,7 @@ from act.agents.calibration import labelled
 from act.config.settings import ModelSettings
 from act.data.conversations.outcomes import judge
 from act.data.pairs import PairSet, read_pairs
-from act.data.records import State
+from act.data.records import Split, State
 from act.data.runs import Run, inherit, trained_with
 from act.inference.loading import open_generator
 from act.runtime.console import notice
@@ -36,10 +36,10 @@ Item = tuple[list[tuple[State, str]], bool]
 _RESAMPLES = 1000
 
 
-def steps_of(data: PairSet) -> list[list[Item]]:
+def steps_of(data: PairSet, split: Split) -> list[list[Item]]:
     return [
         [([(state, action)], wrong) for state, action, wrong in labelled(data, [episode])]
-        for episode in data.episodes_in("id")
+        for episode in data.episodes_in(split)
     ]
 
 
@@ -89,6 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("critic", type=Path)
     parser.add_argument("--policy", required=True)
+    parser.add_argument("--judge", help="in place of the critic's own")
+    parser.add_argument("--split", choices=["dev", "id"], default="id")
     parser.add_argument("--log")
     parser.add_argument("--step-labels", metavar="FIELD")
     parser.add_argument("--stride", type=int, default=1, help="take every Nth episode")
@@ -99,11 +101,16 @@ def main() -> None:
     if options.step_labels:
         groups = labelled_steps_of(options.log, options.step_labels, options.stride)
     else:
-        groups = episodes_of(options.log, data, options.stride) if options.log else steps_of(data)
+        groups = (
+            episodes_of(options.log, data, options.stride)
+            if options.log
+            else steps_of(data, options.split)
+        )
     groups = [group for group in groups if group]
     items = [steps for group in groups for steps, _ in group]
     cases = [case for steps in items for case in steps]
-    with act.Critic.load(options.critic) as critic:
+    chosen = {"judge": options.judge} if options.judge else {}
+    with act.Critic.load(options.critic, settings=chosen) as critic:
         doubts = {"critic": critic.mistakes(cases)}
     same_view = trained_with(options.critic, ["max_prompt_tokens"])
     settings = inherit(ModelSettings, options.policy, same_view, "the policy")

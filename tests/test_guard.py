@@ -38,7 +38,7 @@ def cases(toy_pairs):
     return found
 
 
-@pytest.mark.parametrize("judge", ["pointwise", "direct"])
+@pytest.mark.parametrize("judge", ["pointwise", "direct", "likelihood"])
 def test_one_action_gets_a_probability_that_tells_mistakes_apart(judge, critic, agent, cases):
     with act.Critic.load(critic if judge == "pointwise" else agent, settings={"judge": judge}) as c:
         scores = [c.score(chat, action) for chat, action, _ in cases]

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from scipy.special import logit
 
 from act.agents.calibration import Calibration, labelled
-from act.agents.judges import PointwiseJudge, make_judge
+from act.agents.judges import AnyJudge, PointwiseJudge, make_judge
 from act.agents.policy import PolicyAgent
 from act.agents.reranking.decision import Candidate, Options
 from act.agents.reranking.proposals import Proposer
@@ -24,7 +24,6 @@ from act.data.records import Pair, State, normalise
 from act.data.runs import Run, inherit, kind_of
 from act.errors import InputError
 from act.inference.loading import open_generator
-from act.prompts.messages import Judge
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.runtime.console import notice, progress
 
@@ -34,7 +33,7 @@ _SUREST = 1e-6
 
 
 class CriticSettings(ModelSettings):
-    judge: Annotated[Judge, Mark.INHERITED] = "direct"
+    judge: Annotated[AnyJudge, Mark.INHERITED] = "direct"
     max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 2048
     dev_episodes: PositiveInt = 64
     """The most `dev` episodes that the critic is calibrated on."""

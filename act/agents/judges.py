@@ -1,9 +1,10 @@
 """An ACT critic's judgment of pairs, each shown in both orders."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol
+from typing import Literal, Protocol
 
 from scipy.special import expit
 
@@ -12,6 +13,11 @@ from act.data.records import Pair, State, normalise
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.protocol import SamplingParams
 from act.prompts.messages import Judge, both_orders, parse_action, question_about
+
+AnyJudge = Literal[Judge, "likelihood"]
+"""The judges that a critic stage trains, and the one that any policy is."""
+
+_LEAST_DOUBT = 1e-6
 
 Verdicts = tuple[float | None, float | None]
 """With the expert's action first, then second: 1 if it was picked, 0 if the alternative was,
@@ -66,6 +72,16 @@ class PointwiseJudge:
 
 
 @dataclass(frozen=True)
+class LikelihoodJudge(PointwiseJudge):
+    """Is asked nothing. An action is as likely to be right as the model is to take it."""
+
+    def log_odds(self, cases: Sequence[tuple[State, str]]) -> list[float]:
+        replies = [self.generator.renderer.demonstration(*case) for case in cases]
+        totals = self.generator.totals(replies, self.tokens_per_microbatch)
+        return [total - math.log(max(-math.expm1(total), _LEAST_DOUBT)) for total in totals]
+
+
+@dataclass(frozen=True)
 class ReasonedJudge:
     generator: TextGenerator
     max_reply_tokens: int
@@ -88,13 +104,15 @@ class ReasonedJudge:
 
 
 def make_judge(
-    generator: TextGenerator, kind: Judge, max_reply_tokens: int, settings: ModelSettings
+    generator: TextGenerator, kind: AnyJudge, max_reply_tokens: int, settings: ModelSettings
 ) -> PairJudge:
     if kind == "reasoned":
         return ReasonedJudge(generator.reserving(max_reply_tokens), max_reply_tokens)
     scorer = generator.require_scorer(f"The {kind} judge", "Use --set judge=reasoned.")
-    scored = DirectJudge if kind == "direct" else PointwiseJudge
-    return scored(scorer, settings.microbatch(scorer.model.device.type))
+    tokens = settings.microbatch(scorer.model.device.type)
+    if kind == "direct":
+        return DirectJudge(scorer, tokens)
+    return (PointwiseJudge if kind == "pointwise" else LikelihoodJudge)(scorer, tokens)
 
 
 def _margins(scores: Sequence[float]) -> list[float]:

@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from act.agents.judges import Judgment, make_judge
+from act.agents.judges import AnyJudge, Judgment, make_judge
 from act.agents.reranking.decision import Options
 from act.config.settings import ModelSettings
 from act.data.records import Pair, State
 from act.data.runs import ENDPOINT
 from act.inference.generators import TextGenerator
 from act.models.tree import Continuation
-from act.prompts.messages import Judge, both_orders
+from act.prompts.messages import both_orders
 
 # The pairs grow with the square of this.
 MOST_CANDIDATES = 32
@@ -26,7 +26,7 @@ class Tournament:
     """A candidate's `q` is its mean chance of being picked over each of the others."""
 
     generator: TextGenerator
-    kind: Judge
+    kind: AnyJudge
     max_reply_tokens: int
     settings: ModelSettings
 
@@ -69,7 +69,7 @@ class Tournament:
             for action in (pair.expert, pair.alternative) * (self.kind == "pointwise"):
                 read += renderer.approval(state, action)
             for order, reply in zip(both_orders(pair), judgment.replies, strict=False):
-                prompt = renderer.judging(state, order, self.kind)
+                prompt = renderer.judging(state, order, "reasoned")
                 read.append(Continuation(prompt, renderer.chat.reply(reply)))
         return scorer.model.cost(read)
 
