@@ -174,6 +174,7 @@ def test_sigterm_ends_a_build_whose_simulator_hangs(tmp_path):
     assert next(tmp_path.glob("runs/.progress*")).read_text().count("\n") == 2
 
 
+@pytest.mark.long
 def test_sigterm_saves_a_run_whose_simulator_hangs(novice, toy_pairs, tmp_path, monkeypatch):
     step, log, released = Doors.step, tmp_path / "metrics.jsonl", threading.Event()
 

@@ -33,6 +33,7 @@ def config(run):
 
 
 @pytest.mark.env
+@pytest.mark.long
 def test_the_five_commands_on_real_scienceworld():
     assert act("build-pairs --episodes 4").stdout == "runs/pairs\n"
     assert act("train --stage critic").stdout == "runs/critic\n"
@@ -150,6 +151,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(line, words, toy_pairs, t
     assert not Path("runs").exists()
 
 
+@pytest.mark.long
 def test_a_recipe_shares_stages_and_ends_on_one_table(tiny_model):
     Path("toy.toml").write_text(f"""
         model = '{tiny_model}'

@@ -21,6 +21,7 @@ from tests.test_stages import totals
 from tests.tiny import FAST
 
 
+@pytest.mark.long
 def test_offline_action_rl_raises_its_reward(novice, toy_pairs, tmp_path):
     settings = {"steps": 60, "episodes_per_step": 4, "max_reply_tokens": 12}
     settings |= {"learning_rate": 1e-3, "dtype": "fp32"}
@@ -29,6 +30,7 @@ def test_offline_action_rl_raises_its_reward(novice, toy_pairs, tmp_path):
     assert fmean(rewards[-15:]) > fmean(rewards[:15]) + 0.15
 
 
+@pytest.mark.long
 def test_online_action_rl_turns_a_losing_policy_into_a_winning_one(tmp_path):
     """Only red three times wins, and the reward comes at the end. The policy leans to blue."""
 
@@ -71,6 +73,7 @@ def test_supervised_choice_learns_to_judge(tiny_model, toy_pairs, tmp_path):
     assert found["judgment_accuracy"] >= found["blind_accuracy"] + 0.15
 
 
+@pytest.mark.long
 def test_early_experience_imitates_explanation_and_action(
     tiny_model, toy_pairs, tmp_path, monkeypatch
 ):

@@ -70,6 +70,7 @@ def test_the_objective_matches_a_case_worked_by_hand(stuck, tmp_path):
     assert -total.item() / 2 == pytest.approx(objective)
 
 
+@pytest.mark.long
 def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(tmp_path):
     """The model guesses seven colours, so it is right once in 16,384 tries until it is told."""
     question = Question("Open", "red blue blue green black red green")

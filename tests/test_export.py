@@ -51,6 +51,7 @@ def actions_by_the_card(folder, states):
     return json.loads(done.stdout)
 
 
+@pytest.mark.long
 def test_plain_transformers_takes_the_actions_of_act_eval(novice, toy_pairs, tmp_path):
     settings = {"steps": 40, "lora_rank": 4, "learning_rate": 3e-3, "show_admissible": True}
     run = act.train("imitation", toy_pairs, tmp_path / "run", init=novice, settings=settings)

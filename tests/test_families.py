@@ -195,13 +195,18 @@ def test_a_run_from_before_text_only_resumes_and_loads(name, saved, toy_pairs, t
     assert load_model(old / "model").uses_tree
 
 
-def test_sampler_and_learner_agree_on_a_gemma_mixture_in_bfloat16(saved):
+@pytest.mark.parametrize("chooses", [True, False])
+def test_in_bfloat16_only_a_routers_choice_parts_sampler_and_learner(chooses, saved):
     model = load_model(saved("Gemma 4 MoE"), "cpu", "bf16")
+    if not chooses:
+        model.config.top_k_experts = model.config.num_experts
     groups = LocalSampler(model).sample(prompts(), SamplingParams(24, 4))
     drawn = [(p, one) for p, group in zip(prompts(), groups, strict=True) for one in group]
     scored = model.score_all([Continuation(p, one.tokens) for p, one in drawn], 10_000)
     reported = torch.tensor([score for _, one in drawn for score in one.logprobs])
-    assert (torch.cat(scored) - reported).abs().max() < 0.1
+    gaps = (torch.cat(scored) - reported).abs()
+    # Rounding can turn a near tie between two experts, which changes a few tokens a great deal.
+    assert gaps.median() < 0.02 and (chooses or gaps.max() < 0.1)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def talkative(observation):
     return {"message": "take" if observation["message_length"] else "ababab"}
 
 
+@pytest.mark.long
 def test_an_openenv_server_is_played_and_trained_on(echo, tiny_model, tmp_path):
     options = {"expert": f"{__name__}:talkative", "max_steps": 2, "tasks_per_split": 4}
     assert check_env(echo, options) == []

@@ -41,6 +41,7 @@ def broken(completion):
     return completion.question.text
 
 
+@pytest.mark.long
 def test_an_outside_method_learns_and_resumes(novice, toy_pairs, tmp_path):
     settings = {"steps": 24, "episodes_per_step": 24, "learning_rate": 1e-3, "simulators": 24}
     settings |= {"max_reply_tokens": 16, "dtype": "fp32"}
@@ -51,6 +52,7 @@ def test_an_outside_method_learns_and_resumes(novice, toy_pairs, tmp_path):
     assert_resumes_exactly(OWN_WINS, toy_pairs, novice, short, tmp_path, after_updates=1)
 
 
+@pytest.mark.long
 def test_the_examples_run_from_another_folder(novice, toy_pairs, tmp_path):
     for name in ("own_wins.py", "short_replies.py"):
         assert (ROOT / "examples" / name).read_text() in (ROOT / GUIDE).read_text()

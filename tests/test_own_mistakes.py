@@ -100,6 +100,7 @@ def test_valid_decoding_mines_an_alternative_where_the_agent_is_sure(toy_pairs, 
     assert all(pair.alternative in data.state(pair).admissible for pair in pairs)
 
 
+@pytest.mark.long
 def test_a_critic_of_its_mistakes_makes_the_agent_win(played, few_demos, tmp_path):
     _, run, _ = few_demos
     settings = SMALL | {"judge": "pointwise", "steps": 150, "episodes_per_step": 8}
@@ -127,6 +128,7 @@ def test_a_light_critic_cannot_overrule_a_sure_policy(agent, tiny_model):
     assert [one.action for one in options.within(1).candidates] == ["a", "b"]
 
 
+@pytest.mark.long
 def test_joint_training_learns_to_act_and_to_judge(tiny_model, toy_pairs, tmp_path):
     settings = tiny.FAST | {"steps": 150, "episodes_per_step": 6, "judge_weight": 1}
     run = act.train("imitation", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)
@@ -220,6 +222,7 @@ def test_improve_runs_a_named_arm_that_the_data_allows(tmp_path):
         plan_recipe("improve", tmp_path, plain, ["dagger"])
 
 
+@pytest.mark.long
 def test_improve_goes_through_with_a_simulator_and_no_pairs(tiny_model, tmp_path):
     rounds = {"rounds": 1, "steps_per_round": 2, "episodes_per_round": 4}
     stages = {"imitation": {"steps": 2}, "self-imitation": rounds, "self-judging": rounds}
@@ -229,6 +232,7 @@ def test_improve_goes_through_with_a_simulator_and_no_pairs(tiny_model, tmp_path
     assert {row["arm"] for row in rows} == {"imitation", "self-imitation", "exploring-with-critic"}
 
 
+@pytest.mark.long
 def test_improve_says_what_it_used_and_whether_it_helped(tiny_model, tmp_path, capsys):
     from act_cli.tables import print_findings
 

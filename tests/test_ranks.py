@@ -122,6 +122,7 @@ def store_sharded_results(folder):
         save_file(sharded_results(case), folder / f"{case}.safetensors")
 
 
+@pytest.mark.long
 def test_two_ranks_match_one_process(tmp_path):
     with two_ranks(tmp_path, store_sharded_results, tmp_path) as processes:
         assert exit_codes(processes) == [0, 0]
@@ -202,6 +203,7 @@ def train(model, pairs, run):
     act.train("imitation", pairs, run, model=model, settings=settings, resume=True)
 
 
+@pytest.mark.long
 def test_a_rank_that_dies_hangs_or_is_told_to_stop(tiny_model, toy_pairs, tmp_path):
     run, job = tmp_path / "cut", (tmp_path, train, tiny_model, toy_pairs)
     faults = [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP), (1, signal.SIGTERM)]
@@ -275,7 +277,9 @@ def test_a_rank_loads_only_its_share(tmp_path):
 
 
 def train_in_full(data, model, out):
-    act.train("imitation", data, out, model=model, settings={"lora_rank": 0, "steps": 1})
+    act.train(
+        "imitation", data, out, model=model, settings={"lora_rank": 0, "steps": 1, "dtype": "fp32"}
+    )
 
 
 def test_a_hybrid_multimodal_model_is_saved_with_its_towers(toy_pairs, tmp_path):

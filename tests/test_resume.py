@@ -61,6 +61,7 @@ def kill_at_random(kills, run, function, *arguments, step_seconds=0.03, **option
     ("name", "kills"),
     [("reasoned", 3), *(pytest.param(name, 20, marks=pytest.mark.slow) for name in STAGES)],
 )
+@pytest.mark.long
 def test_a_run_killed_at_random_equals_an_unbroken_one(name, kills, novice, toy_pairs, tmp_path):
     stage, settings = STAGES[name]
     settings = settings | {"steps": 5 * kills + 6, "checkpoint_every": 2}

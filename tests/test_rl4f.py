@@ -81,6 +81,7 @@ def toy(tmp_path_factory):
     return data, settings | {"warm_start_learning_rate": 5e-3, "learning_rate": 5e-4}
 
 
+@pytest.mark.long
 def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
     toy, tiny_model, tmp_path, monkeypatch
 ):
@@ -181,6 +182,7 @@ def test_a_task_model_that_only_thinks_is_refused(toy, tiny_model, monkeypatch):
         totals("openai:x", toy[0], task_model="openai:x", feedback="none")
 
 
+@pytest.mark.long
 def test_a_recipe_on_generated_questions(toy, tiny_model, tmp_path):
     asked = (
         f"task_model = '{tiny_model}', max_answer_tokens = 2, max_critique_tokens = 2, shots = 2"

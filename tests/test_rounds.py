@@ -33,6 +33,7 @@ from tests.tiny import FAST
         ("self-imitation", {"rounds": 5, "episodes_per_round": 96}),
     ],
 )
+@pytest.mark.long
 def test_it_beats_the_imitation_that_it_starts_from(stage, change, few_demos, tmp_path):
     data, start, before = few_demos
     settings = {"rounds": 3, "steps_per_round": 40, "episodes_per_round": 48, "simulators": 48}
@@ -97,6 +98,7 @@ def test_step_advantages_by_hand():
     assert found[1] == pytest.approx([-2 * third, 0, third, 0], abs=1e-4)
 
 
+@pytest.mark.long
 def test_step_credit_turns_a_losing_policy_into_a_winning_one(tmp_path):
     def lessons(renderer):
         for actions in (way for n in range(3) for way in product(("red", "blue"), repeat=n)):

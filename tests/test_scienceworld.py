@@ -147,6 +147,7 @@ def test_nonsense_is_an_ordinary_step(world, action):
 
 
 @pytest.mark.env
+@pytest.mark.long
 def test_replays_start_afresh_and_divergence_is_reported(world):
     task = Task("boil/0", "boil")
     episode = demonstrate(world, task, "train", PairSettings()).episode
@@ -282,6 +283,7 @@ def episodes_built(folder, names, count, simulators):
 
 
 @pytest.mark.env
+@pytest.mark.long
 def test_a_gold_path_does_not_depend_on_the_jvm_or_on_what_it_did_before(world):
     """This task's first world in a JVM has its wires in another order than the later ones."""
     task = Task("test-conductivity/3", "test-conductivity")

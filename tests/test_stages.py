@@ -28,6 +28,7 @@ def test_imitation_learns_to_win(agent):
     assert found["success"] >= 0.9 and found["action_accuracy"] >= 0.9
 
 
+@pytest.mark.long
 def test_the_direct_critic_learns_to_judge(tiny_model, toy_pairs, tmp_path):
     settings = FAST | {
         "judge": "direct",
@@ -41,6 +42,7 @@ def test_the_direct_critic_learns_to_judge(tiny_model, toy_pairs, tmp_path):
     assert found["judgment_accuracy"] >= max(0.85, found["blind_accuracy"] + 0.15)
 
 
+@pytest.mark.long
 def test_the_reasoned_critics_reward_rises(tiny_model, toy_pairs, tmp_path):
     settings = FAST | {"format_steps": 100, "steps": 100, "max_reply_tokens": 24}
     run = act.train("critic", toy_pairs, tmp_path / "r", model=tiny_model, settings=settings)
@@ -72,6 +74,7 @@ def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_p
     ],
 )
 @pytest.mark.parametrize("stop_at", [3, 4])
+@pytest.mark.long
 def test_a_resumed_run_equals_an_unbroken_one(
     stage, extra, stop_at, agent, toy_pairs, tmp_path, monkeypatch
 ):

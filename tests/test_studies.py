@@ -71,6 +71,7 @@ def test_the_summary_has_each_seed_and_the_paired_difference(finished):
     assert difference["n"] == totals[0]["n"]
 
 
+@pytest.mark.long
 def test_a_moved_study_skips_what_is_finished_and_takes_more_seeds(copied):
     before = written(copied)
     rows = read_summary(copied)["rows"]
@@ -107,6 +108,7 @@ def test_jobs_done_at_once_give_what_they_give_in_turn(finished, tmp_path):
     assert all(job.seconds > 0 for job in Study.open(out).jobs.values())
 
 
+@pytest.mark.long
 def test_a_job_that_fails_in_its_own_process_gives_its_cause(finished, tmp_path, capsys):
     with pytest.raises(InputError, match="pairs ended with status 2"):
         run_recipe(
@@ -115,6 +117,7 @@ def test_a_job_that_fails_in_its_own_process_gives_its_cause(finished, tmp_path,
     assert re.search("pairs: Error: .*nowhere", capsys.readouterr().err)
 
 
+@pytest.mark.long
 def test_an_interrupted_study_ends_as_an_unbroken_one(finished, tmp_path, monkeypatch):
     update = Learner.update
 
@@ -189,6 +192,7 @@ def test_the_time_left_comes_from_jobs_of_the_same_kind(copied):
     assert time_left(plan, study) == " About 0:14:00 left."
 
 
+@pytest.mark.long
 def test_a_mined_round_trains_on_the_last_models_mistakes(novice, toy_pairs, tmp_path):
     (tmp_path / "r.toml").write_text(f"""
         model = '{novice}'

@@ -20,6 +20,7 @@ def test_the_guide_shows_the_example():
     assert (ROOT / "examples/orders.py").read_text() in (ROOT / "docs/guides/tools.md").read_text()
 
 
+@pytest.mark.long
 def test_logs_become_a_served_agent_and_a_reviewed_log(tiny_model, tmp_path, monkeypatch):
     pytest.importorskip("fastapi")
     page = (ROOT / "docs/tutorial-tools.md").read_text()
@@ -38,7 +39,7 @@ def test_logs_become_a_served_agent_and_a_reviewed_log(tiny_model, tmp_path, mon
             assert result.exit_code == 0, result.output
     assert "most doubtful steps" in result.stdout
     episodes = len(json.loads(Path("today.json").read_text()))
-    assert Path("review.html").read_text().count("<details") == episodes
+    assert Path("review.html").read_text().count("</b> Episode ") == episodes
 
     (code,) = re.findall(r"```python\n(.*?)```", page, re.S)
     with serving("transformers", Path("my-agent")) as client:

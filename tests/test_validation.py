@@ -20,6 +20,7 @@ from tests.teaching import assert_resumes_exactly
 from tests.toy_env import Doors
 
 
+@pytest.mark.long
 def test_dev_figures_are_those_of_act_eval_and_are_drawn(tiny_model, toy_pairs, tmp_path):
     settings = tiny.FAST | {"steps": 70, "episodes_per_step": 6}
     measuring = {"eval_every": 30, "eval_episodes": 8, "decoding": "valid"}

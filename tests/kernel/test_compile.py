@@ -3,10 +3,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.kernel.conftest import needs_triton
 
 
 @needs_triton
+@pytest.mark.long
 def test_kernels_compile_for_sm_80_and_sm_90(pytestconfig):
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.kernel.cross_compile", "80", "90"],
