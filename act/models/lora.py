@@ -7,6 +7,9 @@ from peft.tuners.lora.layer import Linear, LoraVariant
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
+# On a CPU, a bfloat16 matmul takes longer to start than one of this many rows takes in float32.
+_MOST_FLOAT32_ROWS = 64
+
 
 class _OneMatmul(LoraVariant):
     """Scales and adds inside the second matmul, which saves two passes over the output."""
@@ -14,9 +17,14 @@ class _OneMatmul(LoraVariant):
     @staticmethod
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         down, up = module.lora_A[active_adapter].weight, module.lora_B[active_adapter].weight
-        narrow = torch.nn.functional.linear(x.flatten(0, -2), down)
-        alpha = module.scaling[active_adapter]
-        return torch.addmm(result.flatten(0, -2), narrow, up.T, alpha=alpha).view_as(result)
+        rows, base, alpha = x.flatten(0, -2), result.flatten(0, -2), module.scaling[active_adapter]
+        decoding = x.is_cpu and len(rows) <= _MOST_FLOAT32_ROWS and not torch.is_grad_enabled()
+        if decoding and (base.dtype, down.dtype) == (torch.bfloat16, torch.float32):
+            # Autocast leaves operations in place alone.
+            narrow = down.new_zeros(len(rows), len(down)).addmm_(rows.float(), down.T)
+            return base.float().addmm_(narrow, up.T, alpha=alpha).bfloat16().view_as(result)
+        narrow = torch.nn.functional.linear(rows, down)
+        return torch.addmm(base, narrow, up.T, alpha=alpha).view_as(result)
 
 
 def streamline(module: Any) -> None:

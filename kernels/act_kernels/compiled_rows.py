@@ -47,9 +47,12 @@ def _columns(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 def _sums(
     raw: Tensor, columns: Tensor, targets: Tensor, scale: float, entropy: bool
 ) -> list[Tensor]:
-    others = torch.where(columns == targets, -math.inf, raw.float() * scale)
-    peak = others.amax(1).clamp(min=torch.finfo(torch.float32).min)
-    centred = (others - peak[:, None]).clamp(min=FLOOR)
+    # Each pass masks the target for itself. The compiler would store masked logits that both
+    # read, which doubles the time.
+    largest = torch.where(columns == targets, -math.inf, raw.float()).amax(1)
+    peak = (largest * scale).clamp(min=torch.finfo(torch.float32).min)
+    centred = (raw.float() * scale - peak[:, None]).clamp(min=FLOOR)
+    centred = torch.where(columns == targets, FLOOR, centred)
     weights = centred.exp()
     return [peak, weights.sum(1), *([(weights * centred).sum(1)] if entropy else [])]
 
