@@ -136,3 +136,26 @@ def test_graphs_follow_an_adapter_that_changes_under_autocast(monkeypatch):
     assert sampler._recorder._last is not None
     monkeypatch.setenv("ACT_CUDA_GRAPHS", "0")
     assert cuda_graphs.Recorder.of(model) is None
+
+
+@pytest.mark.parametrize(("visible", "expected"), [("3,5", "353"), ("", "010")])
+def test_each_job_of_a_study_gets_a_gpu_as_far_as_they_go(visible, expected, monkeypatch):
+    from act_cli.study.workers import Workers
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    given = []
+    monkeypatch.setattr(Workers, "_work", lambda _, name, place: given.extend(place.values()))
+    workers = Workers(None, 3)
+    for name in "abc":
+        workers.work(name)
+    assert "".join(given) == expected
+
+
+@pytest.mark.gpu
+def test_loading_onto_a_gpu_turns_cudnns_attention_off(tiny_model):
+    from act.models.loading import load_model
+
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load_model(tiny_model, "cuda")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

@@ -47,6 +47,20 @@ def test_one_action_gets_a_probability_that_tells_mistakes_apart(judge, critic, 
     assert sum(scores) / len(scores) == pytest.approx(0.5, abs=0.1)
 
 
+def test_an_agent_judges_by_likelihood_and_a_listed_prompt_is_noticed(
+    agent, toy_pairs, cases, tmp_path, capsys
+):
+    chat, action, _ = cases[1]
+    with act.Critic.load(agent) as plain, act.Critic(agent, settings={"judge": "likelihood"}) as c:
+        assert plain.score(chat, action) == pytest.approx(c.score(chat, action))
+    assert "show_admissible" not in capsys.readouterr().err
+    settings = {"steps": 1, "show_admissible": True}
+    listed = act.train("imitation", toy_pairs, tmp_path / "r", init=agent, settings=settings)
+    capsys.readouterr()
+    with act.Critic.load(listed, settings={"dev_episodes": 2}):
+        assert "show_admissible=false" in capsys.readouterr().err
+
+
 def test_a_later_step_reads_only_what_is_new(critic, cases):
     chat, action, _ = max(cases, key=lambda case: len(case[0]))
     with act.Critic.load(critic) as guard:

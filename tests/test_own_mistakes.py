@@ -151,6 +151,16 @@ def test_the_warm_start_foresees_real_consequences_in_the_order_shown(novice, to
         assert sum(right) == 1 and colour in shown[right.index(True)]
 
 
+@pytest.mark.long
+def test_the_warm_start_turns_a_guessing_judge_into_a_right_one(agent, toy_pairs, tmp_path):
+    judging = {"measures": "judgment", "judge": "reasoned", "max_reply_tokens": 48, "episodes": 8}
+    assert totals(agent, **judging)["judgment_accuracy"] < 0.6
+    settings = {"rationales": "simulator", "warm_start_steps": 200, "steps": 1, "dtype": "fp32"}
+    settings |= {"warm_start_learning_rate": 3e-3, "max_reply_tokens": 48, "episodes_per_step": 4}
+    run = act.train("critic", toy_pairs, tmp_path / "r", init=agent, settings=settings)
+    assert totals(run, **judging)["judgment_accuracy"] > 0.85
+
+
 def test_a_teacher_writes_the_rationales(novice, toy_pairs, tmp_path, monkeypatch):
     from act.inference.protocol import Reply
 

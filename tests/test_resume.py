@@ -76,6 +76,25 @@ def test_a_run_killed_at_random_equals_an_unbroken_one(name, kills, novice, toy_
     assert len(list((cut / "checkpoints").iterdir())) == 2
 
 
+ROUNDS = {"rounds": 4, "steps_per_round": 4, "episodes_per_round": 8, "decoding": "valid"}
+LEARNING_FROM_PLAY = {
+    "dagger": ROUNDS | {"judge_weight": 1},
+    "self-imitation": ROUNDS | {"prune": "needless", "explore": True, "judge_weight": 1},
+    "action-rl": STAGES["online"][1] | {"advantage": "step", "steps": 16},
+    "critic": SAMPLED | {"rationales": "simulator", "warm_start_steps": 12, "steps": 4},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", LEARNING_FROM_PLAY)
+def test_a_stage_that_uses_the_simulator_survives_kills(stage, few_demos, tmp_path):
+    data, start, _ = few_demos
+    options = {"init": start, "settings": LEARNING_FROM_PLAY[stage] | {"checkpoint_every": 2}}
+    whole, cut = act.train(stage, data, tmp_path / "whole", **options), tmp_path / "cut"
+    kill_at_random(3, cut, act.train, stage, data, cut, resume=True, **options)
+    assert_same_run(cut, whole)
+
+
 @pytest.mark.slow
 @pytest.mark.env
 def test_the_real_model_survives_kills_on_scienceworld_pairs(tmp_path):

@@ -143,3 +143,23 @@ def test_a_later_stage_explores_the_tasks_of_the_next_round(few_demos, tmp_path,
         act.train("self-imitation", data, tmp_path / name, init=start, settings=settings)
     assert played[2] == (Exploring, played[1][1]) and played[0][1] != played[1][1]
     assert played[1][0] is not Exploring
+
+
+@pytest.mark.parametrize(("prefix", "replays"), [("", True), ("other-", False)])
+def test_logs_that_name_their_tasks_show_what_is_needless(
+    prefix, replays, tiny_model, tmp_path, capsys
+):
+    from examples.order_logs import logged
+
+    records = [one | {"task_id": prefix + one["task_id"]} for one in logged("train")]
+    data = build_pairs(tmp_path / "p", {"sources": records, "env": "examples.orders:Orders"})
+    settings = {"prune": "needless", "rounds": 1, "steps_per_round": 1, "episodes_per_round": 1}
+    act.train("self-imitation", data, tmp_path / "r", model=tiny_model, settings=settings)
+    assert ("only loops are cut" not in capsys.readouterr().err) == replays
+
+
+def test_improve_says_what_an_arm_lacks(tmp_path):
+    from act_cli.study.plan import plan_recipe
+
+    with pytest.raises(act.InputError, match=r"'dagger' needs an expert.*advise\(\)"):
+        plan_recipe("improve", tmp_path, {"data": {"env": "tests.toy_env:Doors"}}, ["dagger"])

@@ -55,7 +55,13 @@ class Critic(ExitStack):
 
     @classmethod
     def load(cls, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> Self:
-        """Also calibrates it now, where that has not been done, and not at the first `score`."""
+        """Also calibrates it now, where that has not been done, and not at the first `score`.
+
+        A run that never learnt to judge gets the `likelihood` judge, unless you name another.
+        """
+        if "judge" not in (settings or {}) and _only_acts(run):
+            notice(f"{run} trained no critic, so it doubts the actions that it would not take.")
+            settings = {**(settings or {}), "judge": "likelihood"}
         critic = cls(run, settings=settings)
         with ExitStack() as undo:
             undo.callback(critic.close)
@@ -150,7 +156,12 @@ class Critic(ExitStack):
         if len(set(wrong)) < 2:
             raise InputError(
                 f"A critic is calibrated on dev pairs, and {data.folder} has none. Build the pairs "
-                "from more episodes, and train it again."
+                "from more episodes, or with --alternatives admissible or policy, and train again."
+            )
+        if self._settings.show_admissible and any(state.admissible for state, *_ in cases):
+            notice(
+                f"{run.folder} was trained with the valid actions in its prompt, and a chat lists "
+                "none. It will score chats better if you train it with show_admissible=false."
             )
         doubts: list[float] = []
         with progress("Calibrating the critic on dev", len(cases)) as advance:
@@ -165,6 +176,13 @@ class Critic(ExitStack):
         with suppress(OSError):
             found.save(path)
         return found
+
+
+def _only_acts(run: str | Path) -> bool:
+    if kind_of(run) != "run":
+        return False
+    config = Run.open(Path(run)).config
+    return "critic" not in config.stages and not config.settings.get("judge_weight")
 
 
 def calibration_of(critic: Critic) -> Calibration:

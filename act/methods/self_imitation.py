@@ -113,20 +113,27 @@ class SelfImitation(Rounds):
 
     def _explored(self) -> Exploration | None:
         tasks = {task.id: task for task in self.pool.envs[0].tasks("train")}
-        shown = [one for one in self.context.data.episodes_in("train") if one.id in tasks]
+        # A logged episode has an id of its own, and its task's as its group.
+        shown = [
+            (task, [step.action for step in one.steps])
+            for one in self.context.data.episodes_in("train")
+            if (task := tasks.get(one.id) or tasks.get(one.group))
+        ][:_MOST_DEMONSTRATIONS]
+        replays = self.pool.each(lambda env, one: winning(env, *one), shown)
+        shown = [one for one, won in zip(shown, replays, strict=True) if won]
         if not shown:
-            notice("No demonstration is one of the simulator's tasks, so only loops are cut.")
+            notice("No demonstration wins one of the simulator's tasks, so only loops are cut.")
             return None
 
-        def needless(env: Env, episode: Episode) -> list[tuple[Task, Sequence[str]]]:
-            task, actions = tasks[episode.id], [step.action for step in episode.steps]
+        def needless(env: Env, one: tuple[Task, list[str]]) -> list[tuple[Task, Sequence[str]]]:
+            task, actions = one
             return [
                 (task, actions[: at + 1])
                 for at in range(len(actions))
                 if winning(env, task, actions[:at] + actions[at + 1 :])
             ]
 
-        found = self.pool.each(needless, shown[:_MOST_DEMONSTRATIONS])
+        found = self.pool.each(needless, shown)
         return Exploration.of([one for some in found for one in some])
 
 

@@ -113,7 +113,8 @@ def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack)
     pairs, dropped = make_pairs(train, settings, agent, phrasebook, journal=journal)
     pairs, verified = _verified(train, pairs, settings, dropped, journal)
     pairs = _preferring(pairs, [p for p in before.pairs_in("train") if p.origin in _OF_THE_LOG])
-    _require_pairs(pairs, dropped, "Raise temperature or alternatives_per_state.")
+    remedy = "Raise temperature or alternatives_per_state, in a recipe under the stage's `mine`."
+    _require_pairs(pairs, dropped, remedy)
     pairs += [pair for pair in before.pairs if pair.split != "train"]
     episodes = list(before.episodes.values())
     manifest = _manifest(settings, env, episodes, pairs, dropped) | verified

@@ -35,7 +35,7 @@ class ReviewSettings(CriticSettings):
     suggestions: NonNegativeInt = 20
     """How many of the most doubtful steps get the action that the policy would have taken."""
     policy: ModelName | None = None
-    """Who suggests them. Unset, it is the run that the critic began from, or else the critic."""
+    """Who suggests them. Unset, it is the run that a critic stage began from, or the critic."""
 
 
 def review_log(
@@ -122,7 +122,8 @@ def _suggest(
 ) -> None:
     if not (worst := nlargest(settings.suggestions, rows, key=lambda row: row["mistake"])):
         return
-    parent = Run.open(Path(critic)).parent
+    run = Run.open(Path(critic))
+    parent = run.parent if run.stage == "critic" else None
     policy = settings.policy or (parent if parent and kind_of(parent) == "run" else critic)
     loading = settings.model_dump(
         include={"device", "dtype", "load_in_4bit", "max_prompt_tokens"}, exclude_unset=True

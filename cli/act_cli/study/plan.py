@@ -121,7 +121,12 @@ def _for_the_data(recipe: Recipe, name: str | Path, asked: Collection[str]) -> R
         with closing(open_checked(env, recipe.data.get("env_options"))) as opened:
             resource = "expert" if isinstance(opened, Adviser) else "simulator"
             held_out = held_out if logs else bool(opened.tasks("ood"))
+    needs = {label: recipe.arms[label].needs for label in asked if label in recipe.arms}
     recipe = recipe.given(resource, asked)
+    for label, need in needs.items():
+        if need and label not in recipe.arms:
+            remedy = "an environment with advise()" if need == "expert" else "--env"
+            raise InputError(f"The arm {label!r} needs {_RESOURCES[need]}. Give it {remedy}.")
     splits = tuple(split for split in recipe.splits if held_out or split != "ood")
     notice(f"With {_RESOURCES[resource]}, the arms are {', '.join(recipe.arms)}.")
     update: dict[str, Any] = {"splits": splits or recipe.splits}
