@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -148,7 +148,7 @@ def dry_run(
             saved_base(model, tokenizer, Path(held_in, "r")) as base,
         ):
             return dry_run(stage, data, model=base, settings=settings)
-    method, name = method_for(stage), model or DEFAULT_MODEL
+    method, name = method_for(stage), fspath(model or DEFAULT_MODEL)
     dataset, parent = read_data(Path(data), method.kinds), _run_or_none(name)
     default = parent.config.default_model if parent else model is None
     inherited = _starting_settings(stage, dataset, default, parent.folder if parent else None)
