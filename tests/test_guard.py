@@ -85,6 +85,22 @@ def test_a_malformed_call_is_a_mistake_and_can_stay_in_the_history(critic):
         assert guard.score(chat, parts) == pytest.approx(guard.score(chat, 'f({"x": 1})'), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["<tool_call>who is he</tool_call>", '<think>So.</think><tool_call>{"name": "f", "argu'],
+)
+def test_a_malformed_call_in_tags_is_a_mistake_and_can_stay_too(text, critic):
+    chat = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": text}]
+    chat.append({"role": "user", "content": "That was no call."})
+    good = '<think>No <tool_call> yet.</think><tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    with act.Critic.load(critic) as guard:
+        assert guard.score(chat[:1], text) == 1
+        assert guard.score(chat, good) < 1
+    log = [{"messages": [*chat, {"role": "assistant", "content": good}]}]
+    rows = review_log(log, critic, settings={"suggestions": 0})
+    assert [row["mistake"] == 1 for row in rows] == [True, False]
+
+
 def test_requests_are_reviewed_once_and_a_long_step_costs_only_itself(critic, cases, tmp_path):
     chat, action, _ = max(cases, key=lambda case: len(case[0]))
     chat = [*chat, {"role": "assistant", "content": action}]

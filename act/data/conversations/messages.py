@@ -25,6 +25,10 @@ _ROLES = {
 _MEDIA = re.compile(r"image|audio|video|document|file|inline_?data|source", re.I)
 # The provider ran these itself, so they are none of the agent's calls.
 _HOSTED = re.compile(r"server_tool|web_(search|fetch)|file_search|code_(execution|interpreter)")
+TAGGED_CALL = re.compile(
+    r"<think>(?:(?!<think>).)*?</think>|<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.S
+)
+"""Also matches a thought, without its group, so that a call which is only drafted there is none."""
 _TOOL_NAME = re.compile(r"[^\s(){}]+")
 _ARGUMENTS = ("arguments", "input", "args", "parameters")
 
@@ -166,9 +170,11 @@ def _add_call(turn: Turn, call: Any) -> None:
 
 def _take_tagged_calls(turn: Turn) -> None:
     """Reads the calls of a log that holds the model's raw text, as Hermes and Qwen write it."""
-    turn.text, *tagged = turn.text.split("<tool_call>")
-    for text in tagged:
-        _add_call(turn, decoded(text.partition("</tool_call>")[0], "the text in <tool_call>"))
+    tagged = [match for match in TAGGED_CALL.finditer(turn.text) if match[1] is not None]
+    for match in tagged:
+        _add_call(turn, decoded(match[1], "the text in <tool_call>"))
+    if tagged:
+        turn.text = turn.text[: tagged[0].start()]
 
 
 def _tagged_results(text: str, call_id: Any) -> list[Turn]:

@@ -1,10 +1,12 @@
 """A live agent's messages and its proposed action, read as a log's would be."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from act.data.chats import call_message
 from act.data.conversations.chats import read_chat
+from act.data.conversations.messages import TAGGED_CALL
 from act.data.records import Episode
 from act.data.sources.decoding import BrokenRecord
 from act.data.tool_calls import miswritten_call, parse_calls
@@ -60,8 +62,8 @@ def is_malformed(action: str) -> bool:
 def mended(value: Any, under: str = "") -> Any:
     """Makes readable what a guard must expect in a chat, and what training refuses.
 
-    Arguments that are no JSON object are kept as text, a call that was never answered gets a
-    result that says so, and half of a surrogate pair is replaced.
+    Arguments or a tagged call that are no JSON object are kept as text, a call that was never
+    answered gets a result that says so, and half of a surrogate pair is replaced.
     """
     if isinstance(value, str):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -69,11 +71,30 @@ def mended(value: Any, under: str = "") -> Any:
         return list(_answered([mended(item, under) for item in value]))
     if not isinstance(value, dict):
         return value
+    if value.get("role") == "assistant" and isinstance(value.get("content"), str):
+        value = _with_tags_mended(value)
     is_call = under in _CALL_KEYS or value.get("type") == "function_call"
     given = value.get("arguments") if is_call else None
     if given and isinstance(given, str) and given != "null" and not parse_calls(f"f({given})"):
         value = value | {"arguments": {_MALFORMED: given}}
     return {key: mended(item, key) for key, item in value.items()}
+
+
+def _with_tags_mended(message: dict[str, Any]) -> dict[str, Any]:
+    """Tagged text that is no call becomes a malformed one, unless the server made calls of it."""
+    unreadable: list[str] = []
+
+    def untagged(match: re.Match[str]) -> str:
+        if match[1] is None or parse_calls(f"f({match[1].strip()})"):
+            return match[0]
+        unreadable.append(match[1].strip())
+        return match[1] if message.get("tool_calls") else ""
+
+    content = TAGGED_CALL.sub(untagged, message["content"])
+    if not unreadable:
+        return message
+    calls = [{"name": "unknown", "arguments": {_MALFORMED: one}} for one in unreadable]
+    return message | {"content": content, "tool_calls": message.get("tool_calls") or calls}
 
 
 def _answered(items: list[Any]) -> Iterator[Any]:
