@@ -228,7 +228,7 @@ def test_improve_runs_a_named_arm_that_the_data_allows(tmp_path):
     advised, plain = ({"data": {"env": f"tests.toy_env:{n}"}} for n in ("AdvisedDoors", "Doors"))
     plan = plan_recipe("improve", tmp_path, advised, ["exploring-with-critic"])
     assert list(plan.arms) == ["imitation", "self-imitation", "exploring-with-critic"]
-    with pytest.raises(act.InputError, match="no arm 'dagger'"):
+    with pytest.raises(act.InputError, match=r"'dagger' needs an expert.*advise\(\)"):
         plan_recipe("improve", tmp_path, plain, ["dagger"])
 
 

@@ -156,10 +156,3 @@ def test_logs_that_name_their_tasks_show_what_is_needless(
     settings = {"prune": "needless", "rounds": 1, "steps_per_round": 1, "episodes_per_round": 1}
     act.train("self-imitation", data, tmp_path / "r", model=tiny_model, settings=settings)
     assert ("only loops are cut" not in capsys.readouterr().err) == replays
-
-
-def test_improve_says_what_an_arm_lacks(tmp_path):
-    from act_cli.study.plan import plan_recipe
-
-    with pytest.raises(act.InputError, match=r"'dagger' needs an expert.*advise\(\)"):
-        plan_recipe("improve", tmp_path, {"data": {"env": "tests.toy_env:Doors"}}, ["dagger"])
