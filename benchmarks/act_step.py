@@ -24,15 +24,11 @@ def prepare(
     updates: int,
     share: bool = True,
     lean: bool = False,
-    compiled: bool = False,
 ) -> Callable[[], list[float]]:
     """Returns what runs the updates, and gives the seconds of each."""
     tuning = Tuning(workloads.LORA_RANK, workloads.LORA_ALPHA, checkpoint_activations=lean)
     model = prepare_model(*setup.load(), setup.dtype, tuning)
     model.share = share
-    for layer in model.decoder.layers if compiled else ():
-        for part in (layer.input_layernorm, layer.post_attention_layernorm, layer.mlp):
-            part.compile(dynamic=True)
     model.chat.stop_ids = frozenset()
     learner = Learner(model, _LEAN_BUDGET if lean else _BUDGET[setup.device.type])
     update = partial(_update, learner, LocalSampler(model), work)

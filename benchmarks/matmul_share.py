@@ -29,7 +29,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.matmul_share", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--compile", action="store_true", help="compile the norms and the MLPs")
     options = parser.parse_args()
     device = choose_device("cpu")
     setup = Setup(options.model, device, choose_dtype("auto", device))
@@ -39,9 +38,6 @@ def main() -> None:
             update()
         counts = counter.get_flop_counts()["Global"]
         work = sum(counts.get(one, 0) for one in (torch.ops.aten.mm, torch.ops.aten.addmm))
-        if options.compile:
-            update = act_step.prepare(setup, workload(case), 1, compiled=True)
-            print(f"{case:<10}{update()[0]:6.1f} s for the update that compiles", flush=True)
         rate, (seconds,) = matmul_rate(setup), update()
         print(
             f"{case:<10}{seconds:6.1f} s, against {work / rate:.1f} s for {work / 1e9:,.0f} GFLOP "
