@@ -170,3 +170,11 @@ def test_the_server_scores_and_refuses(critic, cases):
             {"error": "A request may have 5,000 bytes (max_request_bytes)."},
         )
         server.shutdown()
+
+
+def test_a_call_in_function_markup_is_not_taken_for_a_malformed_one():
+    from act.data.conversations.proposed import proposed_episode
+
+    text = "<tool_call>\n<function=f>\n<parameter=x>\nhi\n</parameter>\n</function>\n</tool_call>"
+    episode = proposed_episode([{"role": "user", "content": "Go."}], text, None, True)
+    assert episode.steps[-1].action == 'f({"x": "hi"})'

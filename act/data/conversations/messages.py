@@ -97,7 +97,7 @@ def _turns(message: dict[str, Any], left_out: Counter[str]) -> list[Turn]:
         turn.calls, turn.ids = [], []
     for call in calls if isinstance(calls, list) else [calls]:
         _add_call(turn, decoded(call, "a call"))
-    if turn.role == "assistant" and "<tool_call>" in turn.text and "<function=" not in turn.text:
+    if turn.role == "assistant" and has_tagged_json(turn.text):
         _take_tagged_calls(turn)
     return results if results and not turn.text else [*results, turn]
 
@@ -166,6 +166,11 @@ def _add_call(turn: Turn, call: Any) -> None:
     arguments = decoded(given or {}, f"the text of {subject}")
     turn.calls.append((name, expect({} if arguments is None else arguments, dict, subject)))
     turn.ids.append(call.get("id"))
+
+
+def has_tagged_json(text: Any) -> bool:
+    """Whether it has `<tool_call>` tags that should hold JSON. `<function=` markup is not JSON."""
+    return isinstance(text, str) and "<tool_call>" in text and "<function=" not in text
 
 
 def _take_tagged_calls(turn: Turn) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from act.data.chats import call_message
 from act.data.conversations.chats import read_chat
-from act.data.conversations.messages import TAGGED_CALL
+from act.data.conversations.messages import TAGGED_CALL, has_tagged_json
 from act.data.records import Episode
 from act.data.sources.decoding import BrokenRecord
 from act.data.tool_calls import miswritten_call, parse_calls
@@ -71,7 +71,7 @@ def mended(value: Any, under: str = "") -> Any:
         return list(_answered([mended(item, under) for item in value]))
     if not isinstance(value, dict):
         return value
-    if value.get("role") == "assistant" and isinstance(value.get("content"), str):
+    if value.get("role") == "assistant" and has_tagged_json(value.get("content")):
         value = _with_tags_mended(value)
     is_call = under in _CALL_KEYS or value.get("type") == "function_call"
     given = value.get("arguments") if is_call else None
