@@ -19,6 +19,7 @@ from act.inference.loading import load, load_renderer, renderer_for, with_prompt
 from act.inference.protocol import Sampler
 from act.inference.split import SplitSampler
 from act.methods import method_for
+from act.models.compiled import compile_layers
 from act.models.loading import Tuning
 from act.models.saving import saved_base
 from act.recipes import DEFAULT_MODEL, default_stage_settings
@@ -302,6 +303,8 @@ def _load(
         from act.training.parallel import ShardedLearner
 
         model, kind = ranks.mirror(ShardedModel(model)), ShardedLearner
+    if settings.torch_compile:
+        compile_layers(model.decoder)
     learner = kind(
         model,
         settings.microbatch(model.device.type),

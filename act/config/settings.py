@@ -164,6 +164,9 @@ class TrainSettings(ModelSettings):
     data has tools, unless the run goes on from one that learnt tags."""
     checkpoint_activations: Annotated[bool, Mark.MAY_CHANGE] = False
     """Gradient checkpointing: recomputes each layer in backward, to save memory."""
+    torch_compile: Annotated[bool, Mark.ADDED, Mark.MAY_CHANGE] = False
+    """Compiles the layers' norms and MLPs for training. That takes about half a minute, and on a
+    CPU it needs a C++ compiler. Results change by rounding."""
     checkpoint_every: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 50
     """How many steps lie between checkpoints. With 0 there are none."""
     keep_checkpoints: Annotated[PositiveInt, Mark.MAY_CHANGE] = 2

@@ -9,15 +9,20 @@ from act.runtime import ranks
 
 # With the weight as the left operand, MKL takes about 20% to 60% less time over these on both AMD
 # Zen 3 and Intel Skylake. At 3 rows and at 64 it takes longer on Skylake.
-_ROWS = range(4, 49)
+_ROWS = 4, 48
 # Packing saves about 20% to 50% on AMD Zen 4, and nothing at 512 rows.
 _MOST_PACKED_ROWS, _MOST_PACKED_PARAMETERS = 64, 10**9
 _packed: WeakKeyDictionary[torch.nn.Module, Tensor] = WeakKeyDictionary()
 
 
+def _is_decoding(input: Tensor, fewest: int, most: int) -> bool:
+    # torch.compile cannot trace a size's membership of a range.
+    return not torch.is_grad_enabled() and fewest <= input.numel() // input.shape[-1] <= most
+
+
 class _WeightFirst(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or input.numel() // self.in_features not in _ROWS:
+        if not _is_decoding(input, *_ROWS):
             return super().forward(input)
         output = (self.weight @ input.flatten(0, -2).T).T.contiguous()
         if self.bias is not None:
@@ -29,8 +34,7 @@ class _Packed(torch.nn.Linear):
     """For a frozen bf16 weight, which oneDNN would otherwise lay out anew in every call."""
 
     def forward(self, input: Tensor) -> Tensor:
-        few = input.numel() // self.in_features in range(1, _MOST_PACKED_ROWS + 1)
-        if torch.is_grad_enabled() or not few or input.dtype != self.weight.dtype:
+        if not _is_decoding(input, 1, _MOST_PACKED_ROWS) or input.dtype != self.weight.dtype:
             return super().forward(input)
         if self not in _packed:
             _packed[self] = torch.ops.mkldnn._reorder_linear_weight(self.weight, _MOST_PACKED_ROWS)
