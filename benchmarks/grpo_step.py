@@ -18,7 +18,7 @@ from typing import Any
 
 from act.models.loading import choose_device, choose_dtype
 from benchmarks.harness import Report, describe, notice, peak_memory
-from benchmarks.workloads import CASES, SHAPES, Setup, shrunk, workload
+from benchmarks.workloads import CASES, SHAPES, Setup, Workload, real_workload, shrunk, workload
 
 _DEFAULT_MODEL = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "qwen3-1.7b"}
 _ROWS = {"cpu": (1, 4, 16), "cuda": (32,)}
@@ -60,16 +60,15 @@ def contenders(case: str, device: str, best_rows: int | None) -> list[Contender]
 
 
 def _in_own_process(
-    setup: Setup, case: str, name: str, setting: dict[str, Any]
+    setup: Setup, case: str, work: Workload, name: str, setting: dict[str, Any]
 ) -> tuple[list[float], int]:
     # Peers print, and standard output is for the report alone.
     with redirect_stdout(sys.stderr):
         side = importlib.import_module(f"benchmarks.{name.partition('-')[0]}_step")
-        work = workload(case)
-        # A GPU warms up on the real shapes. On a CPU that would double a long wait for nothing.
+        # A GPU and a compiler warm up on the real shapes. Otherwise that would double a long wait.
         cuda = setup.device.type == "cuda"
         if not cuda:
-            side.prepare(setup, shrunk(work), 1, **setting)()
+            side.prepare(setup, work if setup.compiled else shrunk(work), 1, **setting)()
         slow = name.startswith("trl") and (case == "long" or name == "trl-leanest")
         run = side.prepare(setup, work, 1 + cuda * (1 if slow else 3), **setting)
         with peak_memory(setup.device) as peak:
@@ -77,11 +76,11 @@ def _in_own_process(
     return seconds[cuda:], peak.total_bytes
 
 
-def _run(setup: Setup, case: str, contender: Contender) -> None:
+def _run(setup: Setup, case: str, work: Workload, contender: Contender) -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.workloads", "act.models.loading"])
     with ProcessPoolExecutor(1, context) as process:
-        job = process.submit(_in_own_process, setup, case, contender.name, contender.setting)
+        job = process.submit(_in_own_process, setup, case, work, contender.name, contender.setting)
         try:
             seconds, peak_bytes = job.result()
         except Exception as error:
@@ -93,7 +92,7 @@ def _run(setup: Setup, case: str, contender: Contender) -> None:
 
 
 def measure(
-    setup: Setup, case: str, entrants: list[Contender], rounds: int, deadline: float
+    setup: Setup, case: str, work: Workload, entrants: list[Contender], rounds: int, deadline: float
 ) -> Contender | None:
     """Fills in the entrants' results, and returns TRL's fastest setting."""
     fastest = None
@@ -103,7 +102,7 @@ def measure(
             if time.monotonic() > deadline:
                 notice(f"{case}: {contender.name} not run, past --deadline")
             else:
-                _run(setup, case, contender)
+                _run(setup, case, work, contender)
         rivals = [one for one in running if one.rival and one.seconds]
         fastest = min(rivals, key=lambda one: min(one.seconds), default=None)
         running = [one for one in entrants if one.name == "act" or one is fastest]
@@ -120,6 +119,8 @@ def main() -> None:
     shapes = f"a Hugging Face name, or random weights shaped as: {', '.join(SHAPES)}"
     add("--model", default=_DEFAULT_MODEL[device.type], help=shapes)
     add("--dtype", default="auto", choices=["auto", "bf16", "fp32"])
+    add("--data", type=Path, metavar="PAIRS", help="real prompts, in place of random ids")
+    add("--compile", action="store_true", help="compile the norms and MLPs, on both sides")
     add("--rounds", type=int, default=1 if cuda else 3, help="(default: %(default)s)")
     add("--rows", type=int, help="TRL's micro-batch, in place of a search")
     add("--without", action="append", default=[], metavar="NAME", help="leave out a setting")
@@ -128,15 +129,18 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or (options.rows is not None and options.rows < 1):
         parser.error("--rounds and --rows must be at least 1")
+    if options.data and options.model in SHAPES:
+        parser.error("--data needs a --model that has a tokenizer")
 
-    setup = Setup(options.model, device, choose_dtype(options.dtype, device))
+    setup = Setup(options.model, device, choose_dtype(options.dtype, device), options.compile)
     report, deadline = Report(device, options.out), time.monotonic() + options.deadline
     common = {"model": setup.model, "dtype": str(setup.dtype).removeprefix("torch.")}
     best_rows = options.rows
     for case in options.case or CASES:
         entrants = contenders(case, device.type, best_rows)
         entrants = [one for one in entrants if one.name not in options.without]
-        fastest = measure(setup, case, entrants, options.rounds, deadline)
+        work = real_workload(case, options.data, setup.model) if options.data else workload(case)
+        fastest = measure(setup, case, work, entrants, options.rounds, deadline)
         if fastest is not None:
             fastest.name, fastest.setting["setting"] = "trl", fastest.name
             if case != "imitation":

@@ -2,16 +2,20 @@
 
 import random
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
+from act.models.compiled import compile_layers
 from act.models.tree import Continuation, Tokens
 
 CASES = ("groups", "episodes", "imitation", "long")
 SAMPLES_PER_PROMPT = 8
+_PROMPT_TOKENS = 400
 LORA_RANK, LORA_ALPHA, LEARNING_RATE = 16, 32, 1e-5
 
 # (prompt, reply) tokens at each step of eight ScienceWorld gold paths of the quickstart's tasks, in
@@ -45,18 +49,28 @@ _IDS = range(3, 512)
 
 @dataclass(frozen=True)
 class Setup:
-    """`model` is one of `SHAPES`, made with random weights, or a Hugging Face name."""
+    """`model` is one of `SHAPES`, made with random weights, or a Hugging Face name.
+
+    With `compiled`, both sides get the layers that act's `torch_compile` makes.
+    """
 
     model: str
     device: torch.device
     dtype: torch.dtype
+    compiled: bool = False
 
     def load(self) -> tuple[Any, Any]:
         """The base model, and a byte tokenizer: prompts are ids, and replies are never read."""
         torch.manual_seed(0)
+        module = self._module()
+        if self.compiled:
+            compile_layers(module)
+        return module, _tokenizer()
+
+    def _module(self) -> Any:
         if self.model not in SHAPES:
             module = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype)
-            return module.to(self.device), _tokenizer()
+            return module.to(self.device)
         hidden, mlp, layers, heads, key_heads, head_size, vocabulary = SHAPES[self.model]
         config = Qwen3Config(
             hidden_size=hidden,
@@ -69,7 +83,7 @@ class Setup:
             eos_token_id=2,
         )
         with self.device:
-            return AutoModelForCausalLM.from_config(config, dtype=self.dtype), _tokenizer()
+            return AutoModelForCausalLM.from_config(config, dtype=self.dtype)
 
 
 @dataclass(frozen=True)
@@ -97,11 +111,38 @@ def workload(case: str) -> Workload:
     for number, steps in enumerate(_EPISODES):
         ids = (*system, _IDS[number], *draw.choices(_IDS, k=sum(steps[-1])))
         episodes.append([Continuation(ids[:at], ids[at : at + size]) for at, size in steps])
-    unrelated = [(first, *draw.choices(_IDS, k=399)) for first in _IDS[:2]]
+    unrelated = [(first, *draw.choices(_IDS, k=_PROMPT_TOKENS - 1)) for first in _IDS[:2]]
+    return _case(case, episodes, unrelated)
+
+
+def real_workload(case: str, pairs: Path, model: str) -> Workload:
+    """From the first eight training episodes of a pairs folder, as `act train` renders them."""
+    # These need pydantic, which the other workloads do without.
+    from act.config.settings import PromptSettings
+    from act.data.pairs import read_pairs
+    from act.inference.loading import load_renderer
+
+    renderer = load_renderer(model, PromptSettings(show_admissible=False))
+    shown = read_pairs(pairs).episodes_in("train")[: len(_EPISODES)]
+    episodes = [[renderer.logged(one, i) for i in range(len(one.steps))] for one in shown]
+    if len(episodes) < len(_EPISODES):
+        raise SystemExit(f"{pairs} has fewer than eight training episodes.")
+    for before, after in (two for steps in episodes for two in pairwise(steps)):
+        if after.prompt[: len(before.inputs)] != before.inputs:
+            raise SystemExit("A prompt does not go on from the last, so TRL's row would differ.")
+
+    def distance(prompt: Tokens) -> int:
+        return abs(len(prompt) - _PROMPT_TOKENS)
+
+    nearest = (min((step.prompt for step in steps), key=distance) for steps in episodes)
+    return _case(case, episodes, sorted(nearest, key=distance)[:2])
+
+
+def _case(case: str, episodes: list[list[Continuation]], prompts: list[Tokens]) -> Workload:
     cases: dict[str, Workload] = {
-        "groups": Groups(unrelated, 32),
-        "episodes": Groups([step.prompt for step in episodes[0][4:8]], 32),
-        "long": Groups(unrelated[:1], 256),
+        "groups": Groups(prompts, 32),
+        "episodes": Groups([step.prompt for step in max(episodes, key=len)[:8][-4:]], 32),
+        "long": Groups(prompts[:1], 256),
         "imitation": Demonstrations(episodes),
     }
     return cases[case]

@@ -90,3 +90,16 @@ def test_both_sides_of_the_benchmark_run(case):
     for run in (act_step.prepare(SETUP, work, 2), trl_step.prepare(SETUP, work, 2, rows=4)):
         seconds = run()
         assert len(seconds) == 2 and min(seconds) > 0
+
+
+def test_real_prompts_are_those_that_imitation_trains_on(tiny_model, toy_pairs):
+    from act.data.pairs import read_pairs
+    from act.models.loading import load_chat
+
+    chat, _ = load_chat(tiny_model)
+    shown = read_pairs(toy_pairs).episodes_in("train")[:8]
+    work = workloads.real_workload("imitation", toy_pairs, str(tiny_model))
+    for episode, steps in zip(shown, work.episodes, strict=True):
+        for step, rendered in zip(episode.steps, steps, strict=True):
+            assert step.observation in chat.decode(rendered.prompt)
+            assert step.action in chat.decode(rendered.tokens)

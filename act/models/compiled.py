@@ -32,7 +32,7 @@ def _compiled_for_training(eager: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             raise InputError(
                 f"torch.compile failed: {cause}. On a CPU it needs a C++ compiler. "
                 "--set torch_compile=false does without it."
