@@ -154,7 +154,7 @@ class Trial:
 
 def _warm_up(name: str, scorer: Scorer, case: Case, problem: Problem, device: torch.device) -> None:
     # A CPU run takes seconds, and only compiled code needs the real shapes to be ready.
-    compiles = name == "torch.compile" or (name.startswith("act") and case.mode != "frozen")
+    compiles = "compile" in name or (name.startswith("act") and case.mode != "frozen")
     if device.type == "cpu" and not compiles:
         problem = Problem(replace(case, tokens=8, hidden=8, vocabulary=64), device)
     problem.run(scorer)
