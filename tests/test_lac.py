@@ -66,6 +66,14 @@ def test_a_fine_tuned_critic_avoids_the_priors_trap(bridge, tmp_path, monkeypatc
     assert [row["value"] for row in arms if row["metric"] == "success"] == [1, 0.5, 1, 1]
 
 
+def test_min_p_keeps_the_critic_from_overruling_a_sure_policy(bridge, tmp_path, monkeypatch):
+    pairs, actor, critic = bridge
+    lac = {"agent": "lac", "critic": str(critic), "alpha": 1e6}
+    assert totals(actor, pairs, tmp_path / "all", **lac, min_p=1e-30)["success"] == 1
+    monkeypatch.delattr(LacCritic, "_assess")
+    assert totals(actor, pairs, tmp_path / "one", **lac, min_p=1)["success"] == 0.5
+
+
 def test_a_transcript_keeps_its_newest_step(tiny_model):
     with open_generator(tiny_model, EvalSettings(max_prompt_tokens=300)) as generator:
         transcript, state = Transcript(generator.renderer), act.State("Goal.", "here")

@@ -38,7 +38,7 @@ class RerankingAgent:
     alpha: float = 1.0
     prior: bool = False
     reach: float = math.inf
-    """The most by which αQ can differ. A candidate further behind in log π is not assessed."""
+    """A candidate that is further behind the first in log π is left out, and not assessed."""
 
     def live(self) -> "RerankingAgent":
         """The same agent, for a caller that asks about all of its running episodes at each step."""

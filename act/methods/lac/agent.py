@@ -1,5 +1,6 @@
 """LAC's agent, which takes the action with the highest log π + αQ, and its choice of α."""
 
+import math
 from contextlib import ExitStack, closing
 from statistics import fmean
 
@@ -17,6 +18,8 @@ from act.runtime.console import notice
 def open_agent(actor: Actor[LacEvalSettings], data: PairSet, held: ExitStack) -> RerankingAgent:
     settings = actor.settings
     agent = actor.reranking("imagined_steps", "reflection", "max_imagined_tokens")
+    if settings.min_p:
+        agent.reach = -math.log(settings.min_p)
     if any(settings.alphas):
         scorer = actor.open_critic(held).require_scorer("LAC's critic", "Name a run with --critic.")
         critic = LacCritic(scorer, actor.critic_settings, agent.assessed)

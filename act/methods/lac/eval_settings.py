@@ -18,6 +18,9 @@ class LacEvalSettings(EvalSettings):
     """How many `dev` episodes `alpha` is chosen on."""
     prior: Annotated[bool, Mark.NAMES_ARM] = True
     """If false, LAC ignores the policy's probabilities, and its critic decides alone."""
+    min_p: Annotated[float, Mark.NAMES_ARM, Mark.ADDED] = Field(0.0, ge=0, le=1)
+    """LAC leaves out a candidate whose probability is under this share of the likeliest one's. Its
+    critic is then not asked where the policy is sure."""
     reflection: Annotated[bool, Mark.NAMES_ARM, Mark.FROM_CRITIC] = True
     """LAC's critic writes a reflection before each verdict."""
     imagined_steps: Annotated[NonNegativeInt, Mark.NAMES_ARM, Mark.FROM_CRITIC] = Field(4, le=1000)
@@ -28,7 +31,8 @@ class LacEvalSettings(EvalSettings):
     @model_validator(mode="after")
     def _lac_reads_them(self) -> Self:
         if self.agent != "lac":
-            self.require_defaults(("alpha", "prior", "max_imagined_tokens"), "without --agent lac")
+            own = "alpha", "prior", "min_p", "max_imagined_tokens"
+            self.require_defaults(own, "without --agent lac")
         if not self.alphas or not (self.prior or any(self.alphas)):
             raise ValueError("nothing is left to choose by. Give alpha above 0")
         return self
