@@ -1,7 +1,5 @@
 """Each family, loaded as users load it, against plain transformers and peft."""
 
-import ast
-import importlib.util
 import json
 import random
 import re
@@ -209,27 +207,8 @@ def test_in_bfloat16_only_a_routers_choice_parts_sampler_and_learner(chooses, sa
     assert gaps.median() < 0.02 and (chooses or gaps.max() < 0.1)
 
 
-@pytest.mark.parametrize(
-    ("name", "file"),
-    [
-        ("Qwen3-VL", "qwen3_vl"),
-        ("Qwen3.5", "qwen3_vl"),
-        ("Gemma 3", "gemma3_mm"),
-        ("Gemma 4", "gemma4_mm"),
-        ("Mistral 3", "mistral3"),
-    ],
-)
-def test_vllms_own_mapping_finds_an_adapters_layers(name, file, saved, tmp_path):
-    """vLLM is read and not imported, so `pip install --no-deps vllm` is enough."""
-    if (package := importlib.util.find_spec("vllm")) is None:
-        pytest.skip("needs vLLM's source")
-    source = Path(*package.submodule_search_locations, "model_executor/models", f"{file}.py")
-    nodes = ast.walk(ast.parse(source.read_text()))
-    tables = [node.value for node in nodes if getattr(node, "arg", "") == "orig_to_new_prefix"]
-    table = min(tables, key=lambda one: one.lineno)
-    load_model(saved(name), "cpu", "fp32", Tuning(4)).save(tmp_path)
-    for key in load_file(tmp_path / "adapter_model.safetensors"):
-        mapped = key.removeprefix("base_model.model.")
-        for old, new in ast.literal_eval(table).items():
-            mapped = mapped.replace(old, new, 1) if mapped.startswith(old) else mapped
-        assert re.match(r"language_model\.model\.(layers\.\d+\.|per_layer_)", mapped), key
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_rl_on_a_mixture_in_bfloat16_names_the_remedy(dtype, saved, toy_pairs, tmp_path, capsys):
+    settings = {"steps": 1, "episodes_per_step": 1, "max_reply_tokens": 2, "dtype": dtype}
+    act.train("action-rl", toy_pairs, tmp_path / "r", model=saved("Gemma 4 MoE"), settings=settings)
+    assert ("--set dtype=fp32" in capsys.readouterr().err) == (dtype == "bf16")

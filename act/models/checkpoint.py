@@ -89,3 +89,7 @@ def _suit_four_bits(module: Any) -> None:
             f"load_in_4bit cannot shrink this model's experts, which are {share:.0%} of it. To fit "
             "it, remove that setting and spread it over GPUs with torchrun."
         )
+
+
+def is_mixture(module: Any) -> bool:
+    return any(hasattr(one, "experts") for one in module.modules())

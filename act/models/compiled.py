@@ -11,6 +11,7 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from act.errors import InputError
+from act.models.checkpoint import is_mixture
 
 
 def compile_layers(decoder: torch.nn.Module) -> None:
@@ -19,7 +20,7 @@ def compile_layers(decoder: torch.nn.Module) -> None:
         for layer in decoder.modules()
         if isinstance(layer, GradientCheckpointingLayer)
         for part in layer.children()
-        if type(part).__name__.endswith(("Norm", "MLP")) and not hasattr(part, "experts")
+        if type(part).__name__.endswith(("Norm", "MLP")) and not is_mixture(part)
     ]
     for part in parts:
         part.forward = _compiled_for_training(part.forward)

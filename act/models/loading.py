@@ -21,7 +21,7 @@ from transformers.utils import logging as transformers_logging
 from act.data.runs import Run, kind_of
 from act.errors import InputError
 from act.models.chat import ChatEncoder
-from act.models.checkpoint import adapts_whole, read_checkpoint, text_decoder
+from act.models.checkpoint import adapts_whole, is_mixture, read_checkpoint, text_decoder
 from act.models.language_model import LanguageModel, context_tokens
 from act.models.memory import is_out_of_memory, memory_advice
 from act.models.probe import choose_path
@@ -252,13 +252,13 @@ def _text_layers(module: Any, targets: str | list[str]) -> list[str]:
     every expert too, and copy them all in each forward pass.
     """
     decoder, modules = text_decoder(module), dict(module.named_modules())
-    is_mixture = any(hasattr(one, "experts") for one in modules.values())
-    if decoder is module.base_model and not (is_mixture and targets == "all-linear"):
+    mixture = is_mixture(module)
+    if decoder is module.base_model and not (mixture and targets == "all-linear"):
         return []
     own = set(decoder.modules()) - {module.get_output_embeddings()}
     names = [k for k, one in modules.items() if one in own and isinstance(one, torch.nn.Linear)]
     if targets == "all-linear":
-        return [name for name in names if not (is_mixture and _FEED_FORWARD.search(name))]
+        return [name for name in names if not (mixture and _FEED_FORWARD.search(name))]
     if isinstance(targets, str):
         return [name for name in names if re.fullmatch(targets, name)]
     return [name for name in names if any(f".{name}".endswith(f".{one}") for one in targets)]

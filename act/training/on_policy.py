@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from act.config import Mark
 from act.config.settings import ModelName, TrainSettings
 from act.inference.protocol import Sample, SamplingParams
+from act.models.checkpoint import is_mixture
 from act.rewards.actions import CORRECT, MALFORMED
+from act.runtime.console import notice
 from act.training.grpo import Group, grpo_examples
 from act.training.method import TrainContext
 from act.training.stage import Update
@@ -71,6 +74,12 @@ def prepare(settings: SampledSettings, context: TrainContext) -> TrainContext:
     """The context to sample in. Call it before any update."""
     if settings.kl_beta:
         context.learner.fix_reference()
+    model = context.learner.model
+    if model.dtype == torch.bfloat16 and is_mixture(model.decoder):
+        notice(
+            "In bfloat16, rounding can send a token to other experts in training than in sampling. "
+            "If sampler_gap passes 0.05, train with --set dtype=fp32."
+        )
     return context.reserving(settings.max_reply_tokens)
 
 
