@@ -175,8 +175,10 @@ def test_a_teacher_writes_the_rationales(novice, toy_pairs, tmp_path, monkeypatc
     assert texts[0][1].startswith("The goal names it. <action>")
 
 
-def test_foresight_keeps_one_short_sentence_of_each():
-    assert foresight(["You win. Well done.", "a " * 50]) == "1. You win.\n2. " + "a " * 19 + "a"
+def test_foresight_keeps_one_short_sentence_of_each_and_recalls_what_was_tried():
+    state = act.State("Goal.", "second", (Step("first", "wait"),))
+    thought = foresight(state, [("go", "You win. Well done."), ("Wait", "a " * 50)])
+    assert thought == "1. You win. New.\n2. " + "a " * 20 + "Tried before."
 
 
 def test_the_start_of_a_loop_is_the_rejected_action():

@@ -7,7 +7,7 @@ from functools import partial
 
 from act.data.chats import after_thought
 from act.data.pairs import PairSet
-from act.data.records import Pair
+from act.data.records import Pair, State, normalise
 from act.envs import Env
 from act.envs.pool import EnvPool
 from act.envs.replay import replay, tasks_of
@@ -48,11 +48,14 @@ class Consequences:
             return None
 
 
-def foresight(consequences: Sequence[str]) -> str:
-    """A thought that foresees, in a sentence each, what the candidates lead to."""
-    firsts = (_END_OF_SENTENCE.split(text.strip(), maxsplit=1)[0] for text in consequences)
-    short = (" ".join(sentence.split()[:_MOST_WORDS]) for sentence in firsts)
-    return "\n".join(f"{number}. {text}" for number, text in enumerate(short, 1))
+def foresight(state: State, candidates: Sequence[tuple[str, str]]) -> str:
+    """A thought on each action and its consequence: whether it was tried, and what it leads to."""
+    taken, lines = {normalise(step.action) for step in state.history}, []
+    for number, (action, consequence) in enumerate(candidates, 1):
+        sentence = _END_OF_SENTENCE.split(consequence.strip(), maxsplit=1)[0]
+        recalled = "Tried before." if normalise(action) in taken else "New."
+        lines.append(f"{number}. {' '.join(sentence.split()[:_MOST_WORDS])} {recalled}")
+    return "\n".join(lines)
 
 
 def explanations(

@@ -61,8 +61,12 @@ class WarmStart:
         """A thought for each order of the candidates."""
         if self._settings.rationales == "simulator":
             assert self._consequences is not None
-            seen = self._consequences.of(pairs)
-            return {pair: (foresight(both), foresight(both[::-1])) for pair, both in seen.items()}
+            thoughts = {}
+            for pair, seen in self._consequences.of(pairs).items():
+                state = self._context.data.state(pair)
+                both = list(zip((pair.expert, pair.alternative), seen, strict=True))
+                thoughts[pair] = foresight(state, both), foresight(state, both[::-1])
+            return thoughts
         if self._explained is None:
             self._explained = self._explain()
         return {pair: (text, text) for pair in pairs if (text := self._explained.get(pair))}
