@@ -103,3 +103,22 @@ def test_real_prompts_are_those_that_imitation_trains_on(tiny_model, toy_pairs):
         for step, rendered in zip(episode.steps, steps, strict=True):
             assert step.observation in chat.decode(rendered.prompt)
             assert step.action in chat.decode(rendered.tokens)
+
+
+def test_a_runs_limit_counts_the_matmuls_that_an_update_does(tiny_model):
+    from collections import Counter
+
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from act.models.loading import load_model
+    from act.models.tree import Continuation
+    from benchmarks.run_limit import operations
+
+    learner = Learner(load_model(tiny_model, "cpu", "fp32", Tuning(1, depth=0.5)), 1000)
+    example = Example((Continuation(tuple(range(3, 90)), (5, 6, 7, 8)),), NllLoss())
+    with FlopCounterMode(display=False) as counter:
+        counts = Counter(learner.update([example], 0.0))
+    counted = counter.get_flop_counts()["Global"]
+    done = sum(counted.get(one, 0) for one in (torch.ops.aten.mm, torch.ops.aten.addmm))
+    # The lowest adapted layer passes on no gradient, and the adapter has matmuls of its own.
+    assert operations(str(tiny_model), 0.5, counts) == pytest.approx(done, rel=0.12)
