@@ -166,6 +166,8 @@ def measure(
     """Run the implementations in turn, `repeats` times, so that drift falls on all alike."""
     problem = Problem(case, device)
     found = scorers(case.from_logits, static=case.headline)
+    if device.type == "cpu" and not case.from_logits:
+        found["act-compiled"] = partial(found["act"], backend="compiled")
     if case.mode == "trainable":
         found["act-known-gradient"] = partial(found["act"], logprob_grad=problem.upstream)
     found = {name: one for name, one in found.items() if name not in left_out}

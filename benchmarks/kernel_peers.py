@@ -88,8 +88,6 @@ def scorers(from_logits: bool, static: bool) -> dict[str, Scorer]:
     ours: Scorer = _act_logits if from_logits else _act_head
     plain: Scorer = _plain_logits if from_logits else _plain_head
     found: dict[str, Scorer] = {"act": ours, "act-entropy": partial(ours, entropy=True)}
-    if not from_logits:
-        found["act-compiled"] = partial(ours, backend="compiled")
     found |= {"pytorch": plain, "torch.compile": torch.compile(plain, dynamic=not static)}
     if from_logits:
         return found | {"trl": _trl_logits}
