@@ -146,7 +146,7 @@ class Episodes:
         seeds = random.Random(sampling.seed)
 
         def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
-            actions = self.draw(states, replace(sampling, seed=seeds.getrandbits(63)))
+            actions = self.draw(states, replace(sampling, seed=seeds.getrandbits(63), live=True))
             return [(action, None) for action in actions]
 
         # A step without an action would be a transition that the critic cannot be asked about.
