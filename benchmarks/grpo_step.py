@@ -134,7 +134,11 @@ def main() -> None:
 
     setup = Setup(options.model, device, choose_dtype(options.dtype, device), options.compile)
     report, deadline = Report(device, options.out), time.monotonic() + options.deadline
-    common = {"model": setup.model, "dtype": str(setup.dtype).removeprefix("torch.")}
+    common: dict[str, Any] = {
+        "model": setup.model,
+        "dtype": str(setup.dtype).removeprefix("torch."),
+    }
+    common |= {"compiled": setup.compiled, "prompts": str(options.data or "random")}
     best_rows = options.rows
     for case in options.case or CASES:
         entrants = contenders(case, device.type, best_rows)

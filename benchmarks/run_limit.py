@@ -1,8 +1,9 @@
 """How near finished training runs came to the CPU's matmul rate.
 
 A run's limit is the time that the matmuls of its trained and sampled tokens would take at the rate
-of a large matmul. Reading prompts to sample, play under constrained decoding, attention and all
-else count against act. Run it on the machine that trained, with as many threads.
+of a large matmul. Reading prompts to sample, play under constrained decoding, a reference model's
+scores, recomputed activations, attention and all else count against act.
+Run it on the machine that trained, with as many threads.
 """
 
 import argparse

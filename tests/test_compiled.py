@@ -58,6 +58,15 @@ def train(model, pairs, out, torch_compile):
     return act.train("imitation", pairs, out, model=model, settings=settings)
 
 
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_setting_decides(wanted, tiny_model, toy_pairs, tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda eager, **_: compiled.append(eager) or eager)
+    train(tiny_model, toy_pairs, tmp_path / "run", wanted)
+    # Libraries compile functions of their own as they are imported.
+    assert any("MLP" in getattr(one, "__qualname__", "") for one in compiled) == wanted
+
+
 @pytest.mark.slow
 def test_a_compiled_run_ends_where_a_plain_one_does(tiny_model, toy_pairs, tmp_path):
     from tests.test_ranks import exit_codes, two_ranks

@@ -94,8 +94,10 @@ def test_amx_attention_has_the_output_and_gradients_of_float64(seed, dtype, erro
     expected = scores.softmax(-1) @ exact[2]
     ours = found, *torch.autograd.grad(found, inputs, weight)
     theirs = expected, *torch.autograd.grad(expected, exact, weight.double())
+    # Along that axis the true gradient cancels to nothing, and bfloat16 leaves only its rounding.
+    axes = slice(int(dtype == torch.bfloat16), None)
     for one, other in zip(ours, theirs, strict=True):
-        assert (one - other)[..., 1:].norm() < error * other[..., 1:].norm()
+        assert (one - other)[..., axes].norm() < error * other[..., axes].norm()
 
 
 @pytest.mark.parametrize("seed", range(4))

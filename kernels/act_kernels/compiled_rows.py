@@ -27,7 +27,7 @@ def fold(
     expectation: Tensor | None,
     gain: float,
 ) -> None:
-    if bias is not None or transform.softcap is not None or gain != 1:
+    if bias is not None or transform.softcap is not None:
         torch_rows.fold(raw, start, bias, targets, statistics, transform, expectation, gain)
         return
     peak, mass, moment, target = statistics

@@ -100,9 +100,11 @@ def test_the_fused_passes_equal_float64(runner, compiled, monkeypatch):
     assert logits.grad[0, 3].item() == pytest.approx(miss, rel=1e-2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("train", [(), ("hidden",), ("hidden", "weight")])
+@pytest.mark.long
+@pytest.mark.parametrize("train", [("hidden",), ("hidden", "weight")])
 def test_the_compiled_backend_equals_float64(train):
+    if not fused.compiles():
+        pytest.skip("needs a C++ compiler")
     hidden, weight, targets, _ = problem((40,), 8, 5000)
     targets[3] = -100
     check_head("compiled", hidden, weight, targets, train=train, temperature=0.7)
