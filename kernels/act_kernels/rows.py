@@ -10,10 +10,9 @@ from typing import Literal, Protocol, cast
 import torch
 from torch import Tensor
 
-from act_kernels import fused
 from act_kernels.statistics import Transform
 
-Backend = Literal["auto", "triton", "torch", "compiled"]
+Backend = Literal["auto", "triton", "torch"]
 
 
 class RowKernels(Protocol):
@@ -91,14 +90,8 @@ def select(backend: str, device: torch.device) -> RowKernels:
     """The row kernels for tensors on `device`. Triton is imported only if it is chosen."""
     if backend == "auto":
         backend = "triton" if triton_runs_on(device) else "torch"
-    if backend not in ("triton", "torch", "compiled"):
-        raise ValueError(
-            f"unknown backend {backend!r}: use 'auto', 'triton', 'torch' or 'compiled'"
-        )
-    if backend == "compiled" and device.type != "cpu":
-        raise ValueError(f"backend 'compiled' needs CPU tensors, not {device.type} ones")
-    if backend == "compiled" and not fused.compiles():
-        backend = "torch"
+    if backend not in ("triton", "torch"):
+        raise ValueError(f"unknown backend {backend!r}: use 'auto', 'triton' or 'torch'")
     if backend == "triton" and not _has_triton():
         raise ValueError("backend 'triton' needs the triton package: install it or use 'torch'")
     module = importlib.import_module(f"act_kernels.{backend}_rows")

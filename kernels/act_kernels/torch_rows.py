@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from act_kernels import fused
+from act_kernels import compiled_rows
 from act_kernels.statistics import FLOOR, Transform
 
 
@@ -43,7 +43,7 @@ def _exp(values: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.mul(values, math.log2(math.e), out=out).exp2_()
 
 
-def replace_targets(values: Tensor, columns: Tensor, new: Tensor | float, old: Tensor) -> Tensor:
+def _replace_targets(values: Tensor, columns: Tensor, new: Tensor | float, old: Tensor) -> Tensor:
     """Put `new` in each row's column; return what was there, or `old` if it is out of the tile."""
     index = columns.clamp(0, values.shape[1] - 1)
     inside = index == columns
@@ -57,7 +57,7 @@ def _absorb(
 ) -> tuple[Tensor, Tensor]:
     """Update `statistics`, consuming `logits`; return the older sums' decay and exp(z - peak)."""
     peak, mass, moment, target = statistics
-    target.copy_(replace_targets(logits, columns, -math.inf, target))
+    target.copy_(_replace_targets(logits, columns, -math.inf, target))
     new_peak = torch.maximum(peak, logits.amax(1))
     shift = (peak - new_peak).clamp_(min=FLOOR)
     decay = shift.exp()
@@ -71,8 +71,8 @@ def _absorb(
 
 
 def summarise(raw: Tensor, targets: Tensor, statistics: Tensor, transform: Transform) -> None:
-    if fused.suit(raw):
-        fused.summarise(raw, targets, statistics, transform)
+    if compiled_rows.suit(raw):
+        compiled_rows.summarise(raw, targets, statistics, transform)
         return
     for rows in _row_chunks(raw):
         logits = raw[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -109,8 +109,8 @@ def differentiate(
     transform: Transform,
     out: Tensor,
 ) -> None:
-    if bias is None and transform.softcap is None and fused.suit(raw):
-        fused.differentiate(raw, start, targets, coefficients, transform, out)
+    if not start and bias is None and transform.softcap is None and compiled_rows.suit(raw):
+        compiled_rows.differentiate(raw, targets, coefficients, transform, out)
         return
     for rows in _row_chunks(raw):
         peak, constant, linear, at_target = coefficients[:, rows]
@@ -121,7 +121,7 @@ def differentiate(
         # A masked column must get exactly no gradient.
         torch.threshold_(weights, 2 * math.exp(FLOOR), 0)
         gradient = logits.mul_(linear[:, None]).add_(constant[:, None]).mul_(weights)
-        replace_targets(gradient, targets[rows] - start, at_target, at_target)
+        _replace_targets(gradient, targets[rows] - start, at_target, at_target)
         if slope is not None:
             gradient *= slope
         torch.div(gradient, transform.temperature, out=out[rows])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from act_kernels import api, fused, head, rows
+from act_kernels import api, head, rows
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton runs on the GPU")
@@ -18,7 +18,6 @@ class Runner(NamedTuple):
 @pytest.fixture(
     params=[
         pytest.param(Runner("torch", "cpu"), id="torch"),
-        pytest.param(Runner("compiled", "cpu"), id="uncompiled"),
         pytest.param(
             Runner("triton", "cpu"), id="interpreter", marks=[needs_triton, needs_interpreter]
         ),
@@ -26,11 +25,7 @@ class Runner(NamedTuple):
         pytest.param(Runner("triton", "cuda"), id="triton-gpu", marks=pytest.mark.gpu),
     ]
 )
-def runner(request, monkeypatch):
-    """The compiled backend's functions run eagerly here. `test_shortcuts` has them compiled."""
-    if request.param.backend == "compiled":
-        monkeypatch.setattr(fused, "compiles", lambda: True)
-        monkeypatch.setattr(fused, "_compiled", lambda function: function)
+def runner(request):
     return request.param
 
 

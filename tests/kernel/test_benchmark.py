@@ -33,8 +33,7 @@ def test_a_missing_peer_gets_a_notice_and_a_wrong_one_shows_its_error(monkeypatc
         return {"act": act, "missing": missing, "wrong": lambda *inputs: 2 * act(*inputs)}
 
     monkeypatch.setattr(kernel, "scorers", scorers)
-    options = ["--small", "--json", "--repeats", "1", "--without", "act-compiled"]
-    monkeypatch.setattr(sys, "argv", ["kernel", *options])
+    monkeypatch.setattr(sys, "argv", ["kernel", "--small", "--json", "--repeats", "1"])
     kernel.main()
     printed = capsys.readouterr()
     assert "no row for missing (ImportError: not installed)" in printed.err

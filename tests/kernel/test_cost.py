@@ -66,8 +66,6 @@ def test_rows_ignored_on_the_host_cost_nothing(runner):
 
 @pytest.mark.usefixtures("small_tiles")
 def test_shifted_logits_are_not_copied(runner):
-    if runner.backend == "compiled":
-        pytest.skip("run eagerly, its functions store what the compiler would fuse")
     logits, _, _, _ = problem((3, 4), 100, 1, runner.device)
     targets = torch.zeros(3, 3, dtype=torch.long)
     with Meter() as meter:

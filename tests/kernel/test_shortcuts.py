@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from act_kernels import fused, linear_logprobs, logprobs
+from act_kernels import compiled_rows, linear_logprobs, logprobs
 from tests.kernel.reference import assert_near, check_head, check_logits, exact_scores, problem
 from tests.kernel.test_cost import Meter
 
@@ -77,10 +77,10 @@ def test_a_gradient_that_breaks_the_promise_is_refused(runner):
 def test_the_fused_passes_equal_float64(runner, compiled, monkeypatch):
     if runner != ("torch", "cpu"):
         pytest.skip("they serve the torch backend on a CPU")
-    monkeypatch.setattr(fused, "_FEWEST_LOGITS", 1)
+    monkeypatch.setattr(compiled_rows, "_FEWEST_LOGITS", 1)
     if not compiled:
-        monkeypatch.setattr(fused, "compiles", lambda: True)
-        monkeypatch.setattr(fused, "_compiled", lambda function: function)
+        monkeypatch.setattr(compiled_rows, "_compiles", lambda: True)
+        monkeypatch.setattr(compiled_rows, "_compiled", lambda function: function)
     logits, _, _, _ = problem((6,), 100, 1)
     targets = torch.tensor([3, -100, 99, 0, 7, 8])
     logits[0, 3], logits[2, :50] = 30, -math.inf
@@ -98,13 +98,3 @@ def test_the_fused_passes_equal_float64(runner, compiled, monkeypatch):
     assert not logits.grad[1].any() and not logits.grad[2, :50].any()
     miss = -given[0].double().log_softmax(0)[3].expm1().item()
     assert logits.grad[0, 3].item() == pytest.approx(miss, rel=1e-2)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("train", [("hidden",), ("hidden", "weight")])
-def test_the_compiled_backend_equals_float64(train):
-    if not fused.compiles():
-        pytest.skip("needs a C++ compiler")
-    hidden, weight, targets, _ = problem((40,), 8, 5000)
-    targets[3] = -100
-    check_head("compiled", hidden, weight, targets, train=train, temperature=0.7)
