@@ -1,7 +1,8 @@
 """Attention for training in bfloat16 on a CPU with AMX.
 
 There PyTorch's fused attention has a fast forward pass and a slow backward one. This keeps the
-first and does the second by plain matmuls, which saves about 30% of the two together.
+first and does the second by plain matmuls. On one thread that saves about 30% of the two together,
+and on two threads we measured no gain.
 """
 
 from functools import cache
