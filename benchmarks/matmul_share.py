@@ -43,7 +43,8 @@ def main() -> None:
         with FlopCounterMode(display=False) as counter, fused:
             update()
         counts = counter.get_flop_counts()["Global"]
-        update = act_step.prepare(replace(setup, compiled=options.compile), workload(case), 1)
+        if options.compile:
+            update = act_step.prepare(replace(setup, compiled=True), workload(case), 1)
         update()
         work = sum(counts.get(one, 0) for one in (torch.ops.aten.mm, torch.ops.aten.addmm))
         rate, (seconds,) = matmul_rate(setup), update()
