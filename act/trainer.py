@@ -1,13 +1,11 @@
 """Trains one stage into a run folder."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import torch
 
 from act.config import Mark, merge, validate
 from act.config.settings import TrainSettings, ValidationSettings
@@ -15,21 +13,17 @@ from act.data.folders import Data, read_data
 from act.data.pairs import PairSet, read_pairs
 from act.data.runs import Run, RunConfig, kind_of, model_source, relative, trained_with
 from act.errors import InputError
-from act.inference.loading import load, load_renderer, renderer_for, with_prompt_limit
-from act.inference.protocol import Sampler
-from act.inference.split import SplitSampler
+from act.inference.loading import load_renderer, with_prompt_limit
 from act.methods import method_for
-from act.models.compiled import compile_layers
-from act.models.loading import Tuning
 from act.models.saving import saved_base
 from act.recipes import DEFAULT_MODEL, default_stage_settings
 from act.runtime import ranks
 from act.runtime.console import notice
 from act.runtime.files import require_unused, sole_writer
 from act.training.estimate import estimate
-from act.training.learner import Learner
 from act.training.loop import run_stage
 from act.training.method import TrainContext
+from act.training.setup import set_up
 from act.training.stage import Stateless
 from act.training.tracking import require_trackers
 from act.training.validation import Validation
@@ -107,7 +101,7 @@ def train(
         if resumed is not None:
             exit_stack.enter_context(sole_writer(out))
         values = bool(method.needs_values and method.needs_values(resolved))
-        resolved, context = _set_up(source, resolved, dataset, out, exit_stack, values)
+        resolved, context = set_up(source, resolved, dataset, out, exit_stack, values)
         built = method.build(resolved, context)
         validation = _validation(resolved, context)
         config.settings = resolved.model_dump(mode="json")
@@ -158,7 +152,7 @@ def dry_run(
     resolved = with_prompt_limit(_with_tool_template(resolved, dataset, parent), source, dataset)
     with TemporaryDirectory() as scratch, ExitStack() as held:
         values = bool(method.needs_values and method.needs_values(resolved))
-        resolved, context = _set_up(source, resolved, dataset, Path(scratch, "run"), held, values)
+        resolved, context = set_up(source, resolved, dataset, Path(scratch, "run"), held, values)
         built = method.build(resolved, context)
         if getattr(built, "explains_first", False):
             raise InputError(
@@ -249,70 +243,6 @@ def _describe(
         measures=method_for(stage).measures,
         settings={},
     )
-
-
-def _set_up(
-    source: str | Path,
-    settings: TrainSettings,
-    dataset: Data,
-    out: Path,
-    exit_stack: ExitStack,
-    values: bool = False,
-) -> tuple[TrainSettings, TrainContext]:
-    if settings.load_in_4bit and ranks.size() > 1:
-        raise InputError("load_in_4bit trains on one GPU. Leave it out, or do without torchrun.")
-    settings, learner, sampler = _load(source, settings)
-    if settings.server:
-        # OpenAI's client takes a second to import.
-        from act.inference.server import ServerSampler
-
-        folder = out.resolve().with_name(f".{out.resolve().name}.adapters")
-        tokens = learner.tokens_per_microbatch
-        server = ServerSampler(learner.model, settings.server, folder, settings, tokens)
-        sampler = exit_stack.enter_context(closing(server))
-        server.publish()
-    value_learner = _load(source, settings, values=True)[1] if values else None
-    renderer = renderer_for(learner.model, settings)
-    return settings, TrainContext(
-        dataset, learner, sampler, renderer, exit_stack, out, value_learner
-    )
-
-
-@ranks.together
-def _load(
-    source: str | Path, settings: TrainSettings, values: bool = False
-) -> tuple[TrainSettings, Learner, Sampler]:
-    tuning = Tuning(
-        settings.lora_rank,
-        settings.lora_alpha,
-        settings.lora_targets,
-        settings.lora_depth,
-        settings.checkpoint_activations,
-        settings.text_only is not False,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        model = load(source, settings, tuning)
-    if values:
-        model.become_value_model()
-    else:
-        settings = settings.suited(model.module.num_parameters())
-    kind = Learner
-    if ranks.size() > 1:
-        from act.models.sharded import ShardedModel
-        from act.training.parallel import ShardedLearner
-
-        model, kind = ranks.mirror(ShardedModel(model)), ShardedLearner
-    if settings.torch_compile:
-        compile_layers(model.decoder)
-    learner = kind(
-        model,
-        settings.microbatch(model.device.type),
-        settings.scoring_temperature,
-        settings.weight_decay,
-        settings.max_gradient_norm,
-    )
-    return settings, ranks.mirror(learner), SplitSampler(model, settings.samples_per_batch)
 
 
 def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:

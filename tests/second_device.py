@@ -71,7 +71,7 @@ def second_device():
     """Yields the mode. It is on while a stage is built and run, and while a sampler draws."""
     from act import trainer
 
-    mode, set_up, from_numpy = SecondDevice(), trainer._set_up, torch.from_numpy
+    mode, set_up, from_numpy = SecondDevice(), trainer.set_up, torch.from_numpy
 
     def moved(source, settings, dataset, out, exit_stack, values):
         settings, context = set_up(source, settings, dataset, out, exit_stack, values)
@@ -96,7 +96,7 @@ def second_device():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "read_checkpoint", read_plainly)
-        patch.setattr(trainer, "_set_up", moved)
+        patch.setattr(trainer, "set_up", moved)
         patch.setattr(torch, "from_numpy", hosted)
         patch.setattr(attention, "to_device", sent)
         patch.setattr(language_model, "to_device", sent)

@@ -15,7 +15,7 @@ from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
 from act.inference.protocol import Sample
 from act.prompts.messages import tagged
-from act.trainer import _set_up
+from act.training.setup import set_up
 from act.training import group_sampler as attempts
 from act.training.losses import Shaped
 from act.training.on_policy import Group, SampledSettings, grpo_update
@@ -58,7 +58,7 @@ def stuck(tmp_path_factory):
 def test_the_objective_matches_a_case_worked_by_hand(stuck, tmp_path):
     """Rewards 0, 0 and a refinement's 1 have advantages -1/3, -1/3 and 2/3."""
     data = act.data.folders.read_data(stuck[0])
-    settings, context = _set_up(stuck[1], SampledSettings(), data, tmp_path, ExitStack())
+    settings, context = set_up(stuck[1], SampledSettings(), data, tmp_path, ExitStack())
     short, long, refined = (Sample("", (5,) * n, (-1.0,) * n, False) for n in (1, 3, 2))
     group = Group((1, 2), [short, long], [0, 0], {}, (refined, 1))
     examples = grpo_update(

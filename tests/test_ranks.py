@@ -245,7 +245,7 @@ def peak_of_loading(folder, out):
     import psutil
 
     from act.methods.imitation import ImitationSettings
-    from act.trainer import _load
+    from act.training.setup import load_learner
 
     peaks, done = [], threading.Event()
 
@@ -255,7 +255,7 @@ def peak_of_loading(folder, out):
             peaks.append(memory.rss - memory.shared)
 
     (watcher := threading.Thread(target=watch)).start()
-    _load(folder, ImitationSettings(dtype="fp32"))
+    load_learner(folder, ImitationSettings(dtype="fp32"))
     done.set()
     watcher.join()
     out.write_text(str(max(ranks.gather(max(peaks)))))

@@ -16,7 +16,7 @@ from act.inference.generators import LocalGenerator
 from act.methods.critic import CriticSettings, ReasonedCritic
 from act.methods.imitation import Imitation
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
-from act.trainer import _set_up
+from act.training.setup import set_up
 from act.training.learner import Learner
 from tests.run_folders import assert_same_run, metrics, weights
 from tests.teaching import totals
@@ -57,7 +57,7 @@ def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_p
     seen = []
     for pairs in (data, replace(data, pairs=swapped)):
         settings = CriticSettings(steps=3, max_reply_tokens=8)
-        stage = ReasonedCritic(*_set_up(tiny_model, settings, pairs, toy_pairs, ExitStack()))
+        stage = ReasonedCritic(*set_up(tiny_model, settings, pairs, toy_pairs, ExitStack()))
         assert stage.steps == 8 + 3
         (update,) = stage.updates(0)
         seen.append(sorted((e.continuations[0].inputs, e.weight) for e in update.examples))

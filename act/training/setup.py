@@ -1,0 +1,82 @@
+"""Loads the learners and the sampler that a stage is built with."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
+
+from act.config.settings import TrainSettings
+from act.data.folders import Data
+from act.errors import InputError
+from act.inference.loading import load, renderer_for
+from act.inference.protocol import Sampler
+from act.inference.split import SplitSampler
+from act.models.compiled import compile_layers
+from act.models.loading import Tuning
+from act.runtime import ranks
+from act.training.learner import Learner
+from act.training.method import TrainContext
+
+
+def set_up(
+    source: str | Path,
+    settings: TrainSettings,
+    dataset: Data,
+    out: Path,
+    exit_stack: ExitStack,
+    values: bool = False,
+) -> tuple[TrainSettings, TrainContext]:
+    if settings.load_in_4bit and ranks.size() > 1:
+        raise InputError("load_in_4bit trains on one GPU. Leave it out, or do without torchrun.")
+    settings, learner, sampler = load_learner(source, settings)
+    if settings.server:
+        # OpenAI's client takes a second to import.
+        from act.inference.server import ServerSampler
+
+        folder = out.resolve().with_name(f".{out.resolve().name}.adapters")
+        tokens = learner.tokens_per_microbatch
+        server = ServerSampler(learner.model, settings.server, folder, settings, tokens)
+        sampler = exit_stack.enter_context(closing(server))
+        server.publish()
+    value_learner = load_learner(source, settings, values=True)[1] if values else None
+    renderer = renderer_for(learner.model, settings)
+    return settings, TrainContext(
+        dataset, learner, sampler, renderer, exit_stack, out, value_learner
+    )
+
+
+@ranks.together
+def load_learner(
+    source: str | Path, settings: TrainSettings, values: bool = False
+) -> tuple[TrainSettings, Learner, Sampler]:
+    tuning = Tuning(
+        settings.lora_rank,
+        settings.lora_alpha,
+        settings.lora_targets,
+        settings.lora_depth,
+        settings.checkpoint_activations,
+        settings.text_only is not False,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        model = load(source, settings, tuning)
+    if values:
+        model.become_value_model()
+    else:
+        settings = settings.suited(model.module.num_parameters())
+    kind = Learner
+    if ranks.size() > 1:
+        from act.models.sharded import ShardedModel
+        from act.training.parallel import ShardedLearner
+
+        model, kind = ranks.mirror(ShardedModel(model)), ShardedLearner
+    if settings.torch_compile:
+        compile_layers(model.decoder)
+    learner = kind(
+        model,
+        settings.microbatch(model.device.type),
+        settings.scoring_temperature,
+        settings.weight_decay,
+        settings.max_gradient_norm,
+    )
+    return settings, ranks.mirror(learner), SplitSampler(model, settings.samples_per_batch)
