@@ -1,6 +1,6 @@
 """The wrapper through which act calls every environment, so that no bad value becomes a result."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -58,6 +58,8 @@ class CheckedEnv:
     system: str
     max_steps: int
     tools: str | None
+    on_reset: Callable[[Task, Observation], None] | None = None
+    """Is told of each task that begins."""
     _seen: Observation
 
     def __init__(self, env: Env, name: str) -> None:
@@ -100,6 +102,8 @@ class CheckedEnv:
         self.system, self.max_steps = str(self._env.system), int(self._env.max_steps)
         self.tools = self._tools()
         self._seen = replace(seen, goal=seen.goal or seen.text) if self.tools else seen
+        if self.on_reset:
+            self.on_reset(task, self._seen)
         return self._seen
 
     def step(self, action: str) -> Observation:
