@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     BitsAndBytesConfig,
+    FineGrainedFP8Config,
     Mxfp4Config,
 )
 
@@ -29,11 +30,18 @@ def read_checkpoint(
     multimodal &= type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     keeps_towers = multimodal and (whole or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
     options: dict[str, Any] = {}
-    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+    stored = getattr(config, "quantization_config", None) or {}
+    if stored.get("quant_method") == "mxfp4":
         # Its kernels have no backward pass.
         options["quantization_config"] = Mxfp4Config(dequantize=True)
     elif in_4bit:
         options["quantization_config"] = _four_bits(in_4bit)
+    elif stored.get("quant_method") == "fp8":
+        # A layer whose FP8 weight has been cast, as FSDP does, ignores its scales.
+        kept = stored.get("modules_to_not_convert")
+        options["quantization_config"] = FineGrainedFP8Config(
+            dequantize=True, modules_to_not_convert=kept
+        )
     kind: Any = AutoModelForImageTextToText if keeps_towers else AutoModelForCausalLM
     module, report = kind.from_pretrained(
         name,

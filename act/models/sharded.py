@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from act.errors import InputError
 from act.models.language_model import LanguageModel, Scored
 from act.models.memory import memory_advice
 from act.models.probe import choose_path, use_tree
@@ -42,6 +43,12 @@ class ShardedModel(LanguageModel):
     """
 
     def __init__(self, model: LanguageModel) -> None:
+        for name, weight in model.module.named_parameters():
+            if weight.element_size() < 2 or not weight.is_floating_point():
+                raise InputError(
+                    f"The model is stored quantised ({name} is {weight.dtype}), and sharding would "
+                    "lose its scales. Use its 16-bit checkpoint, or do without torchrun."
+                )
         super().__init__(model.module, model.chat, model.dtype, model.device)
         self.uses_tree, self.checkpointed = model.uses_tree, model.checkpointed
         for buffer in self.module.buffers():
