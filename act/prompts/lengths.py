@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from act.data.pairs import PairSet
 from act.data.records import Episode
-from act.prompts.messages import question_about
+from act.prompts.messages import dropped_requests, question_about
 
 Place = tuple[Episode, int, str]
 """An episode, a step of it, and any question that is asked there."""
@@ -26,7 +26,8 @@ def fixed_bytes(place: Place) -> int:
     episode, index, question = place
     step = episode.steps[index]
     texts = episode.system, episode.tools or "", episode.goal, step.observation, question
-    return sum(len(t.encode(errors="replace")) for t in (*texts, *(step.admissible or ())))
+    listed = *dropped_requests(episode.state(index), index), *(step.admissible or ())
+    return sum(len(text.encode(errors="replace")) for text in (*texts, *listed))
 
 
 def _places(data: PairSet) -> Iterator[Place]:

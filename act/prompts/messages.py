@@ -17,7 +17,7 @@ from act.data.chats import (
     result_message,
 )
 from act.data.records import Pair, State, Step
-from act.data.tool_calls import parse_calls
+from act.data.tool_calls import miswritten_call, parse_calls
 
 Judge = Literal["reasoned", "direct", "pointwise"]
 
@@ -35,6 +35,7 @@ _QUESTIONS: dict[Judge, str] = {
     "pointwise": f"Answer {YES} or {NO}. Is this the right next action?\n{{}}",
 }
 UNCHANGED = "(The same as before.)"
+_ASKED = "In those steps, the user said:\n"
 THINK_FIRST = "Reason about what to do next, then act."
 _WHY_BETTER = (
     "The right action here is: {}\n\nAnother action is: {}\n\n"
@@ -73,7 +74,9 @@ def explanation_request(pair: Pair, consequences: tuple[str, str] | None) -> str
 def messages(
     state: State, question: str = "", dropped: int = 0, native: bool = False, parallel: bool = True
 ) -> list[Message]:
-    """The chat for a state, less its `dropped` oldest steps. The goal always stays.
+    """The chat for a state, less its `dropped` oldest steps.
+
+    The system prompt, the goal and the user's latest request always stay.
 
     With `native`, actions are the template's own tool calls, and the system prompt is left as the
     user's agent has it. Otherwise they are text in tags. Without `parallel`, calls that were made
@@ -87,7 +90,8 @@ def messages(
     first, *later = *state.history[dropped:], Step(state.observation, "", results=state.results)
     goal = "" if state.goal == first.observation else state.goal
     gap = f"({dropped} earlier steps are not shown.)" if dropped else ""
-    chat.append({"role": "user", "content": paragraphs(goal, gap, first.observation)})
+    asked = (_ASKED + request for request in dropped_requests(state, dropped))
+    chat.append({"role": "user", "content": paragraphs(goal, gap, *asked, first.observation)})
     for turn, (before, now) in enumerate(zip([first, *later], later, strict=False)):
         chat += _exchange(action_message(before.action, native, turn, before.said), now, parallel)
     listed = VALID_ACTIONS + BETWEEN_ACTIONS.join(state.admissible) if state.admissible else ""
@@ -96,6 +100,31 @@ def messages(
             chat.append({"role": "user", "content": ""})
         chat[-1]["content"] = paragraphs(chat[-1]["content"], ending)
     return chat
+
+
+def dropped_requests(state: State, dropped: int) -> list[str]:
+    """What the user last asked of an agent with tools, where that is in the `dropped` steps.
+
+    That is the user's latest answer to the agent's words, and the latest remark that has come
+    with a tool's result since. Without tools, every observation is as much a request as the last.
+    """
+    if state.tools is None or not dropped:
+        return []
+    steps = (*state.history, Step(state.observation, "", results=state.results))
+    found: dict[int, str] = {}
+    for at in range(len(steps) - 1, 0, -1):
+        step, action = steps[at], steps[at - 1].action
+        if step.results:
+            if not found and (remark := _after_results(step)):
+                found[at] = remark
+        elif action and not (parse_calls(action) or miswritten_call(action, state.tools)):
+            found[at] = step.observation
+            break
+    return [found[at] for at in sorted(found) if at < dropped and found[at]]
+
+
+def _after_results(step: Step) -> str:
+    return step.observation[len("\n".join(step.results)) + 1 :]
 
 
 def without_repeats(state: State, dropped: int = 0) -> State:
@@ -139,7 +168,7 @@ def _exchange(reply: Message, after: Step, parallel: bool) -> Iterator[Message]:
         if index < len(shown):
             yield shown[index]
         yield result_message(call, result)
-    if said := after.observation[len("\n".join(after.results)) + 1 :]:
+    if said := _after_results(after):
         yield {"role": "user", "content": said}
 
 
