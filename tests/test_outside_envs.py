@@ -1,6 +1,7 @@
 """OpenEnv's own server on localhost, and BFCL's own answers and checker."""
 
 import importlib.util
+import itertools
 import json
 import shutil
 import socket
@@ -78,6 +79,7 @@ def test_an_openenv_server_is_played_and_trained_on(echo, tiny_model, tmp_path):
 def test_an_mcp_servers_tools_are_the_agents():
     pytest.importorskip("openenv")
     from fastmcp import FastMCP
+    from fastmcp.exceptions import ToolError
     from openenv.core.env_server.http_server import create_app
     from openenv.core.env_server.mcp_environment import MCPEnvironment
     from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
@@ -86,11 +88,14 @@ def test_an_mcp_servers_tools_are_the_agents():
     def add(a: int, b: int) -> int:
         return a + b
 
+    def look_up(key: str) -> str:
+        raise ToolError("No such key.") if key == "none" else ConnectionError("No database.")
+
     class Sums(MCPEnvironment):
         state = State()
 
         def __init__(self):
-            super().__init__(FastMCP("sums", tools=[add]))
+            super().__init__(FastMCP("sums", tools=[add, look_up]))
 
         def reset(self, seed=None, episode_id=None, **_):
             return Observation()
@@ -103,6 +108,76 @@ def test_an_mcp_servers_tools_are_the_agents():
         env.reset(env.tasks("id")[0])
         assert '"name": "add"' in env.tools
         assert env.step('add({"a": 2, "b": 3})').results == ("5",)
+        assert "validation error" in env.step('add({"a": "two"})').text
+        assert "No such key." in env.step('look_up({"key": "none"})').text
+        with pytest.raises(act.SimulatorError, match="No database"):
+            env.step('look_up({"key": "a"})')
+
+
+@pytest.fixture(scope="module")
+def desk():
+    """Its `reset` takes a `kind`, and its one action says what the step does."""
+    pytest.importorskip("openenv")
+    from openenv.core.env_server.http_server import create_app
+    from openenv.core.env_server.interfaces import Environment
+    from openenv.core.env_server.types import Action, Observation, State
+
+    class Order(Action):
+        do: str
+
+    class Page(Observation):
+        text: str = ""
+        ticket: int = 0
+
+    class Desk(Environment):
+        state, counter = State(), itertools.count()
+
+        def reset(self, seed=None, kind="seeded", **_):
+            count = next(self.counter)
+            text = f"task {count if kind == 'in turn' else seed}"
+            return Page(text=text, ticket=count * (kind == "stamped"))
+
+        def step(self, action, **_):
+            if action.do == "query":
+                raise ConnectionError("The backend is down.")
+            return Page(
+                text="x" * 2_000_000 * (action.do == "dump"), reward=3 * (action.do == "win")
+            )
+
+    with listening(create_app(Desk, Order, Page)) as name:
+        yield name
+
+
+def played(name, action, **options):
+    with closing(open_checked(name, options)) as env:
+        env.reset(env.tasks("id")[0])
+        return env.step(f"step({json.dumps(action)})")
+
+
+def test_an_exception_in_the_server_is_no_mistake_of_the_agent(desk):
+    with pytest.raises(act.SimulatorError, match="backend is down"):
+        played(desk, {"do": "query"})
+    assert "backend is down" in played(desk, {"do": "query"}, exceptions="observation").text
+    assert played(desk, {"undo": "query"}).text.startswith("Error: ")
+
+
+@pytest.mark.parametrize("kind", ["in turn", "stamped"])
+def test_a_server_that_ignores_its_seed_is_found_out(kind, desk):
+    with pytest.raises(act.InputError, match="ignores its seed"):
+        played(desk, {"do": "wait"}, reset={"kind": kind})
+    assert any("text changed" in one for one in check_env(desk, {"reset": {"kind": kind}}, 1))
+    breaches = check_env(desk, {"reset": {"kind": kind}, "hidden": "ticket"}, 1)
+    assert bool(breaches) == (kind == "in turn")
+
+
+def test_a_large_observation_arrives(desk):
+    assert len(played(desk, {"do": "dump"}).text) > 2_000_000
+
+
+def test_a_reward_above_one_is_no_win_until_the_user_says_what_wins(desk):
+    with pytest.raises(act.InputError, match="max_reward"):
+        played(desk, {"do": "win"})
+    assert played(desk, {"do": "win"}, max_reward=6).score == 0.5
 
 
 @pytest.mark.parametrize("url", ["ftp://host", "http://me:secret@127.0.0.1:1"])

@@ -77,6 +77,8 @@ def _play(env: Env, task: Task) -> Iterator[str]:
     again = env.reset(task)
     if (again.goal, again.score, again.done) != (first.goal, first.score, first.done):
         yield "reset() must start the same task afresh, but its goal, score or done changed."
+    elif again.text != first.text:
+        yield "reset() must start the same task afresh, but its text changed. Seed it by the task."
 
 
 def _follow(env: Env, task: Task, actions: Sequence[str]) -> Iterator[str]:

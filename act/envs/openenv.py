@@ -22,6 +22,9 @@ PREFIX = "openenv:"
 _STEP = "step"
 _SEEDS_PER_SPLIT = 1_000_000
 _SECONDS_FOR_A_SESSION = 5
+_CHECKED_RESETS = 16
+# As in OpenEnv's own client.
+_MOST_MESSAGE_BYTES = 100 << 20
 _ONLY_CALLS = "Nothing happens. Call a tool."
 _say_once = cache(notice)
 
@@ -36,6 +39,8 @@ class OpenEnvOptions(Settings):
     min_reward: float = 0
     max_reward: float = 1
     reset: dict[str, Any] = Field(default_factory=dict)
+    hidden: tuple[str, ...] = ()
+    exceptions: Literal["failure", "observation"] = "failure"
     expert: str | None = None
     sessions: int = Field(1, ge=1)
     timeout_seconds: float = Field(60, gt=0, le=86_400)
@@ -67,7 +72,7 @@ class OpenEnv:
             raise not_installed("An OpenEnv server", "openenv") from None
         self._connect, self._failures = connect, (WebSocketException, OSError, ValueError, KeyError)
         self._url, self._socket = settings.url.rstrip("/"), None
-        self._held = ExitStack()
+        self._held, self._checked = ExitStack(), 0
         self.system, self.max_steps = settings.system, settings.max_steps
         self.most_instances, self.label = settings.sessions, "openenv"
         schema = self._action_schema()
@@ -86,12 +91,27 @@ class OpenEnv:
         return [Task(f"seed/{first + number}") for number in range(count)]
 
     def reset(self, task: Task) -> Observation:
-        self._open(self._settings.reset | {"seed": int(task.id.partition("/")[2])})
+        seed = int(task.id.partition("/")[2])
+        self._open(seed)
+        # An environment that does not take a seed is not told of it, and gives no error.
+        if seed >= _SEEDS_PER_SPLIT and self._checked < _CHECKED_RESETS:
+            first = self._text()
+            self._open(seed)
+            if first != self._text():
+                raise InputError(
+                    f"The OpenEnv server at {self._url} ignores its seed, so no task is held out: "
+                    f"two resets with one seed gave {first!r:.200} and {self._text()!r:.200}. Make "
+                    "its reset take `seed`. If only an id or a time differs, list that field in "
+                    "env_options.hidden."
+                )
+            self._checked += 1
         self._reward, self._done = 0.0, False
         if self._is_mcp:
-            listed = self._ask(_STEP, {"type": "list_tools"}).get("observation", {})
-            self.tools = listed.get("tools", [])
-        return Observation(_text(self._seen), self._settings.goal)
+            listed = self._ask(_STEP, {"type": "list_tools"})
+            if "code" in listed:
+                raise SimulatorError(f"{self._url} cannot list its tools: {listed.get('message')}")
+            self.tools = listed["observation"].get("tools", [])
+        return Observation(self._text(), self._settings.goal)
 
     def step(self, action: str) -> Observation:
         results = []
@@ -99,8 +119,13 @@ class OpenEnv:
             call = {"type": "call_tool", "tool_name": name, "arguments": given}
             results.append("Error: the episode is over." if self._done else self._take(call))
         low, high = self._settings.min_reward, self._settings.max_reward
-        if not low <= self._reward <= high + 1e-9:
-            _say_once(f"A reward beyond min_reward={low:g} or max_reward={high:g} counts as that.")
+        if self._reward > high + 1e-9 and "max_reward" not in self._settings.model_fields_set:
+            raise InputError(
+                f"An episode at {self._url} has earned {self._reward:g}, and act would call 1 a "
+                "win. Set env_options.max_reward to the reward that wins."
+            )
+        if self._reward < low:
+            _say_once(f"A reward below min_reward={low:g} scores 0.")
         score = min(max((self._reward - low) / (high - low), 0), 1)
         # Where rewards are costs, every episode begins with a full score.
         won = score > 1 - 1e-9 and (high > 0 or self._done)
@@ -115,12 +140,36 @@ class OpenEnv:
 
     def _take(self, call: dict[str, Any]) -> str:
         answer = self._ask(_STEP, call if self._is_mcp else call["arguments"])
+        if (failure := self._failure_in(answer)) is not None:
+            self.close()
+            raise SimulatorError(f"The OpenEnv server at {self._url} failed: {failure}")
         if "code" in answer:
             return f"Error: {answer.get('message')}"
         self._seen, self._done = answer["observation"], bool(answer.get("done"))
         if (reward := answer.get("reward")) is not None:
             self._reward = reward + self._reward * (self._settings.reward == "sum")
-        return _text(self._seen)
+        return self._text()
+
+    def _failure_in(self, answer: dict[str, Any]) -> str | None:
+        """The server's words, where a step went wrong and the action is not known to be why."""
+        error = answer.get("observation", {}).get("error") if self._is_mcp else None
+        fault = error if isinstance(error, dict) else answer
+        said = str(fault.get("message")).rstrip(".")
+        if fault.get("error_type") in ("timeout", "transport_error"):
+            return f"{said}."
+        # FastMCP words an exception so, unless it is a ToolError, which is meant for the agent.
+        raised = fault.get("code") == "EXECUTION_ERROR" or said.startswith("Error calling tool")
+        if not raised or self._settings.exceptions == "observation":
+            return None
+        return f"{said}. If it raises for a bad action, set env_options.exceptions=observation."
+
+    def _text(self) -> str:
+        """`metadata` is for the trainer, and may give the answer away."""
+        result, hidden = self._seen.get("result"), ("metadata", *self._settings.hidden)
+        if isinstance(result, dict) and isinstance(result.get("content"), list):
+            return "\n".join(str(part.get("text", "")) for part in result["content"])
+        shown = {k: v for k, v in self._seen.items() if k not in hidden and v is not None}
+        return json.dumps(shown, ensure_ascii=False)
 
     def _advise(self) -> str:
         call = self._policy(self._seen)
@@ -142,8 +191,9 @@ class OpenEnv:
                 f"No OpenEnv server answers at {self._url}/schema ({error}). Start it first."
             ) from None
 
-    def _open(self, arguments: dict[str, Any]) -> None:
+    def _open(self, seed: int) -> None:
         """A server frees a closed session a moment later, so a full one is asked again."""
+        arguments = self._settings.reset | {"seed": seed}
         deadline = time.monotonic() + _SECONDS_FOR_A_SESSION
         while True:
             try:
@@ -157,32 +207,22 @@ class OpenEnv:
                 time.sleep(0.1)
 
     def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        """An error in an action is returned, since it is the agent's. Any other is raised."""
+        """An error in a step is returned, since it may be the agent's. Any other is raised."""
         seconds = self._settings.timeout_seconds
         try:
             socket: Any = self._socket or self._held.enter_context(
-                self._connect(f"ws{self._url[4:]}/ws", open_timeout=seconds)
+                self._connect(
+                    f"ws{self._url[4:]}/ws", open_timeout=seconds, max_size=_MOST_MESSAGE_BYTES
+                )
             )
             self._socket = socket
             socket.send(json.dumps({"type": kind, "data": data}))
             answer = json.loads(socket.recv(seconds))
             found = dict(answer["data"])
-            the_agents = kind == _STEP and found.get("code") in (
-                "VALIDATION_ERROR",
-                "EXECUTION_ERROR",
-            )
-            if answer["type"] == "error" and not the_agents:
+            in_step = kind == _STEP and found.get("code") in ("VALIDATION_ERROR", "EXECUTION_ERROR")
+            if answer["type"] == "error" and not in_step:
                 raise ValueError(found.get("message"))
             return found
         except self._failures as error:
             self.close()
             raise SimulatorError(f"The OpenEnv server at {self._url} failed: {error}.") from None
-
-
-def _text(observation: dict[str, Any]) -> str:
-    """`metadata` is for the trainer, and may give the answer away."""
-    result = observation.get("result")
-    if isinstance(result, dict) and isinstance(result.get("content"), list):
-        return "\n".join(str(part.get("text", "")) for part in result["content"])
-    shown = {k: v for k, v in observation.items() if k != "metadata" and v is not None}
-    return json.dumps(shown, ensure_ascii=False)
