@@ -10,6 +10,7 @@ import pytest
 import act
 from act.config.settings import ModelSettings
 from act.data.chats import turns
+from act.data.records import State, Step
 from act.inference.endpoint import Endpoint
 from act.inference.protocol import SamplingParams
 from tests.stand_in import serving
@@ -73,7 +74,6 @@ def test_a_model_that_refuses_a_temperature_is_asked_without_one(server, capsys)
         ({"content": "Som"}, "content_filter", 2, "stopped by a content filter"),
         ({"reasoning_content": "Hm"}, "length", 50, "all thought"),
         ({"content": "<think>Hm</think>"}, "stop", 9, "all thought"),
-        ({"content": "Som"}, "length", 20, "cut by the model's context"),
         ({"content": "Som"}, "length", 50, "cut by the limit on their tokens"),
     ],
 )
@@ -84,3 +84,66 @@ def test_a_failed_reply_is_counted_by_its_cause(message, reason, tokens, cause, 
     ]
     ask(2)
     assert f"1 replies of x failed: 1 {cause}." in capsys.readouterr().err
+
+
+def ending(reason, content="Som", **usage):
+    choice = {"message": {"content": content}, "finish_reason": reason}
+    return lambda *_: (200, {"choices": [choice], "usage": usage})
+
+
+@pytest.mark.parametrize("reason", ["abort", "error", "insufficient_system_resource"])
+def test_a_reply_that_the_server_broke_off_is_never_the_models(reason, server, monkeypatch):
+    monkeypatch.setattr("act.inference.client._FIRST_WAIT", 0)
+    server.faults = [ending(reason)]
+    assert [reply.text for reply in ask(2, request_retries=1)] == ["Yes."] * 2
+    server.faults = [ending(reason)] * 2
+    with pytest.raises(act.ActError, match=f"the server broke off its reply, with '{reason}'"):
+        ask(request_retries=1)
+
+
+@pytest.mark.parametrize("cut", [ending("length", completion_tokens=20), ending("model_length")])
+def test_a_reply_that_the_servers_context_cut_gets_more_room_or_stops_the_work(cut, server):
+    state = State("Win.", "now", tuple(Step(f"seen {i}", f"did {i}") for i in range(4)))
+    server.faults, server.chat = [cut], lambda _: {"content": "<action>go</action>"}
+    with closing(Endpoint("x", ModelSettings())) as endpoint:
+        assert endpoint.act([state], SamplingParams(50), False) == [["go"]]
+    assert [len(body["messages"]) for _, body, _ in server.requests] == [10, 6]
+    server.faults = [cut]
+    with pytest.raises(act.InputError, match="longer context"):
+        ask()
+
+
+def test_a_thought_that_only_the_total_counts_is_no_cut_by_the_server(server):
+    server.faults = [ending("length", prompt_tokens=10, completion_tokens=5, total_tokens=60)]
+    assert ask()[0].truncated
+
+
+@pytest.mark.parametrize(
+    ("status", "refusal", "kept"),
+    [
+        (400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.", "completion_"),
+        (422, "max_completion_tokens: Extra inputs are not permitted", ""),
+    ],
+)
+def test_a_reply_is_bounded_under_whichever_name_the_server_reads(status, refusal, kept, server):
+    server.faults = [lambda *_: (status, refusal)]
+    ask(2)
+    limits = [{k: v for k, v in body.items() if "max" in k} for _, body, _ in server.requests]
+    both = {"max_tokens": 50, "max_completion_tokens": 50}
+    assert limits == [both, *[{f"max_{kept}tokens": 50}] * 2]
+
+
+@pytest.mark.parametrize(
+    ("message", "temperatures"),
+    [
+        ({"content": "<think>Hm.</think>Yes."}, [0, None, None]),
+        ({"content": "Yes.", "reasoning_content": "Hm."}, [0, None, None]),
+        ({"content": "<think>\n\n</think>Yes."}, [0, 0]),
+    ],
+)
+def test_an_endpoint_that_thinks_is_not_decoded_greedily(message, temperatures, server):
+    server.chat = lambda _: message
+    with closing(Endpoint("x", ModelSettings(concurrent_requests=1))) as endpoint:
+        endpoint.answer([turns("?")] * 2, SamplingParams(50, temperature=0), think=True)
+    assert [body.get("temperature") for _, body, _ in server.requests] == temperatures
+    assert bool(endpoint.caveats()) == (None in temperatures)

@@ -85,23 +85,25 @@ class Client:
     def ask(self, path: str, body: Any, read: Callable[[str], R]) -> R:
         """Posts `body`, or gets `path` without one. `read` raises ValueError for nonsense."""
         tries = self._settings.request_retries + 1
-        for _ in range(tries):
+        for attempt in range(tries):
             try:
                 return read(self._send(path, body))
             except ValidationError as error:
                 fault = error.errors()[0]
                 reason = f"{'.'.join(map(str, fault['loc'])) or 'the body'}: {fault['msg']}"
+                reason = reason.replace("Value error, ", "")
             except ValueError as error:
                 reason = str(error)
+            time.sleep(_back_off(attempt) * (attempt + 1 < tries))
         raise ActError(
-            f"{self.url}{path} gave {tries} unusable answers ({reason}). Check what it serves."
+            f"{self.url}{path} gave {tries} unusable answers ({reason}). Check the server."
         )
 
     def _send(self, path: str, body: Any) -> str:
         """Tries again after a fault that may pass, with back-off or as `Retry-After` says."""
         where, retries = f"{self.url}{path}", self._settings.request_retries
         for attempt in range(retries + 1):
-            wait = min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT) * random.uniform(0.75, 1)
+            wait = _back_off(attempt)
             try:
                 return self._try(path, body)
             except (TimeoutError, openai.APITimeoutError):
@@ -143,3 +145,7 @@ class Client:
         said = (said.replace(self._key, "[key]") if self._key else said)[:_SHOWN_CHARS]
         message = f"{where} answered {error.status_code}: {said.rstrip('.')}.{remedy}"
         return RefusedError(message, error.status_code)
+
+
+def _back_off(attempt: int) -> float:
+    return float(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT) * random.uniform(0.75, 1))

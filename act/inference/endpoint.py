@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from act.config.settings import ModelSettings
 from act.data.chats import Chat, Message, after_thought
 from act.data.records import State
 from act.data.tool_calls import format_calls
-from act.errors import ActError
+from act.errors import ActError, InputError
 from act.inference.client import Client, RefusedError
 from act.inference.generators import TextGenerator
 from act.inference.protocol import Reply, SamplingParams
@@ -25,6 +25,10 @@ from act.runtime.console import notice
 # As OpenAI, vLLM and llama.cpp word it.
 _TOO_LONG = re.compile(r"context.(length|size|window)|model length", re.IGNORECASE)
 _UNSUPPORTED = re.compile(r"unsupported|not support|unknown|unrecognized|deprecated", re.I)
+# As vLLM, SGLang, OpenRouter and DeepSeek say that they gave up.
+_BROKE_OFF = re.compile(r"abort|error|cancel|timeout|insufficient", re.IGNORECASE)
+# Ollama reads only the first, and OpenAI's reasoning models take only the second.
+_LIMITS = ("max_tokens", "max_completion_tokens")
 _Request = Callable[[int], dict[str, Any]]
 """A request's own part, given how often its history has been halved."""
 
@@ -45,34 +49,53 @@ class _Message(BaseModel):
     reasoning: Any = None
     reasoning_content: Any = None
 
+    @property
+    def has_thought(self) -> bool:
+        opened = (self.content or "").partition("</think>")[0].strip()
+        in_tags = opened.startswith("<think>") and opened != "<think>"
+        return bool(in_tags or str(self.reasoning or self.reasoning_content or "").strip())
+
 
 class _Choice(BaseModel):
     message: _Message
     finish_reason: str | None = None
+
+    @field_validator("finish_reason")
+    @classmethod
+    def _was_finished(cls, reason: str | None) -> str | None:
+        if reason and _BROKE_OFF.search(reason):
+            raise ValueError(f"the server broke off its reply, with {reason[:40]!r}")
+        return reason
 
     def reply(self) -> Reply:
         return Reply(self.message.content or "", self.finish_reason in ("length", "content_filter"))
 
 
 class _Usage(BaseModel):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
 
 
 class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
 
-    def fault(self, max_tokens: int) -> str | None:
+    def is_capped(self, max_tokens: int) -> bool:
+        """vLLM shortens a reply that would outgrow its context, and gives no error."""
+        reason, usage = self.choices[0].finish_reason, self.usage or _Usage()
+        # Some servers count a thought only in the total.
+        beyond_prompt = (usage.total_tokens or 0) - (usage.prompt_tokens or usage.total_tokens or 0)
+        spent = max(usage.completion_tokens or 0, beyond_prompt)
+        return reason == "model_length" or (reason == "length" and 0 < spent < max_tokens)
+
+    def fault(self) -> str | None:
         """Why the reply is of no use, if the server shows that."""
         message, reason = self.choices[0].message, self.choices[0].finish_reason
-        spent = self.usage and self.usage.completion_tokens
         if message.refusal:
             return "refused by the model"
         if reason == "content_filter":
             return "stopped by a content filter"
-        # vLLM shortens a reply that would outgrow the context, and gives no error.
-        if reason == "length" and spent and spent < max_tokens:
-            return "cut by the model's context"
         if not (message.tool_calls or after_thought(message.content or "")):
             thought = message.content or message.reasoning or message.reasoning_content
             return "all thought" if thought or reason == "length" else "empty"
@@ -80,7 +103,7 @@ class _Completion(BaseModel):
 
 
 class Endpoint(TextGenerator):
-    """It has no tokenizer, so it shortens only a history that the server refuses.
+    """It has no tokenizer, so it shortens only a history that the server has no room for.
 
     Each reply is a request of its own, and `stop` is applied here, since many servers ignore or
     refuse `n` and `stop`.
@@ -91,16 +114,26 @@ class Endpoint(TextGenerator):
         self._client = Client(None, "OPENAI_API_KEY", settings)
         self._shortened, self._faults = 0, Counter[str]()
         self._refused_options: set[str] = set()
+        self._limits: tuple[str, ...] = _LIMITS
+        self._thinks = False
 
     def close(self) -> None:
         self._client.close()
+        for caveat in self.caveats():
+            notice(caveat)
+
+    def caveats(self) -> list[str]:
+        name, said = self._name, []
         if self._faults:
             causes = ", ".join(f"{count:,} {cause}" for cause, count in self._faults.most_common())
-            notice(f"{self._faults.total():,} replies of {self._name} failed: {causes}.")
+            said.append(f"{self._faults.total():,} replies of {name} failed: {causes}.")
         for option in sorted(self._refused_options):
-            notice(f"{self._name} takes no {option}, so it sampled as it chose.")
+            said.append(f"{name} takes no {option}, so it sampled as it chose.")
+        if self._thinks:
+            said.append(f"{name} thinks, so it sampled as its server chose, and not greedily.")
         if self._shortened:
-            notice(f"{self._shortened} prompts lost their oldest steps to fit {self._name}.")
+            said.append(f"{self._shortened} prompts lost their oldest steps to fit {name}.")
+        return said
 
     def act(
         self, states: Sequence[State], sampling: SamplingParams, think: bool
@@ -149,34 +182,61 @@ class Endpoint(TextGenerator):
 
     def _complete(self, chats: Sequence[_Request], sampling: SamplingParams) -> list[_Choice]:
         seeds = random.Random(sampling.seed)
-        common = {
-            "model": self._name,
-            "max_completion_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
-        }
+        seeded = [(chat, seeds.getrandbits(31)) for chat in chats]
+        results = self._client.each(lambda one: self._one(*one, sampling), seeded)
+        self._shortened += sum(shortened for _, shortened in results)
+        self._faults.update(filter(None, (done.fault() for done, _ in results)))
+        return [done.choices[0] for done, _ in results]
 
-        def complete(chat: _Request, seed: int, halvings: int = 0) -> tuple[_Completion, bool]:
-            asked = common | chat(halvings) | {"seed": seed}
-            body = {key: value for key, value in asked.items() if key not in self._refused_options}
+    def _one(self, chat: _Request, seed: int, sampling: SamplingParams) -> tuple[_Completion, bool]:
+        """A completion, and whether its prompt was shortened."""
+        halvings = 0
+        while True:
+            options: dict[str, Any] = {"seed": seed, "temperature": sampling.temperature}
+            if self._thinks and not sampling.temperature:
+                del options["temperature"]
+            body = {
+                key: value for key, value in options.items() if key not in self._refused_options
+            }
+            body |= dict.fromkeys(self._limits, sampling.max_tokens)
+            body |= {"model": self._name, **chat(halvings)}
+            failure: ActError
             try:
                 done = self._client.ask("/chat/completions", body, _Completion.model_validate_json)
             except RefusedError as error:
-                said = str(error) if error.status == 400 else ""
-                # OpenAI's reasoning models refuse a temperature.
-                named = {key for key in ("temperature", "seed") if key in body and key in said}
-                if named and _UNSUPPORTED.search(said):
-                    self._refused_options |= named
-                    return complete(chat, seed, halvings)
-                if not _TOO_LONG.search(said) or chat(halvings + 1) == chat(halvings):
+                said = str(error) if error.status in (400, 422) else ""
+                if not _TOO_LONG.search(said):
+                    if self._leaves_out(said, body):
+                        continue
                     raise
-                return complete(chat, seed, halvings + 1)
-            return done, halvings > 0
+                failure = error
+            else:
+                # A model that thinks runs in circles when it is decoded greedily.
+                if body.get("temperature") == 0 and done.choices[0].message.has_thought:
+                    self._thinks = True
+                    continue
+                if not done.is_capped(sampling.max_tokens):
+                    return done, halvings > 0
+                failure = InputError(
+                    f"The server of {self._name} cut a reply before its {sampling.max_tokens:,} "
+                    "tokens were spent. Serve it with a longer context, or lower max_reply_tokens."
+                )
+            if chat(halvings + 1) == chat(halvings):
+                raise failure
+            halvings += 1
 
-        seeded = [(chat, seeds.getrandbits(31)) for chat in chats]
-        results = self._client.each(lambda one: complete(*one), seeded)
-        self._shortened += sum(shortened for _, shortened in results)
-        self._faults.update(filter(None, (done.fault(sampling.max_tokens) for done, _ in results)))
-        return [done.choices[0] for done, _ in results]
+    def _leaves_out(self, refusal: str, body: dict[str, Any]) -> bool:
+        """Whether the refusal names an option of `body` that later requests can do without."""
+        # OpenAI's reasoning models refuse a temperature.
+        named = {key for key in ("temperature", "seed") if key in body and key in refusal}
+        if named and _UNSUPPORTED.search(refusal):
+            self._refused_options |= named
+            return True
+        limits = [key for key in _LIMITS if key in refusal]
+        if limits and body.keys() >= set(_LIMITS):
+            self._limits = tuple(key for key in _LIMITS if key != limits[0])
+            return True
+        return False
 
 
 def _whole(chat: Chat, _halvings: int) -> dict[str, Any]:

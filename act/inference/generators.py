@@ -52,6 +52,10 @@ class TextGenerator(ABC):
             )
         return self.scorer
 
+    def caveats(self) -> list[str]:
+        """Sentences on what has happened so far that changes the meaning of a result."""
+        return []
+
     def reserving(self, reply_tokens: int) -> Self:
         """One that leaves room in the context for replies this long."""
         return self
@@ -94,6 +98,9 @@ class LocalGenerator(TextGenerator):
 
     def reserving(self, reply_tokens: int) -> Self:
         return replace(self, renderer=self.renderer.reserving(reply_tokens))
+
+    def caveats(self) -> list[str]:
+        return self.renderer.caveats()
 
     def remembering(self) -> Self:
         return replace(self, histories=HistoryCache(self.model))

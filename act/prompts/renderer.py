@@ -139,10 +139,6 @@ class Renderer:
         found = self.is_native(state) and call_grammar(
             self.chat, state.tools, self._after_tool(state)
         )
-        if not found and not self.counts["unconstrained"]:
-            notice(
-                "This model does not write its calls as JSON, so their schemas are not enforced."
-            )
         self.counts["unconstrained"] += not found
         return found or ""
 
@@ -196,12 +192,24 @@ class Renderer:
             question = question_about(tuple(longer_first), judge)
             self._require_fit(episodes[pair.episode_id], pair.step, question, judge == "reasoned")
 
-    def report(self) -> None:
-        if self.counts["shortened"]:
-            notice(
-                f"{self.counts['shortened']} of {self.counts['prompts']} prompts lost their oldest "
-                f"steps to fit {self.counts['limit']} tokens (max_prompt_tokens)."
+    def caveats(self) -> list[str]:
+        """Sentences on the prompts so far that change the meaning of a result."""
+        counts, said = self.counts, []
+        if counts["shortened"]:
+            said.append(
+                f"{counts['shortened']} of {counts['prompts']} prompts lost their oldest steps to "
+                f"fit {counts['limit']} tokens (max_prompt_tokens)."
             )
+        if counts["unconstrained"]:
+            said.append(
+                "This model does not write its calls as JSON, so their schemas are not enforced: "
+                f"{counts['unconstrained']:,} replies were decoded freely."
+            )
+        return said
+
+    def report(self) -> None:
+        for caveat in self.caveats():
+            notice(caveat)
 
     def _require_fit(self, episode: Episode, step: int, question: str, thinking: bool) -> None:
         state = episode.state(step)
