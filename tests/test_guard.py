@@ -112,7 +112,12 @@ def test_requests_are_reviewed_once_and_a_long_step_costs_only_itself(critic, ca
         "\n".join(map(json.dumps, [*lines, {"messages": long}]))
     )
     rows = review_log(log, critic, settings={"suggestions": 0})
-    assert [(row["episode"], row["step"]) for row in rows] == [(2, 0), (2, 1), (2, 2), (3, 0)]
+    assert [(row["episode"], row["step"]) for row in rows] == [
+        *((2, step) for step in range(3)),
+        *((3, step) for step in range(2)),
+    ]
+    assert [row["mistake"] is None for row in rows] == [False] * 4 + [True]
+    assert "max_prompt_tokens" in rows[-1]["unscored"]
 
 
 def test_the_threshold_and_the_base_rate_by_hand():

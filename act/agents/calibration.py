@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, PrivateAttr, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError, model_validator
 from scipy.special import expit, logit
 
 from act.data.pairs import PairSet
@@ -17,6 +19,14 @@ from act.runtime.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 _REMEDY = "Remove it, and act will calibrate the critic again."
+AT_CHANCE = (
+    "On dev, this critic does not tell mistakes from right actions better than chance, so its "
+    "scores and flags say nothing. Train it for longer, or on more pairs."
+)
+# The log-odds that a standard deviation of doubt is worth, at least: enough to keep the order.
+_LEAST_SLOPE = 1e-3
+# The square of the normal quantile for a one-sided test at 5%.
+_SIGNIFICANT = 2.706
 
 
 class Calibration(BaseModel):
@@ -25,13 +35,32 @@ class Calibration(BaseModel):
     format_version: int = FORMAT_VERSION
     slope: float
     intercept: float
-    mistake_rate: float
-    right: list[float]
+    mistake_rate: float = Field(gt=0, lt=1)
+    right: list[float] = Field(min_length=1)
     has_tools: bool
     system: str = ""
     tools: str | None = None
     """The system prompt and the schemas, where every `dev` episode has the same."""
     _said: set[str] = PrivateAttr(default_factory=set)
+
+    @model_validator(mode="after")
+    def _never_inverted(self) -> Self:
+        """A fit that runs against the critic gives way to the base rate, in the critic's order."""
+        if self.slope <= 0:
+            self.slope = _LEAST_SLOPE / (float(np.std(self.right)) or 1.0)
+            self.intercept = float(logit(self.mistake_rate) - self.slope * np.mean(self.right))
+        return self
+
+    @cached_property
+    def at_chance(self) -> bool:
+        """Whether `dev` fails to show, at the 5% level, that mistakes are doubted more.
+
+        The score test of the slope is the number of cases times Tjur's R². A logistic fit's mean
+        probability is the base rate, so the right actions alone give that R².
+        """
+        cases = len(self.right) / (1 - self.mistake_rate)
+        explained = 1 - fmean(map(self.probability, self.right)) / self.mistake_rate
+        return cases * explained < _SIGNIFICANT
 
     @classmethod
     def fit(
@@ -40,7 +69,7 @@ class Calibration(BaseModel):
         from sklearn.linear_model import LogisticRegression
 
         spread = float(np.std(doubts)) or 1.0
-        model = LogisticRegression().fit(np.array(doubts)[:, None] / spread, wrong)
+        model = LogisticRegression(tol=1e-8).fit(np.array(doubts)[:, None] / spread, wrong)
         systems, tools = {one.system for one in episodes}, {one.tools for one in episodes}
         return cls(
             slope=model.coef_[0, 0] / spread,
@@ -62,15 +91,15 @@ class Calibration(BaseModel):
     def save(self, path: Path) -> None:
         write_json(path, self.model_dump())
 
-    def complete(self, episode: Episode) -> Episode:
+    def complete(self, state: State) -> State:
         """Gives a chat that lacks them the system prompt and the tools that the critic knows."""
-        if self.system and not episode.system:
+        if self.system and not state.system:
             self._say("A chat has no system prompt, so it gets the one that the critic knows.")
-            episode = replace(episode, system=self.system)
-        if episode.tools == "[]" and self.tools not in (None, "[]"):
+            state = replace(state, system=self.system)
+        if state.tools == "[]" and self.tools not in (None, "[]"):
             self._say("A chat lists no tools, so it gets those that the critic knows.")
-            episode = replace(episode, tools=self.tools)
-        return episode
+            state = replace(state, tools=self.tools)
+        return state
 
     def _say(self, text: str) -> None:
         if text not in self._said:

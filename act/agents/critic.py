@@ -1,5 +1,6 @@
 """A trained critic, to guard and review an agent of your own."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveInt
 from scipy.special import logit
 
-from act.agents.calibration import Calibration, labelled
+from act.agents.calibration import AT_CHANCE, Calibration, labelled
 from act.agents.judges import AnyJudge, PointwiseJudge, make_judge
 from act.agents.policy import PolicyAgent
 from act.agents.reranking.decision import Candidate, Options
@@ -22,6 +23,7 @@ from act.data.conversations.proposed import is_malformed, proposed_episode
 from act.data.pairs import read_pairs
 from act.data.records import Pair, State, normalise
 from act.data.runs import Run, inherit, kind_of
+from act.data.tool_calls import parse_calls
 from act.errors import InputError
 from act.inference.loading import open_generator
 from act.prompts.renderer import MAX_ACTION_TOKENS
@@ -65,29 +67,39 @@ class Critic(ExitStack):
         critic = cls(run, settings=settings)
         with ExitStack() as undo:
             undo.callback(critic.close)
-            _ = critic._calibration
+            if critic.at_chance:
+                notice(AT_CHANCE)
             undo.pop_all()
         return critic
+
+    @property
+    def at_chance(self) -> bool:
+        """Whether it did no better than chance on `dev`, so that its scores say nothing."""
+        return self._calibration.at_chance
 
     def score(self, messages: Sequence[Any], action: Any, *, tools: Any = None) -> float:
         """The probability that `action` is a mistake, after these OpenAI-style messages.
 
-        `action` is the assistant's message, one of its tool calls, or its text. A call whose
-        arguments are not JSON scores 1.
+        `action` is the assistant's message, one of its tool calls, or its text. A call scores 1 if
+        its arguments are not JSON, if `tools` does not list it, or if it lacks a required argument.
         """
         episode = proposed_episode(messages, action, tools, self._calibration.has_tools)
         if episode is None:
             return 1.0
-        state = self._calibration.complete(episode).state(len(episode.steps) - 1)
-        return self.mistakes([(state, episode.steps[-1].action)])[0]
+        last = len(episode.steps) - 1
+        return self.mistakes([(episode.state(last), episode.steps[last].action)])[0]
 
     def mistakes(self, cases: Sequence[tuple[State, str]]) -> list[float]:
         """As `score`, for actions in states."""
-        rate = self._settings.mistake_rate
-        return [
-            1.0 if is_malformed(action) else self._calibration.probability(doubt, rate)
-            for (_, action), doubt in zip(cases, self._doubts(cases), strict=True)
+        known, rate = self._calibration, self._settings.mistake_rate
+        failing = [_cannot_run(action, state.tools) for state, action in cases]
+        asked = [
+            (known.complete(state), action)
+            for (state, action), fails in zip(cases, failing, strict=True)
+            if not fails
         ]
+        doubts = iter(self._doubts(asked) if asked else ())
+        return [1.0 if fails else known.probability(next(doubts), rate) for fails in failing]
 
     def threshold(self, false_alarm_rate: float) -> float:
         """The `score` above which that share of the right actions on `dev` lie, at most."""
@@ -98,6 +110,8 @@ class Critic(ExitStack):
 
         A tie keeps your order.
         """
+        if not isinstance(state, State):
+            raise InputError("Ranking needs an act.State. For a chat's messages, use `score`.")
         if isinstance(candidates, str) or not candidates or not all(map(normalise, candidates)):
             raise InputError("The critic needs a list of actions, none of them empty.")
         distinct: dict[str, Candidate] = {}
@@ -170,12 +184,26 @@ class Critic(ExitStack):
                 doubts += self._doubts([(state, action) for state, action, _ in batch])
                 advance(len(batch))
         found = Calibration.fit(doubts, wrong, episodes)
-        if found.slope <= 0:
-            notice(f"On dev, {run.folder} does no better than chance. Train it for longer.")
         # A run that cannot be written to is calibrated each time.
         with suppress(OSError):
             found.save(path)
         return found
+
+
+def _cannot_run(action: str, tools: str | None) -> bool:
+    """Whether a call is malformed, names none of the listed `tools`, or lacks an argument."""
+    required = {}
+    for tool in json.loads(tools or "[]"):
+        # A provider's own tool has a type, and no function.
+        function = tool.get("function") or {"name": tool.get("type")}
+        schema = function.get("parameters")
+        names = schema.get("required") if isinstance(schema, dict) else None
+        required[function.get("name")] = names if isinstance(names, list) else []
+    calls = (parse_calls(action) or []) if required else []
+    return is_malformed(action) or any(
+        name not in required or any(key not in given for key in required[name])
+        for name, given in calls
+    )
 
 
 def _only_acts(run: str | Path) -> bool:

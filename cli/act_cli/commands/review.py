@@ -27,8 +27,15 @@ def review(log: str, critic: Path, as_json: bool, out: Path | None, **options: A
     Example:
       act review today.jsonl --critic runs/critic --out review.html
     """
+    from act.reporting.review import caveats, scored
+    from act.runtime.console import printable
     from act_cli.guard import review_log
     from act_cli.tables import print_json, print_review
 
     rows = review_log(log, critic, settings=gather(**options), out=out)
-    (print_json if as_json else print_review)(rows)
+    if as_json:
+        print_json(rows)
+        return
+    print_review(scored(rows))
+    for caveat in caveats(rows):
+        click.echo(printable(caveat))

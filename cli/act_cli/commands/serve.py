@@ -16,8 +16,9 @@ from act_cli.commands.options import PATH, gather, setting_options
 def serve(run: Path, **options: Any) -> None:
     """Offer a critic run over HTTP.
 
-    POST /score takes {"messages", "action", "tools"} as JSON, of at most 1 MiB, and returns
-    {"mistake", "flagged"}. To serve an agent, use `act export` and an inference server.
+    POST /score takes {"messages", "action", "tools", "system"} as JSON, of at most 1 MiB, and
+    returns {"mistake", "flagged", "at_chance"}. To serve an agent, use `act export` and an
+    inference server.
 
     \b
     Example:

@@ -1,7 +1,7 @@
 """Ranks a log's steps by the probability that each is a mistake."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
@@ -14,11 +14,11 @@ from act.agents.critic import Critic, CriticSettings, calibration_of
 from act.agents.policy import PolicyAgent
 from act.config import validate
 from act.config.settings import ModelName
-from act.data.records import Episode
+from act.data.records import Episode, State
 from act.data.results import Results
 from act.data.runs import Run, kind_of
 from act.errors import ActError, InputError
-from act.reporting.review import review_page
+from act.reporting.review import caveats, review_page, scored
 from act.runtime.console import notice, printable, progress
 from act.runtime.files import write_whole
 from act_data_builders import PairSettings
@@ -62,17 +62,14 @@ def review_log(
     own = {key: value for key, value in given.items() if key in CriticSettings.model_fields}
     with Critic.load(critic, settings=own) as loaded:
         threshold, known = loaded.threshold(chosen.false_alarm_rate), calibration_of(loaded)
-        for number, episode in episodes.items():
-            is_toolless = known.has_tools and number in only_talk
-            episodes[number] = known.complete(
-                replace(episode, tools="[]") if is_toolless else episode
-            )
+        if known.has_tools:
+            episodes |= {number: replace(episodes[number], tools="[]") for number in only_talk}
         rows = _scored(episodes, loaded, threshold)
     del loaded
     # A model holds reference cycles, and the critic must be gone before the policy loads.
     gc.collect()
     try:
-        _suggest(rows, episodes, critic, chosen)
+        _suggest(rows, episodes, known.complete, critic, chosen)
     except ActError as error:
         notice(f"The steps get no suggestions: {error}")
     notice(
@@ -86,41 +83,41 @@ def review_log(
 
 
 def _scored(episodes: Mapping[int, Episode], critic: Critic, threshold: float) -> Results:
-    rows, faults = Results(), list[str]()
+    rows = Results()
 
-    def chances(number: int, steps: list[int]) -> dict[int, float]:
-        episode = episodes[number]
+    def chances(episode: Episode, steps: list[int]) -> list[tuple[float | None, str | None]]:
+        """Each step's probability, or else the reason why it has none."""
         try:
             found = critic.mistakes([(episode.state(i), episode.steps[i].action) for i in steps])
         except InputError as error:
             if len(steps) > 1:
-                return {k: v for step in steps for k, v in chances(number, [step]).items()}
-            faults.append(f"step {steps[0]} of episode {number}: {error}")
-            return {}
-        return dict(zip(steps, found, strict=True))
+                return [chances(episode, [step])[0] for step in steps]
+            return [(None, str(error))]
+        return [(chance, None) for chance in found]
 
     with progress("Reviewing episodes", len(episodes)) as advance:
         for number, episode in episodes.items():
             acted = [i for i, step in enumerate(episode.steps) if step.action]
-            for i, chance in chances(number, acted).items() if acted else ():
-                row = {"episode": number, "step": i, "action": episode.steps[i].action}
+            for i, (chance, fault) in zip(acted, chances(episode, acted), strict=True):
                 rows.append(
-                    row | {"mistake": chance, "flagged": chance > threshold, "suggestion": None}
+                    {"episode": number, "step": i, "action": episode.steps[i].action}
+                    | {"mistake": chance, "flagged": chance is not None and chance > threshold}
+                    | {"suggestion": None, "unscored": fault, "at_chance": critic.at_chance}
                 )
             advance()
-    if faults and not rows:
-        raise InputError(f"No step could be scored. The first is {faults[0]}")
-    if faults:
-        notice(
-            f"{len(faults):,} steps could not be scored, and have no row. The first is {faults[0]}"
-        )
+    if rows and not scored(rows):
+        raise InputError(caveats(rows)[0])
     return rows
 
 
 def _suggest(
-    rows: Results, episodes: Mapping[int, Episode], critic: str | Path, settings: ReviewSettings
+    rows: Results,
+    episodes: Mapping[int, Episode],
+    complete: Callable[[State], State],
+    critic: str | Path,
+    settings: ReviewSettings,
 ) -> None:
-    if not (worst := nlargest(settings.suggestions, rows, key=lambda row: row["mistake"])):
+    if not (worst := nlargest(settings.suggestions, scored(rows), key=lambda row: row["mistake"])):
         return
     run = Run.open(Path(critic))
     parent = run.parent if run.stage == "critic" else None
@@ -129,6 +126,6 @@ def _suggest(
         include={"device", "dtype", "load_in_4bit", "max_prompt_tokens"}, exclude_unset=True
     )
     with PolicyAgent.open(str(policy), loading) as agent:
-        actions = agent.act([episodes[row["episode"]].state(row["step"]) for row in worst])
+        actions = agent.act([complete(episodes[r["episode"]].state(r["step"])) for r in worst])
     for row, action in zip(worst, actions, strict=True):
         row["suggestion"] = action

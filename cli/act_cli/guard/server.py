@@ -32,8 +32,9 @@ class ServeSettings(CriticSettings):
     """An action is flagged above the score that this share of dev's right actions exceed."""
 
 
-class _Request(BaseModel):
-    messages: list[dict[str, Any]]
+class _Request(BaseModel, extra="forbid"):
+    system: str | list[dict[str, Any]] | None = None
+    messages: list[dict[str, Any]] = Field(min_length=1)
     action: str | dict[str, Any] | list[Any]
     tools: list[dict[str, Any]] | None = None
 
@@ -63,15 +64,21 @@ class _Server(ThreadingHTTPServer):
     most_bytes: int
     # The model and its cache serve one request at a time.
     turn = Lock()
+    # The default of 5 resets connections that arrive in a burst.
+    request_queue_size = socket.SOMAXCONN
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
     timeout = _SECONDS_TO_SEND
 
+    @property
+    def _standing(self) -> dict[str, bool]:
+        return {"at_chance": self.server.critic.at_chance}
+
     def do_GET(self) -> None:
         if self.path == "/health":
-            self._send(HTTPStatus.OK, threshold=self.server.threshold)
+            self._send(HTTPStatus.OK, threshold=self.server.threshold, **self._standing)
         else:
             self._send(HTTPStatus.NOT_FOUND, error="POST to /score, or GET /health.")
 
@@ -93,18 +100,22 @@ class _Handler(BaseHTTPRequestHandler):
     def _score(self, body: bytes) -> None:
         try:
             asked = _Request.model_validate_json(body)
+            system = [{"role": "system", "content": asked.system}] if asked.system else []
+            chat = system + asked.messages
             with self.server.turn:
-                chance = self.server.critic.score(asked.messages, asked.action, tools=asked.tools)
+                chance = self.server.critic.score(chat, asked.action, tools=asked.tools)
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"][:2])) or "the body"
-            self._send(HTTPStatus.BAD_REQUEST, error=f"{where}: {fault['msg']}.")
+            remedy = "Send messages, action, and any tools and system."
+            self._send(HTTPStatus.BAD_REQUEST, error=f"{where}: {fault['msg']}. {remedy}")
         except InputError as error:
             self._send(HTTPStatus.BAD_REQUEST, error=str(error))
         except ActError as error:
             self._send(HTTPStatus.INTERNAL_SERVER_ERROR, error=str(error))
         else:
-            self._send(HTTPStatus.OK, mistake=chance, flagged=chance > self.server.threshold)
+            flagged = chance > self.server.threshold
+            self._send(HTTPStatus.OK, mistake=chance, flagged=flagged, **self._standing)
 
     def _discard(self) -> None:
         """A client that is still sending would see a broken pipe, and not the answer."""
