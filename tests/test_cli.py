@@ -38,7 +38,7 @@ def test_the_five_commands_on_real_scienceworld():
     assert act("build-pairs --episodes 4").stdout == "runs/pairs\n"
     assert act("train --stage critic").stdout == "runs/critic\n"
     rows = json.loads(act("eval --ood --json").stdout)["rows"]
-    assert all(row.keys() == ROW_KEYS and row["split"] == "ood" for row in rows)
+    assert all(row.keys() >= ROW_KEYS and row["split"] == "ood" for row in rows)
     assert {r["metric"] for r in rows} == {
         "judgment_accuracy",
         "blind_accuracy",
@@ -64,7 +64,7 @@ def test_a_named_model_reasons_and_trains_for_whole_epochs(tiny_model, toy_pairs
     act(f"train --stage critic --model {tiny_model} --data {toy_pairs} {small} --set epochs=2")
     assert config("runs/critic")["settings"]["judge"] == "reasoned"
     assert len(Path("runs/critic/metrics.jsonl").read_text().splitlines()) == 2 * 48 // 12
-    assert "named neither candidate" in act("eval").stderr
+    assert "a reply that named no answer" in act("eval").stdout
     act(f"train --stage imitation --model {tiny_model} --data {toy_pairs} --steps 1")
     assert config("runs/imitation")["stages"] == ["imitation"]
 

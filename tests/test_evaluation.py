@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import ClassVar
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from act.agents.rollout import NO_ACTION
 from act.data.pairs import read_pairs
 from act.errors import SimulatorError
+from act.evaluation.intervals import wins_interval
 from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import judgment_outcomes, predict_actions
 from act.evaluation.summary import Outcome, summarise
@@ -13,7 +15,7 @@ from tests.toy_env import Doors
 
 
 def totals(outcomes):
-    rows = summarise(outcomes, seed=0)
+    rows = summarise(outcomes)
     return {row["metric"]: row for row in rows if row["task"] is None and row["origin"] is None}
 
 
@@ -49,24 +51,19 @@ class Flaky(Doors):
         return super().reset(task)
 
 
-def test_wilson_interval_by_hand():
-    row = totals(Outcome("success", str(i), "", float(i < 8)) for i in range(24))["success"]
-    found = (row["value"], row["low"], row["high"], row["n"])
-    assert found == pytest.approx((1 / 3, 0.1797, 0.5329, 24), abs=1e-4)
-
-
-def test_the_episode_is_the_unit_of_the_bootstrap():
-    """Twenty episodes of fifty alike outcomes hold no more evidence than twenty outcomes."""
-    outcomes = [Outcome("m", str(e), "", float(e % 2)) for e in range(20) for _ in range(50)]
-    row = totals(outcomes)["m"]
-    assert (row["low"], row["high"]) == pytest.approx((0.3, 0.7), abs=0.051)
-    assert totals(outcomes)["m"] == row
-    assert (totals(outcomes[:50])["m"]["low"], totals(outcomes[:50])["m"]["high"]) == (0, 1)
+def test_steps_and_tries_add_no_evidence():
+    """Twenty tasks of fifty alike outcomes hold no more evidence than twenty outcomes."""
+    steps = [Outcome("m", str(e), "", float(e % 2)) for e in range(20) for _ in range(50)]
+    tries = [replace(one, episode_id=str(n), group=one.episode_id) for n, one in enumerate(steps)]
+    for outcomes in (steps, tries):
+        row = totals(outcomes)["m"]
+        found = row["value"], row["low"], row["high"], row["n"], row["tasks"]
+        assert found == pytest.approx((0.5, 0.272, 0.728, 1000, 20), abs=1e-3)
 
 
 def test_breakdowns():
     outcomes = [Outcome("m", "a", "x", 1, 0, "policy"), Outcome("m", "b", "y", 0, 0, "policy")]
-    found = [(row["task"], row["origin"], row["value"]) for row in summarise(outcomes, 0)]
+    found = [(row["task"], row["origin"], row["value"]) for row in summarise(outcomes)]
     assert found == [(None, None, 0.5), ("x", None, 1), ("y", None, 0), (None, "policy", 0.5)]
 
 
@@ -122,7 +119,18 @@ def test_a_simulator_failure_is_retried_and_never_blamed_on_the_agent():
     Flaky.failures.update({"id/0": 1, "id/1": 2})
     played = play_split(Reader(), "tests.test_evaluation:Flaky", {}, "id", 4, 2)
     assert [e.end_reason for e in played] == ["done", "environment_failure", "done", "done"]
-    assert totals(live_outcomes(played))["success"]["n"] == 3
+    row = totals(live_outcomes(played))["success"]
+    won = sum(episode.success for episode in played)
+    assert (row["value"], row["n"], row["unscored"]) == (won / 4, 4, 1)
+    assert (row["low"], row["high"]) == (wins_interval(won, 4)[0], wins_interval(won + 1, 4)[1])
+
+
+@pytest.mark.parametrize(("failures", "count"), [(1, 1), (2, 4), (3, 24)])
+def test_a_simulator_that_often_fails_stops_the_evaluation(failures, count):
+    Flaky.failures.update({f"id/{number}": 2 for number in range(failures)})
+    played = play_split(Reader(), "tests.test_evaluation:Flaky", {}, "id", count, 2)
+    with pytest.raises(SimulatorError, match=f"in {failures} of {count} episodes, such as id/0"):
+        live_outcomes(played)
 
 
 def test_text_cannot_drive_the_terminal():

@@ -135,7 +135,10 @@ def stored(request, tmp_path):
 
 def test_a_released_study_is_kept_reported_and_measured_again(stored):
     before = json.loads((stored / "study/summary.json").read_text())["rows"]
-    assert run_recipe(stored / "recipe.toml", stored / "study") == before
+    kept = run_recipe(stored / "recipe.toml", stored / "study")
+    for old, new in zip(before, kept, strict=True):
+        # Intervals are worked out again from the stored outcomes.
+        assert {key: new[key] for key in old} == old | {"low": new["low"], "high": new["high"]}
     assert "Judgment accuracy" in act.report(stored / "study").read_text()
     again = act.evaluate(stored / "study/critic")
     assert [r["value"] for r in again] == pytest.approx([r["value"] for r in before])

@@ -136,5 +136,5 @@ def test_a_run_is_evaluated_on_questions(agent, tmp_path):
     (row,) = act.evaluate(agent, settings=settings, out=tmp_path / "out")
     assert (row["env"], row["metric"], row["value"], row["n"]) == ("sums", "accuracy", 0, 2)
     # The same question twice says nothing about how questions vary.
-    assert (row["low"], row["high"]) == (0, 1)
+    assert (row["low"], row["high"], row["tasks"]) == (0, pytest.approx(0.975), 1)
     assert (tmp_path / "out/sums-questions/replies.jsonl").read_text().count("\n") == 2

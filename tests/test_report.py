@@ -51,6 +51,7 @@ def test_markdown_gives_the_verdicts_and_keeps_text_as_text(folders, tmp_path, m
 def test_a_verdict_says_what_its_seeds_show(gaps, ending):
     row = {"split": "ood", "arm": "a", "versus": "b", "verdict": "no measurable difference"}
     row |= {"value": -0.06, "low": -0.08, "high": -0.04, "seeds": dict(enumerate(gaps))}
+    row["tasks"] = 40
     sentence = _sentence(row | {"env": "toy"}, name_env=True)
     assert sentence.startswith("On the ood split of toy,") and sentence.endswith(ending)
 

@@ -191,7 +191,7 @@ def test_a_recipe_on_generated_questions(toy, tiny_model, tmp_path):
         model = '{tiny_model}'
         splits = ["id"]
         primary = "answer_score"
-        data = {{ kind = "questions", generate = "sorting", questions = 4, train_questions = 8 }}
+        data = {{ kind = "questions", generate = "sorting", questions = 6, train_questions = 8 }}
         stages.rl4f = {{ steps = 1, {asked} }}
         arms.self = {{ stages = [], eval = {{ feedback = "self" }} }}
         arms.none = {{ stages = [], eval = {{ feedback = "none" }}, versus = ["self"] }}

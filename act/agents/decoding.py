@@ -1,7 +1,7 @@
 """Which actions an agent may take in a state: `decoding`, `avoid_repeats` and `avoid_loops`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from act.data.records import State, Step, normalise
@@ -32,8 +32,16 @@ class Decoding:
         return ("valid" if self.valid else "free") + rule
 
     def labelled(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Result rows, with this decoding named in those that depend on it."""
-        return [r | {"decoding": self.label} if r["metric"] in DECODED_METRICS else r for r in rows]
+        """Result rows, with this decoding named in those that depend on it.
+
+        A row that is already called `free` had no valid actions to keep to.
+        """
+        return [
+            row | {"decoding": replace(self, valid=self.valid and "decoding" not in row).label}
+            if row["metric"] in DECODED_METRICS
+            else row
+            for row in rows
+        ]
 
     def barred(self, state: State) -> list[str]:
         """The actions already taken in a state that the agent cannot tell from this one.

@@ -9,10 +9,14 @@ from act.data.records import Split, Step
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """One problem. `id` is unique over all splits; results are broken down by `type`."""
+    """One problem. `id` is unique over all splits; results are broken down by `type`.
+
+    Tasks that are variants of one problem share a `group`, and count as one in intervals.
+    """
 
     id: str
     type: str = ""
+    group: str = field(default="", kw_only=True, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

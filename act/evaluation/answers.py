@@ -1,6 +1,5 @@
 """Measures a model's answers to single-turn questions."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,11 +11,10 @@ from act.data.questions.question import BOXED, Attempt, Question, final_answer
 from act.errors import ActError
 from act.evaluation.offline import in_batches
 from act.evaluation.stored import Measured
-from act.evaluation.summary import Outcome
+from act.evaluation.summary import CUT_OFF, UNANSWERED, UNSCORED, Outcome, too_many_unscored
 from act.inference.loading import open_generator
 from act.inference.protocol import Reply, SamplingParams
 from act.rewards.verifier import Verifier
-from act.runtime.console import notice
 from act.runtime.journal import Journal
 
 
@@ -39,22 +37,26 @@ def measure_answers(
         replies = in_batches("Answering questions", chats, answer, journal, str, Reply)
         attempts = [Attempt(q, reply.text) for q, reply in zip(questions, replies, strict=True)]
         scores = check_attempts(check, attempts)
-    lost = Counter(
-        "hit max_reply_tokens" if reply.truncated else "boxed no answer"
-        for reply in replies
-        if (final_answer(reply.text) is None if checker in BOXED else reply.truncated)
-    )
-    if lost:
-        reasons = ", ".join(f"{count} {reason}" for reason, count in lost.items())
-        notice(f"Of {len(replies)} replies, {reasons}: scored as they stand.")
-    outcomes = list(answer_outcomes(questions, scores, checker, metric))
+    flags = [_flag(reply, checker) for reply in replies]
+    outcomes = list(answer_outcomes(questions, scores, checker, metric, flags=flags))
     return Measured(outcomes, replies=reply_rows(questions, [[r.text] for r in replies], scores))
 
 
+def _flag(reply: Reply, checker: str) -> str:
+    if reply.truncated:
+        return CUT_OFF
+    return UNANSWERED if checker in BOXED and final_answer(reply.text) is None else ""
+
+
 def check_attempts(checker: Verifier, attempts: Sequence[Attempt]) -> list[float | None]:
+    """None stands for a check that failed. Too many of them are an error."""
     scores = checker.scores([(attempt.question, attempt.text) for attempt in attempts])
-    if all(score is None for score in scores):
-        raise ActError("The checker failed on every reply, so nothing was measured.")
+    if too_many_unscored(failed := scores.count(None), len(scores)):
+        raise ActError(
+            f"The checker failed on {failed} of {len(scores)} replies, most often by "
+            f"{checker.usual_failure}, so the model was not measured. Make the checker give 0 to "
+            "a reply that it cannot read, and run this again."
+        )
     return scores
 
 
@@ -64,16 +66,19 @@ def answer_outcomes(
     checker: str,
     metric: str = "answer_accuracy",
     suffix: str = "",
+    flags: Sequence[str] = (),
 ) -> Iterator[Outcome]:
-    """A question whose check failed is left out. Rows that ask the same are one episode."""
+    """A question whose check failed is unscored. Rows that ask the same are one task."""
     firsts: dict[object, int] = {}
     for number, (question, score) in enumerate(zip(questions, scores, strict=True), start=1):
         first = firsts.setdefault((question.text, question.choices), number)
         where, step = (str(first), question.subject), None if first == number else number
-        if score is not None:
-            yield Outcome(metric + suffix, *where, float(score == 1), step)
-            if checker not in (*BOXED, "exact"):
-                yield Outcome(f"answer_score{suffix}", *where, score, step)
+        flag = UNSCORED if score is None else flags[number - 1] if flags else ""
+        values = {metric: float(score == 1)}
+        if checker not in (*BOXED, "exact"):
+            values["answer_score"] = score or 0.0
+        for name, value in values.items():
+            yield Outcome(name + suffix, *where, value, step, group=str(first), flag=flag)
 
 
 def reply_rows(

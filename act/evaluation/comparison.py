@@ -1,27 +1,32 @@
 """Arms over several seeds, and paired differences between them."""
 
-from collections import Counter, defaultdict
+import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import numpy as np
-from scipy.stats import binomtest
-
-from act.agents.decoding import DECODED_METRICS, Decoding
+from act.evaluation.conditions import conditions_of, whole_outcomes
+from act.evaluation.intervals import SIGNIFICANCE, TASKS_NEEDED, difference_interval
 from act.evaluation.stored import Stored
-from act.evaluation.summary import Outcome, bootstrap, summarise
-from act.runtime.console import notice
+from act.evaluation.summary import (
+    UNSCORED,
+    Item,
+    Items,
+    Row,
+    by_item,
+    by_task,
+    flag_counts,
+    metric_rows,
+)
 
-Row = dict[str, Any]
-Item = tuple[str, int | None, str | None, int]
-"""An episode, a step and a kind of alternative, and which of that step's pairs it is."""
-Scores = dict[int, dict[Item, Outcome]]
+Scores = dict[int, Items]
 """One metric's outcomes, by seed."""
 
-BETTER, WORSE, UNDECIDED = "better", "worse", "no measurable difference"
+BETTER, WORSE, UNDECIDED, TOO_FEW = "better", "worse", "no measurable difference", "too few tasks"
 # The others describe the data or a bias, so more of them is not better.
 COMPARED = (
     *("action_accuracy", "success", "score", "judgment_accuracy"),
@@ -30,8 +35,6 @@ COMPARED = (
 )
 UNSEEDED = -1
 """The seed of an arm that trains nothing, and so stands beside every seed of another."""
-_SIGN_FLIPS = 10_000
-_SIGNIFICANCE = 0.05
 
 
 class Measure(NamedTuple):
@@ -52,24 +55,26 @@ class ArmResults:
     evaluations: dict[int, list[Stored]] = field(default_factory=dict)
     runs: dict[int, list[Path]] = field(default_factory=dict)
 
-    def scores(self) -> dict[Measure, Scores]:
+    @cached_property
+    def _measured(self) -> dict[Measure, dict[int, tuple[Stored, Items]]]:
         """Of two evaluations of the same data, the later wins."""
-        found: dict[Measure, Scores] = defaultdict(dict)
+        found: dict[Measure, dict[int, tuple[Stored, Items]]] = defaultdict(dict)
         for seed, evaluations in self.evaluations.items():
-            for stored in evaluations:
-                for metric, items in _by_item(stored.outcomes).items():
-                    found[Measure(stored.env, stored.split, metric, stored.items)][seed] = items
+            for one in evaluations:
+                for metric, items in by_item(whole_outcomes(one)).items():
+                    found[Measure(one.env, one.split, metric, one.items)][seed] = one, items
         return dict(found)
 
-    def decoding(self, measure: Measure) -> Decoding:
-        found = [
-            Decoding.of(stored.settings)
-            for evaluations in self.evaluations.values()
-            for stored in evaluations
-            if Measure(stored.env, stored.split, measure.metric, stored.items) == measure
-            and any(outcome.metric == measure.metric for outcome in stored.outcomes)
-        ]
-        return found[-1]
+    @cached_property
+    def scores(self) -> dict[Measure, Scores]:
+        return {
+            measure: {seed: items for seed, (_, items) in seeds.items()}
+            for measure, seeds in self._measured.items()
+        }
+
+    def conditions(self, measure: Measure) -> dict[str, Any]:
+        stored, items = [*self._measured[measure].values()][-1]
+        return conditions_of(stored, measure.metric, all(one.unlisted for one in items.values()))
 
     def env_label(self, measure: Measure) -> str:
         """Data sets of one name, such as two files called test.jsonl, are told apart."""
@@ -84,98 +89,107 @@ class ArmResults:
         return f"{sources[measure.items]} ({measure.items[:6]})"
 
 
-def arm_rows(arm: ArmResults, seed: int) -> Iterator[Row]:
+def arm_rows(arm: ArmResults) -> Iterator[Row]:
     """Result rows of the outcomes averaged over seeds. Totals gain each seed's own value."""
-    for measure, scores in arm.scores().items():
-        env, split = arm.env_label(measure), measure.split
-        if not (pooled := _averaged(scores, list(scores))):
-            notice(f"{arm.name} gets no {measure.metric} on {split}: its seeds share no item.")
-            continue
-        total, *parts = summarise(pooled.values(), seed, arm=arm.name, env=env, split=split)
-        by_seed = {str(s): fmean(items[key].value for key in pooled) for s, items in scores.items()}
-        by_seed.pop(str(UNSEEDED), None)
-        yield from arm.decoding(measure).labelled([total | {"seeds": by_seed}, *parts])
+    for measure, scores in arm.scores.items():
+        labels = {"arm": arm.name, "env": arm.env_label(measure), "split": measure.split}
+        total, *parts = metric_rows([*scores.values()], labels)
+        total["seeds"] = {
+            str(seed): fmean(one.value for one in items.values())
+            for seed, items in scores.items()
+            if seed != UNSEEDED
+        }
+        yield from (row | _shown(arm.conditions(measure)) for row in (total, *parts))
 
 
-def differences(arms: Sequence[ArmResults], seed: int) -> Iterator[Row]:
-    """Each arm less each of its `versus`, wherever both were measured on the same items."""
-    scores = {arm.name: arm.scores() for arm in arms}
+def differences(arms: Sequence[ArmResults]) -> Iterator[Row]:
+    """Each arm less each of its `versus`, wherever both took the same test."""
+    for arm, other, measure, where in _common(arms):
+        conditions = arm.conditions(measure)
+        if conditions == other.conditions(measure) and (
+            found := _paired(arm.scores[measure], other.scores[measure])
+        ):
+            yield where | _shown(conditions) | found
+
+
+def not_compared(arms: Sequence[ArmResults]) -> Iterator[Row]:
+    """Where an arm and its control had the same items under other conditions, and the `reason`."""
+    for arm, other, measure, where in _common(arms):
+        ours, theirs = arm.conditions(measure), other.conditions(measure)
+        unlike = [
+            f"{key} is {json.dumps(ours.get(key))} against {json.dumps(theirs.get(key))}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key)
+        ]
+        if unlike:
+            yield where | {"reason": ", and ".join(unlike)}
+
+
+def verdict(row: Mapping[str, Any]) -> str:
+    """A difference's verdict, as a table shows it."""
+    needed = f": {row['tasks_needed']} are needed" if row["verdict"] == TOO_FEW else ""
+    return f"{row['verdict']}{needed}"
+
+
+def _shown(conditions: dict[str, Any]) -> Row:
+    return {key: conditions[key] for key in ("decoding", "env_options") if conditions.get(key)}
+
+
+def _common(arms: Sequence[ArmResults]) -> Iterator[tuple[ArmResults, ArmResults, Measure, Row]]:
     named = {arm.name: arm for arm in arms}
     for arm in arms:
-        for other in arm.versus:
-            for key, ours in scores[arm.name].items():
-                theirs = scores[other].get(key)
-                if key.metric in COMPARED and theirs and (found := _paired(ours, theirs, seed)):
+        for other in map(named.__getitem__, arm.versus):
+            for key in arm.scores:
+                if key.metric in COMPARED and key in other.scores:
                     where = {"env": arm.env_label(key), "split": key.split, "metric": key.metric}
-                    if key.metric in DECODED_METRICS:
-                        labels = dict.fromkeys(a.decoding(key).label for a in (arm, named[other]))
-                        where["decoding"] = " against ".join(labels)
-                    yield {"arm": arm.name, "versus": other, **where, **found}
+                    yield arm, other, key, {"arm": arm.name, "versus": other.name, **where}
 
 
-def _paired(ours: Scores, theirs: Scores, seed: int) -> Row | None:
-    """Over the seeds that both have, or else over all of each side's."""
-    seeds = sorted(ours.keys() & theirs.keys())
-    first, second = _averaged(ours, seeds or list(ours)), _averaged(theirs, seeds or list(theirs))
-    items = [key for key in first if key in second]
-    if not items:
+def _paired(ours: Scores, theirs: Scores) -> Row | None:
+    """Over the seeds that both have, or else with each seed of one side against all the other's."""
+    if shared := sorted(ours.keys() & theirs.keys()):
+        matches = {seed: [(ours[seed], theirs[seed])] for seed in shared}
+    else:
+        # A difference is replicated no more often than its trained side with the fewest seeds.
+        side = min((side for side in (ours, theirs) if UNSEEDED not in side), key=len)
+        matches = {
+            seed: [(ours[a], theirs[b]) for a in ours for b in theirs if seed in (a, b)]
+            for seed in sorted(side)
+        }
+    gaps = {seed: found for seed, pairs in matches.items() if (found := _gaps(pairs))}
+    if not gaps:
         return None
-    by_episode = defaultdict(list)
-    for key in items:
-        by_episode[key[0]].append(first[key].value - second[key].value)
-    sums = np.array([sum(gaps) for gaps in by_episode.values()])
-    counts = np.array([len(gaps) for gaps in by_episode.values()])
-    value = float(sums.sum() / len(items))
-    low, high = bootstrap(sums, counts, seed) if len(sums) > 1 else (-1.0, 1.0)
-    if not sums.any():
-        # No resample differs, but this share of episodes could without one being seen.
-        high = float(binomtest(0, len(sums)).proportion_ci(method="wilson").high)
-        low = -high
-    # A difference is replicated no more often than its trained side with the fewest seeds.
-    trained = [sorted(side) for side in (ours, theirs) if UNSEEDED not in side]
-    by_seed = {
-        str(s): fmean(ours.get(s, first)[k].value - theirs.get(s, second)[k].value for k in items)
-        for s in seeds or min(trained, key=len)
-        if s != UNSEEDED
+    sides = [side for pairs in matches.values() for pair in pairs for side in pair]
+    # An outcome that knows its task stands for one that does not.
+    every = {key: one for side in sides for key, one in side.items()}
+    every |= {key: one for side in sides for key, one in side.items() if one.group}
+    items = {key: every[key] for found in gaps.values() for key in found}
+    value, *tasks = by_task([*gaps.values()], items)
+    low, high, p_value = map(float, difference_interval(*tasks))
+    row: Row = {"value": value, "low": low, "high": high, "n": len(items), "tasks": len(tasks[-1])}
+    counts = {
+        UNSCORED: flag_counts(sides, items).get(UNSCORED),
+        "unpaired": len(every) - len(items),
     }
-    p_value = _sign_flip(sums, seed)
-    seeds_agree = all(gap * value > 0 for gap in by_seed.values())
-    measurable = p_value < _SIGNIFICANCE and low * high > 0 and seeds_agree
-    figures = {"value": value, "low": low, "high": high, "n": len(items), "p_value": p_value}
-    verdict = (BETTER if value > 0 else WORSE) if measurable else UNDECIDED
-    return figures | {"seeds": by_seed, "verdict": verdict}
-
-
-def _sign_flip(sums: Any, seed: int) -> float:
-    """How often swapping the two arms within episodes gives a difference as large.
-
-    A bootstrap alone is too sure of itself when few episodes differ.
-    """
-    sums = sums[sums != 0]
-    generator = np.random.default_rng(seed)
-    flipped = np.zeros(_SIGN_FLIPS)
-    for gap in sums:
-        flipped += generator.choice([-gap, gap], _SIGN_FLIPS)
-    as_large = (abs(flipped) >= abs(sums.sum()) - 1e-9).sum()
-    return float((as_large + 1) / (_SIGN_FLIPS + 1))
-
-
-def _by_item(outcomes: Sequence[Outcome]) -> dict[str, dict[Item, Outcome]]:
-    found: dict[str, dict[Item, Outcome]] = defaultdict(dict)
-    seen: Counter[object] = Counter()
-    for one in outcomes:
-        place = one.episode_id, one.step, one.origin
-        seen[one.metric, place] += 1
-        found[one.metric][*place, seen[one.metric, place]] = one
-    return found
-
-
-def _averaged(
-    scores: Mapping[int, Mapping[Item, Outcome]], seeds: list[int]
-) -> dict[Item, Outcome]:
-    """The items that every seed has. A simulator's failure can leave one out."""
-    return {
-        key: replace(outcome, value=fmean(scores[seed][key].value for seed in seeds))
-        for key, outcome in scores[seeds[0]].items()
-        if all(key in scores[seed] for seed in seeds)
+    row |= {key: count for key, count in counts.items() if count}
+    row["p_value"] = p_value
+    row["seeds"] = {
+        str(seed): fmean(gap[0] for gap in found.values())
+        for seed, found in gaps.items()
+        if seed != UNSEEDED
     }
+    if row["tasks"] < TASKS_NEEDED:
+        return row | {"verdict": TOO_FEW, "tasks_needed": TASKS_NEEDED}
+    measured = BETTER if low > 0 else WORSE
+    return row | {"verdict": measured if p_value < SIGNIFICANCE else UNDECIDED}
+
+
+def _gaps(pairs: Sequence[tuple[Items, Items]]) -> dict[Item, list[float]]:
+    """Each item's difference, and the least and most that it could be."""
+    found = defaultdict(list)
+    for ours, theirs in pairs:
+        for key, one in ours.items():
+            if other := theirs.get(key):
+                gap = one.value - other.value
+                found[key].append((gap, one.value - other.most, one.most - other.value))
+    return {key: [*map(fmean, zip(*gaps, strict=True))] for key, gaps in found.items()}

@@ -1,7 +1,8 @@
 """Success and score on live episodes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from act.agents.policy import Agent
@@ -9,7 +10,7 @@ from act.agents.rollout import ENVIRONMENT_FAILURE, play_all
 from act.data.records import Episode, Split
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
-from act.evaluation.summary import Outcome
+from act.evaluation.summary import UNANSWERED, UNSCORED, Outcome, too_many_unscored
 from act.runtime.console import notice
 from act.runtime.journal import UNKEPT, Journal
 
@@ -33,16 +34,30 @@ def play_split(
         played = play_all(agent, pool, tasks, split, journal)
     endings = Counter(episode.end_reason for episode in played)
     notice("Episodes ended by: " + ", ".join(f"{k} {n}" for k, n in endings.most_common()) + ".")
-    if silent := sum(not step.action for one in played for step in one.steps):
-        notice(f"{silent} replies named no action, and each cost a step.")
-    if endings[ENVIRONMENT_FAILURE] == len(tasks):
-        raise SimulatorError(f"{env} failed in every episode, so nothing was measured.")
-    return played
+    return [replace(one, group=task.group) for one, task in zip(played, tasks, strict=True)]
 
 
-def live_outcomes(episodes: Sequence[Episode]) -> Iterator[Outcome]:
-    """An episode that the simulator broke is left out: it is no failure of the agent."""
-    for episode in episodes:
-        if episode.end_reason != ENVIRONMENT_FAILURE:
-            yield Outcome("success", episode.id, episode.task, float(episode.success))
-            yield Outcome("score", episode.id, episode.task, episode.score)
+def live_outcomes(episodes: Sequence[Episode]) -> list[Outcome]:
+    """An episode that the simulator broke is unscored. Too many of them are an error."""
+    failed = [one.id for one in episodes if one.end_reason == ENVIRONMENT_FAILURE]
+    if too_many_unscored(len(failed), len(episodes)):
+        raise SimulatorError(
+            f"The simulator failed twice in {len(failed)} of {len(episodes)} episodes, such as "
+            f"{failed[0]}, so the agent was not measured. Mend the simulator, and run this again."
+        )
+    outcomes = []
+    for one in episodes:
+        broken = one.end_reason == ENVIRONMENT_FAILURE
+        silent = not all(step.action for step in one.steps)
+        flag = UNSCORED if broken else UNANSWERED if silent else ""
+        unlisted = not (one.tools or any(step.admissible for step in one.steps))
+        outcomes += [
+            Outcome(
+                *(metric, one.id, one.task, 0.0 if broken else float(value)),
+                group=one.group or one.id,
+                flag=flag,
+                unlisted=unlisted,
+            )
+            for metric, value in (("success", one.success), ("score", one.score))
+        ]
+    return outcomes

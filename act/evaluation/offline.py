@@ -12,11 +12,11 @@ from act.data.records import Episode, Pair
 from act.data.tool_calls import parse_calls
 from act.evaluation.blind import blind_outcomes
 from act.evaluation.predictions import Prediction
-from act.evaluation.summary import Outcome
+from act.evaluation.summary import UNANSWERED, Outcome
 from act.inference.generators import LocalGenerator
 from act.inference.split import total_logprobs
 from act.runtime import ranks
-from act.runtime.console import notice, progress
+from act.runtime.console import progress
 from act.runtime.journal import UNKEPT, Journal
 
 T = TypeVar("T")
@@ -38,17 +38,20 @@ def judgment_outcomes(
     data: PairSet, pairs: Sequence[Pair], verdicts: Sequence[Verdicts]
 ) -> Iterator[Outcome]:
     """A reply that names neither candidate is wrong, and takes no part in the position rate."""
-    if unanswered := sum(pick is None for verdict in verdicts for pick in verdict):
-        notice(f"{unanswered} of {2 * len(pairs)} replies named neither candidate: counted wrong.")
     blind = blind_outcomes(data, pairs)
     for pair, (first, second), guess in zip(pairs, verdicts, blind, strict=True):
         values = {"judgment_accuracy": ((first or 0) + (second or 0)) / 2, "blind_accuracy": guess}
         places = [p for p in (first, None if second is None else 1 - second) if p is not None]
         if places:
             values["first_position_rate"] = fmean(places)
-        task = data.episodes[pair.episode_id].task
+        episode = data.episodes[pair.episode_id]
         for metric, value in values.items():
-            yield Outcome(metric, pair.episode_id, task, value, pair.step, pair.origin)
+            silent = metric == "judgment_accuracy" and None in (first, second)
+            yield Outcome(
+                *(metric, episode.id, episode.task, value, pair.step, pair.origin),
+                group=episode.group,
+                flag=UNANSWERED if silent else "",
+            )
 
 
 def predict_actions(
@@ -61,11 +64,6 @@ def predict_actions(
     actions = in_batches(
         "Predicting actions", steps, work, journal, lambda at: (at[0].id, at[1]), str | None
     )
-    if unanswered := actions.count(None):
-        notice(
-            f"{unanswered} of {len(steps)} replies named no action within max_action_tokens: "
-            "counted wrong."
-        )
     return [Prediction(*place, action) for place, action in zip(steps, actions, strict=True)]
 
 
@@ -89,7 +87,9 @@ def prose_outcomes(
         "Scoring prose", spoken, work, journal, lambda at: ("prose", at[0].id, at[1]), float
     )
     for (episode, step), value in zip(spoken, values, strict=True):
-        yield Outcome("prose_likelihood", episode.id, episode.task, value, step)
+        yield Outcome(
+            "prose_likelihood", episode.id, episode.task, value, step, group=episode.group
+        )
 
 
 def in_batches(

@@ -6,7 +6,7 @@ from typing import Any
 
 from act.data.records import Episode, normalise
 from act.data.tool_calls import parse_calls
-from act.evaluation.summary import Outcome
+from act.evaluation.summary import UNANSWERED, Outcome
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,15 @@ class Prediction:
     action: str | None
 
     def outcomes(self) -> Iterator[Outcome]:
+        episode = self.episode
+        unlisted = not (episode.tools or episode.steps[self.step].admissible)
         for metric, value in self._values().items():
-            yield Outcome(metric, self.episode.id, self.episode.task, float(value), self.step)
+            yield Outcome(
+                *(metric, episode.id, episode.task, float(value), self.step),
+                group=episode.group,
+                flag=UNANSWERED if self.action is None else "",
+                unlisted=unlisted and metric == "action_accuracy",
+            )
 
     def row(self) -> dict[str, Any]:
         taken = self.episode.steps[self.step]

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from act.errors import InputError
-from act.evaluation.comparison import ArmResults, arm_rows, differences
+from act.evaluation.comparison import ArmResults, arm_rows, differences, not_compared
 from act.evaluation.stored import Stored
 from act.runtime.files import read_versioned, write_json
 
@@ -76,8 +76,12 @@ class Study(BaseModel):
 
     def write_summary(self, folder: Path) -> list[dict[str, Any]]:
         arms = self.results(folder)
-        rows = [row for arm in arms for row in arm_rows(arm, self.seed)]
-        compared = {"primary": self.primary, "differences": list(differences(arms, self.seed))}
+        rows = [row for arm in arms for row in arm_rows(arm)]
+        compared = {
+            "primary": self.primary,
+            "differences": list(differences(arms)),
+            "not_compared": list(not_compared(arms)),
+        }
         write_json(
             folder / "summary.json", {"format_version": FORMAT_VERSION, "rows": rows, **compared}
         )

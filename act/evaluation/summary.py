@@ -1,19 +1,40 @@
-"""Outcomes into result rows, with 95% intervals that take the episode as the unit."""
+"""Outcomes into result rows, with 95% intervals that take the task as the unit."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy.stats import binomtest
 
-_RESAMPLES = 2000
+from act.evaluation.intervals import rate_interval
+
+Row = dict[str, Any]
+Item = tuple[str, int | None, str | None, int]
+"""An episode, a step and a kind of alternative, and which of that step's pairs it is."""
+
+UNSCORED, UNANSWERED, CUT_OFF = FLAGS = "unscored", "unanswered", "cut_off"
+"""The checker or simulator failed; a reply named no answer; a reply met its limit of tokens."""
+_UNSCORED_SHARE = 0.1
+_MAYBE_SEEN = "it is unknown whether the model was trained on these tasks"
+_REMARKS = {
+    "seen": "{} left out, since the model was trained on them",
+    UNSCORED: "{} unscored, since the checker or simulator failed",
+    UNANSWERED: "{} with a reply that named no answer",
+    CUT_OFF: "{} cut off at the limit of tokens",
+    "unpaired": "{} more measured on one side only",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """One pair's, state's or episode's value of a metric, from 0 to 1."""
+    """One pair's, state's or episode's value of a metric, from 0 to 1.
+
+    `task` is the type of task. Outcomes of one `group`, or else of one episode, are of one task.
+    `flag` is one of `FLAGS`, and an unscored outcome has the value 0. In an `unlisted` one, there
+    were no valid actions or tools that decoding could keep to.
+    """
 
     metric: str
     episode_id: str
@@ -21,42 +42,84 @@ class Outcome:
     value: float
     step: int | None = None
     origin: str | None = None
+    _: KW_ONLY
+    group: str = ""
+    flag: str = ""
+    unlisted: bool = False
+
+    @property
+    def most(self) -> float:
+        """The highest that the value could be."""
+        return 1.0 if self.flag == UNSCORED else self.value
 
 
-def summarise(outcomes: Iterable[Outcome], seed: int, **labels: Any) -> list[dict[str, Any]]:
+Items = dict[Item, Outcome]
+
+
+def too_many_unscored(unscored: int, total: int) -> bool:
+    """Whether the figures would say more about the checker or simulator than about the agent."""
+    return 0 < unscored == total or unscored > max(1, _UNSCORED_SHARE * total)
+
+
+def remarks(row: Mapping[str, Any]) -> list[str]:
+    """In words, the counts that qualify a row's figures."""
+    return [
+        _MAYBE_SEEN if row[key] == "unknown" else words.format(row[key])
+        for key, words in _REMARKS.items()
+        if row.get(key)
+    ]
+
+
+def summarise(outcomes: Iterable[Outcome], seed: int = 0, **labels: Any) -> list[Row]:
     """For each metric, the total and then its breakdowns by task and by kind of alternative."""
-    frame = pd.DataFrame(map(asdict, outcomes))
-    if frame.empty:
-        return []
-    rows = []
-    for metric, whole in frame.groupby("metric", sort=False):
-        parts: list[tuple[Any, Any, pd.DataFrame]] = [(None, None, whole)]
-        parts += [(task, None, part) for task, part in whole.groupby("task") if task]
-        parts += [(None, origin, part) for origin, part in whole.groupby("origin")]
-        for task, origin, part in parts:
-            low, high = _interval(part, "score" in str(metric), seed)
-            figures = {"value": float(part["value"].mean()), "low": low, "high": high}
-            where = {"task": task, "origin": origin, "metric": metric}
-            rows.append({**labels, **where, **figures, "n": len(part)})
-    return rows
+    return [row for items in by_item(outcomes).values() for row in metric_rows([items], labels)]
 
 
-def _interval(outcomes: pd.DataFrame, graded: bool, seed: int) -> tuple[float, float]:
-    by_episode = outcomes.groupby("episode_id")["value"]
-    sums, counts = by_episode.sum().to_numpy(), by_episode.count().to_numpy()
-    if not graded and (counts == 1).all() and np.isin(sums, (0, 1)).all():
-        low, high = binomtest(int(sums.sum()), len(sums)).proportion_ci(method="wilson")
-    elif len(sums) == 1:
-        # One episode says nothing about how episodes vary.
-        low, high = 0, 1
-    else:
-        low, high = bootstrap(sums, counts, seed)
-    return float(low), float(high)
+def by_item(outcomes: Iterable[Outcome]) -> dict[str, Items]:
+    """Each metric's outcomes."""
+    found: dict[str, Items] = defaultdict(dict)
+    seen: Counter[object] = Counter()
+    for one in outcomes:
+        place = one.episode_id, one.step, one.origin
+        seen[one.metric, place] += 1
+        found[one.metric][*place, seen[one.metric, place]] = one
+    return found
 
 
-def bootstrap(sums: Any, counts: Any, seed: int) -> tuple[float, float]:
-    """The percentile interval of a mean, from each episode's sum and count of values."""
-    generator = np.random.default_rng(seed)
-    draws = (generator.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([sums[d].sum() / counts[d].sum() for d in draws], [0.025, 0.975])
-    return float(low), float(high)
+def metric_rows(seeds: Sequence[Items], labels: Mapping[str, Any]) -> Iterator[Row]:
+    """One metric's rows. Each item is averaged over the seeds that have it."""
+    every = {key: one for items in seeds for key, one in items.items()}
+    tasks, origins = defaultdict(list), defaultdict(list)
+    for key, one in every.items():
+        tasks[one.task].append(key)
+        origins[one.origin or ""].append(key)
+    parts: list[tuple[str | None, str | None, list[Item]]] = [(None, None, list(every))]
+    parts += [(task, None, tasks[task]) for task in sorted(tasks) if task]
+    parts += [(None, origin, origins[origin]) for origin in sorted(origins) if origin]
+    decoded = {"decoding": "free"} if all(one.unlisted for one in every.values()) else {}
+    for task, origin, keys in parts:
+        ranges = [{k: (s[k].value, s[k].value, s[k].most) for k in keys if k in s} for s in seeds]
+        value, least, most, items = by_task(ranges, {key: every[key] for key in keys})
+        low, high = map(float, rate_interval(least, most, items))
+        where = {"task": task, "origin": origin, "metric": every[keys[0]].metric}
+        figures = {"value": value, "low": low, "high": high, "n": len(keys), "tasks": len(items)}
+        yield {**labels, **where, **figures, **flag_counts(seeds, keys), **decoded}
+
+
+def by_task(seeds: Sequence[Mapping[Item, Sequence[float]]], items: Items) -> tuple[Any, ...]:
+    """From each item's value, least and most: the mean value, and the arguments of an interval."""
+    table = np.array([[seed.get(key, [np.nan] * 3) for key in items] for seed in seeds], float)
+    table = table[~np.isnan(table).all((1, 2))]
+    table = np.where(np.isnan(table), np.nanmean(table, 0), table)
+    names = [one.group or one.episode_id for one in items.values()]
+    _, task, counts = np.unique(names, return_inverse=True, return_counts=True)
+    least, most = (
+        np.array([np.bincount(task, seed[:, end]) for seed in table]) / counts for end in (1, 2)
+    )
+    return fmean(table[..., 0].flat), least, most, counts
+
+
+def flag_counts(seeds: Sequence[Items], keys: Iterable[Item]) -> dict[str, int]:
+    """How many of the items have each flag, in any seed."""
+    found = Counter(flag for key in keys for flag in {s[key].flag for s in seeds if key in s})
+    return {flag: found[flag] for flag in FLAGS if found[flag]}

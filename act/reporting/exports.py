@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from act.evaluation.summary import FLAGS
 from act.reporting import tables
 from act.reporting.findings import METRIC_NAMES, Findings
 
 _COLUMNS = (
     *("arm", "versus", "env", "split", "task", "origin", "metric"),
     *("value", "low", "high", "n", "seeds", "p_value", "verdict", "decoding"),
+    *("tasks", "tasks_needed", "env_options", "seen", *FLAGS, "unpaired"),
 )
 # Markup, and the marks by which renderers find links, mentions and emoji in bare text.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~#&!$@:]|(?<=www)\.")
@@ -39,9 +41,10 @@ def as_markdown(findings: Findings) -> str:
     if verdicts := findings.verdicts():
         blocks += [f"## Verdict: {METRIC_NAMES[str(findings.deciding)].lower()}"]
         blocks += ["\n".join(f"- {_text(sentence)}" for _, sentence in verdicts)]
-    blocks.append("Figures are percentages, with 95% intervals over episodes in brackets.")
+    blocks.append("Figures are percentages, with 95% intervals over tasks in brackets.")
     sections = {
         "Results": tables.by_split,
+        "Remarks": tables.remarked,
         "Paired differences": tables.paired,
         "Cost": tables.cost,
         "Tokens per step": tables.tokens_per_step,

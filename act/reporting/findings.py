@@ -14,9 +14,18 @@ from act.config.evaluation import QUESTIONS
 from act.data.runs import Run, kind_of
 from act.data.sources.fields import nested
 from act.errors import InputError
-from act.evaluation.comparison import COMPARED, UNDECIDED, ArmResults, Row, arm_rows, differences
+from act.evaluation.comparison import (
+    COMPARED,
+    TOO_FEW,
+    UNDECIDED,
+    ArmResults,
+    arm_rows,
+    differences,
+    not_compared,
+)
 from act.evaluation.stored import Stored, stored_in
 from act.evaluation.studies import Study
+from act.evaluation.summary import Row, remarks
 from act.methods import eval_settings
 from act.runtime.files import read_jsonl
 
@@ -45,16 +54,15 @@ class Findings:
     title: str
     arms: list[ArmResults]
     primary: str | None
-    seed: int
     notes: list[str]
 
     @cached_property
     def rows(self) -> list[Row]:
-        return [row for arm in self.arms for row in arm_rows(arm, self.seed)]
+        return [row for arm in self.arms for row in arm_rows(arm)]
 
     @cached_property
     def differences(self) -> list[Row]:
-        return list(differences(self.arms, self.seed))
+        return list(differences(self.arms))
 
     @property
     def totals(self) -> list[Row]:
@@ -62,7 +70,7 @@ class Findings:
 
     @cached_property
     def deciding(self) -> str | None:
-        compared = {row["metric"] for row in self.differences}
+        compared = {row["metric"] for row in (*self.differences, *not_compared(self.arms))}
         return self.primary or next((metric for metric in COMPARED if metric in compared), None)
 
     def verdicts(self) -> list[tuple[Row, str]]:
@@ -109,20 +117,33 @@ def gather(folders: Sequence[Path]) -> Findings:
     primaries = {study.primary for study in studies}
     primary = primaries.pop() if len(primaries) == 1 else None
     title = ", ".join(folder.resolve().name for folder in folders)
-    found = Findings(title, arms, primary, studies[0].seed if studies else 0, notes)
+    found = Findings(title, arms, primary, notes)
     if not found.rows:
         raise InputError(
             f"{folders[0]} holds no evaluation yet. Run `act eval` or `act run` first."
         )
-    compared = {(row["arm"], row["versus"]) for row, _ in found.verdicts()}
-    notes += [
-        f"{arm.name} and {other} get no verdict: their {found.deciding or 'results'} were not "
-        "measured on the same held-out data."
-        for arm in arms
-        for other in arm.versus
-        if (arm.name, other) not in compared
-    ]
+    notes += _without_verdict(found)
     return found
+
+
+def _without_verdict(found: Findings) -> Iterator[str]:
+    unlike = list(not_compared(found.arms))
+    yield from dict.fromkeys(
+        f"{row['arm']} and {row['versus']} are not compared on "
+        f"{METRIC_NAMES[row['metric']].lower()}: {row['reason']}. Evaluate both in the same way."
+        for row in unlike
+    )
+    rows = [*found.differences, *unlike]
+    done = {(row["arm"], row["versus"]) for row in rows if row["metric"] == found.deciding}
+    waiting = [arm.name for arm in found.arms if not arm.scores]
+    yield from (f"{name} has not been evaluated." for name in waiting)
+    for arm in found.arms:
+        for other in arm.versus:
+            if (arm.name, other) not in done and not {arm.name, other} & {*waiting}:
+                yield (
+                    f"{arm.name} and {other} get no verdict: their {found.deciding or 'results'} "
+                    "were not measured on the same held-out data."
+                )
 
 
 def metrics_of(run: Path) -> list[dict[str, Any]]:
@@ -184,13 +205,23 @@ def _in_the_data(chain: Sequence[Path]) -> Counter[str]:
 
 
 def _stage_name(stage: str, settings: dict[str, Any]) -> str:
-    variant = settings.get("judge") or settings.get("mode")
-    return f"{stage} ({variant})" if variant else stage
+    variants = [
+        settings.get("judge") or settings.get("mode"),
+        settings.get("judge_weight") and "with a judge",
+        settings.get("mirror") and "with mirrored states",
+    ]
+    shown = ", ".join(filter(None, variants))
+    return f"{stage} ({shown})" if shown else stage
 
 
 def _sentence(row: Row, name_env: bool = False) -> str:
     split = f"the {row['split']} split" + f" of {row['env']}" * name_env
     where = row["env"] if row["split"] == QUESTIONS else split
+    if row["verdict"] == TOO_FEW:
+        return (
+            f"On {where}, {row['arm']} and {row['versus']} get no verdict: it needs at least "
+            f"{row['tasks_needed']} tasks, and they were compared on {row['tasks']}."
+        )
     claim = f"{row['arm']} is {row['verdict']} than {row['versus']}"
     if row["verdict"] == UNDECIDED:
         claim = f"there is {UNDECIDED} between {row['arm']} and {row['versus']}"
@@ -199,7 +230,6 @@ def _sentence(row: Row, name_env: bool = False) -> str:
     basis = few.get(len(gaps), f"{len(gaps)} seeds")
     if any(gaps) and min(gaps) <= 0 <= max(gaps):
         basis += ", which disagree on the sign"
-    if " against " in row.get("decoding", ""):
-        basis += f"; their decoding differs: {row['decoding']}"
     value, low, high = (f"{100 * row[key]:+.1f}" for key in ("value", "low", "high"))
-    return f"On {where}, {claim}: {value} points ({low} to {high}; {basis})."
+    about = "; ".join([f"{low} to {high}", f"{row['tasks']} tasks", *remarks(row), basis])
+    return f"On {where}, {claim}: {value} points ({about})."

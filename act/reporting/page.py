@@ -12,8 +12,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from act.agents.decoding import DECODED_METRICS, Decoding
 from act.data.runs import DEV, Run
-from act.evaluation.comparison import ArmResults, Row
+from act.evaluation.comparison import ArmResults
 from act.evaluation.stored import Stored
+from act.evaluation.summary import Row
 from act.reporting import tables
 from act.reporting.findings import METRIC_NAMES, Findings, metrics_of
 from act.runtime.files import read_jsonl
@@ -40,6 +41,7 @@ def as_html(findings: Findings) -> str:
         plotted=plotted,
         plots=plots,
         results=tables.by_split(findings),
+        remarks=tables.remarked(findings),
         paired=tables.paired(findings),
         cost=tables.cost(findings),
         tasks=tables.by_task(findings),

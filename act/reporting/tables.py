@@ -1,12 +1,14 @@
 """The tables that the page and the Markdown share. Every cell is plain text."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import fmean
 
 from act.config.evaluation import QUESTIONS
-from act.evaluation.comparison import Row
+from act.evaluation.comparison import verdict
+from act.evaluation.summary import Row, remarks
 from act.reporting.findings import METRIC_NAMES, Findings
 
 
@@ -32,8 +34,28 @@ def by_task(findings: Findings) -> list[Table]:
     ]
 
 
+def remarked(findings: Findings) -> list[Table]:
+    """What qualifies each total, and the options of the environments that were played."""
+    qualified = [
+        [row["arm"], place(row), METRIC_NAMES.get(row["metric"], row["metric"]), "; ".join(said)]
+        for row in findings.totals
+        if (said := remarks(row))
+    ]
+    arms: dict[tuple[str, str], dict[str, None]] = {}
+    for row in findings.totals:
+        if "env_options" in row:
+            options = json.dumps(row["env_options"], ensure_ascii=False, sort_keys=True)
+            arms.setdefault((row["env"], options), {})[row["arm"]] = None
+    played = [[env, ", ".join(names), options] for (env, options), names in arms.items()]
+    tables = [
+        Table("Items that need a remark", ["arm", "on", "metric", "remark"], qualified),
+        Table("Options of live play", ["environment", "arms", "options"], played),
+    ]
+    return [table for table in tables if table.lines]
+
+
 def paired(findings: Findings) -> list[Table]:
-    columns = ["arm", "versus", "on", "difference", "by seed", "p", "verdict", "decoding"]
+    columns = ["arm", "versus", "on", "difference", "tasks", "by seed", "p", "verdict", "decoding"]
     return [
         Table(METRIC_NAMES[metric], columns[: len(_difference(rows[0]))], [*map(_difference, rows)])
         for metric, rows in by_metric(findings, findings.differences).items()
@@ -100,7 +122,8 @@ def _pivot(
         seeds = list(row.get("seeds", {}).values())
         spread = f", seeds {100 * min(seeds):.1f} to {100 * max(seeds):.1f}" if seeds[1:] else ""
         key = (*label(row), *(row[name] for name in decoded))
-        cells.setdefault(key, {})[place(row)] = f"{figure}, n={row['n']}{spread}"
+        size = f"n={row['n']}" + f" in {row['tasks']} tasks" * (row["tasks"] != row["n"])
+        cells.setdefault(key, {})[place(row)] = f"{figure}, {size}{spread}"
     lines = [[*key, *(found.get(one, "") for one in places)] for key, found in cells.items()]
     return Table(title, [*heads, *decoded, *places], lines)
 
@@ -109,5 +132,6 @@ def _difference(row: Row) -> list[str]:
     figure = "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * row[k] for k in ("value", "low", "high")))
     seeds = ", ".join(f"{100 * gap:+.1f}" for gap in row["seeds"].values())
     chance = "<0.001" if row["p_value"] < 0.001 else f"{row['p_value']:.3f}"
-    cells = [row["arm"], row["versus"], place(row), figure, seeds, chance, row["verdict"]]
+    tasks = "; ".join([str(row["tasks"]), *remarks(row)])
+    cells = [row["arm"], row["versus"], place(row), figure, tasks, seeds, chance, verdict(row)]
     return [*cells, row["decoding"]] if "decoding" in row else cells

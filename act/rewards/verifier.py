@@ -28,6 +28,10 @@ class Verifier:
         found = {case: self._score(*case) for case in dict.fromkeys(cases)}
         return [found[case] for case in cases]
 
+    @property
+    def usual_failure(self) -> str:
+        return self._failures.most_common(1)[0][0]
+
     def close(self) -> None:
         self._worker.close()
         if self._failures:

@@ -23,7 +23,7 @@ Row = Mapping[str, Any]
 
 _SAMPLE_CHARS = 300
 _REVIEWED, _ACTION_CHARS = 20, 80
-_CAPTION = "In brackets: 95% intervals over episodes."
+_CAPTION = "In brackets: 95% intervals over tasks."
 
 
 def print_json(rows: Sequence[Row]) -> None:
@@ -32,13 +32,20 @@ def print_json(rows: Sequence[Row]) -> None:
 
 def print_results(rows: Sequence[Row]) -> None:
     """One evaluation: each metric's total, then its breakdowns."""
+    from act.evaluation.summary import remarks
+
     title = " ".join(rows[0][key] for key in ("arm", "env", "split")) if rows else "No results"
-    lines = []
+    lines, notes = [], []
     for row in rows:
         part = row["task"] or (row["origin"] and f"{row['origin']} pairs")
-        lines.append([f"  {part}" if part else row["metric"], _figure(row), str(row["n"])])
-    decodings = {row["decoding"] for row in rows if "decoding" in row}
-    _print(title, ["metric", "value", "n"], lines, *(f"Decoding: {one}." for one in decodings))
+        counts = str(row["n"]), str(row["tasks"])
+        lines.append([f"  {part}" if part else row["metric"], _figure(row), *counts])
+        notes += [f"{row['metric']}: {one}." for one in remarks(row) if not part]
+    decodings = dict.fromkeys(row["decoding"] for row in rows if "decoding" in row)
+    named = (f"Decoding: {one}." for one in decodings)
+    _print(title, ["metric", "value", "n", "tasks"], lines, *named)
+    for note in notes:
+        click.echo(printable(note))
 
 
 def print_comparison(rows: Sequence[Row]) -> None:
@@ -60,6 +67,8 @@ def print_comparison(rows: Sequence[Row]) -> None:
 
 def print_differences(summary: Mapping[str, Any]) -> None:
     """Those of a study's primary metric, if it compares any arms."""
+    from act.evaluation.comparison import verdict
+
     rows = [row for row in summary["differences"] if row["metric"] == summary["primary"]]
     decoded = ["decoding"] * any("decoding" in row for row in rows)
     lines = [
@@ -67,7 +76,7 @@ def print_differences(summary: Mapping[str, Any]) -> None:
             *(row[k] for k in ("arm", "versus", *decoded)),
             place_of(row),
             _figure(row),
-            row["verdict"],
+            verdict(row),
         ]
         for row in rows
     ]
@@ -81,9 +90,9 @@ def print_findings(study: Path) -> None:
     from act.reporting import findings, tables
 
     found = findings.gather([study])
-    for table in tables.cost(found):
+    for table in (*tables.remarked(found), *tables.cost(found)):
         _print(table.title, table.columns, table.lines, caption="")
-    for _, sentence in found.verdicts():
+    for sentence in (*found.notes, *(sentence for _, sentence in found.verdicts())):
         click.echo(printable(sentence))
 
 

@@ -81,7 +81,9 @@ class WebShop:
 
     def task(self, index: int) -> Task:
         """The task of the goal that has this index in the official order."""
-        return Task(f"{self._goal_set}/{index}", self.goals[index].category)
+        goal = self.goals[index]
+        group = goal.asin if self._divide is product_splits else ""
+        return Task(f"{self._goal_set}/{index}", goal.category, group=group)
 
     def tasks(self, split: Split) -> Sequence[Task]:
         indices = self._divide(self.goals, self._settings.ood_categories)[split]

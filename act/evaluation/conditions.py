@@ -1,0 +1,77 @@
+"""What a stored evaluation measured, and under which conditions."""
+
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from act.agents.decoding import DECODED_METRICS, Decoding
+from act.agents.rollout import ENVIRONMENT_FAILURE
+from act.config.evaluation import QUESTIONS
+from act.data.pairs import PairSet, read_pairs
+from act.data.runs import Run, kind_of
+from act.evaluation.stored import Stored
+from act.evaluation.summary import UNSCORED, Outcome
+from act.evaluation.units import LIVE_METRICS, grouped
+
+_OF_ANSWERS = ("max_reply_tokens", "task_model", "first_answers", "shots", "max_answer_tokens")
+
+
+def conditions_of(stored: Stored, metric: str, unlisted: bool) -> dict[str, Any]:
+    """The settings that are part of the test and not of the agent, so both sides must share them.
+
+    `unlisted` says that no state had valid actions to keep to.
+    """
+    settings, found = stored.settings, dict[str, Any]()
+    if metric in DECODED_METRICS:
+        decoding = Decoding.of(settings)
+        found["decoding"] = replace(decoding, valid=decoding.valid and not unlisted).label
+        found["max_action_tokens"] = settings.get("max_action_tokens")
+    if metric in LIVE_METRICS:
+        found["env_options"] = settings.get("env_options") or {}
+    if stored.split == QUESTIONS or metric.startswith("answer_"):
+        names = _OF_ANSWERS if settings.get("task_model") else _OF_ANSWERS[:1]
+        found |= {name: settings.get(name) for name in names}
+    return found
+
+
+def whole_outcomes(stored: Stored) -> list[Outcome]:
+    """With what earlier releases did not store: each outcome's task, and the unscored items."""
+    outcomes = stored.outcomes
+    if any(one.group for one in outcomes):
+        return outcomes
+    outcomes = [*outcomes, *_left_out(stored)]
+    target = Path(stored.target)
+    # An evaluation lies in RUN/eval/NAME or in STUDY/eval/ARM/SPLIT.
+    above = stored.folder.resolve().parents[1:3]
+    folders = [place / "pairs" for place in above if kind_of(place) == "study"]
+    folders += [Run.open(run).data for run in (*above, target) if kind_of(run) == "run"]
+    for folder in (one for one in folders if kind_of(one) == "pairs"):
+        data = _pairs(folder.resolve(), (folder / "episodes.jsonl").stat().st_mtime_ns)
+        if data.held_out_digest == stored.items:
+            return grouped(outcomes, data)
+    return outcomes
+
+
+@lru_cache(maxsize=1)
+def _pairs(folder: Path, written: int) -> PairSet:
+    """Every evaluation of a study asks for the same folder."""
+    return read_pairs(folder)
+
+
+def _left_out(stored: Stored) -> list[Outcome]:
+    failed = [
+        (metric, row["id"], row["task"])
+        for row in stored.rows_of("episodes")
+        if row["end_reason"] == ENVIRONMENT_FAILURE
+        for metric in LIVE_METRICS
+    ]
+    metrics = {one.metric for one in stored.outcomes}
+    failed += [
+        (metric, row["episode_id"], "")
+        for row in stored.rows_of("replies")
+        if row["value"] is None
+        for metric in ("accuracy", "answer_accuracy", "answer_score")
+        if metric in metrics
+    ]
+    return [Outcome(*place, 0.0, flag=UNSCORED) for place in failed]

@@ -1,0 +1,82 @@
+"""95% intervals and p-values, with the task as the unit.
+
+There is one method. Tasks get random weights, as in the Bayesian bootstrap, and one imagined task
+that goes against the result is added (Gaffke, 2005). A beta distribution with the same mean and
+variance stands in for the resampling. For wins and losses this is Clopper and Pearson's interval.
+
+Values have the shape `(..., seeds, tasks)`, and each is a task's mean. `items`, of the shape
+`(..., tasks)`, counts the outcomes behind it. Where some could not be scored, `least` and `most`
+are the extremes that a value could take. Otherwise the two are the same.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.stats import beta
+
+SIGNIFICANCE = 0.05
+TASKS_NEEDED = 6
+"""Of two equal agents, one wins all of five tasks more often than `SIGNIFICANCE`."""
+_TINY = 1e-12
+# Where only a few tasks differ, they say little about how much another could.
+_REACH = 2.0
+
+
+def wins_interval(wins: int, tasks: int) -> tuple[float, float]:
+    """The interval that a result row has for so many wins, with one try at each task."""
+    values = (np.arange(tasks) < wins)[None].astype(float)
+    low, high = rate_interval(values, values, np.ones(tasks))
+    return float(low), float(high)
+
+
+def rate_interval(least: Any, most: Any, items: Any) -> tuple[Any, Any]:
+    """For values from 0 to 1. The imagined task has 0 for the low end, and 1 for the high."""
+    return _lower_end(*_doubted(least, items)), 1 - _lower_end(*_doubted(1 - most, items))
+
+
+def difference_interval(least: Any, most: Any, items: Any) -> tuple[Any, Any, Any]:
+    """For paired differences, with the p-value at which the interval would just reach zero.
+
+    The imagined task reverses the largest difference that was seen, or a larger one.
+    """
+    gaps = np.maximum(abs(least), abs(most)).max(-2)
+    differing = np.maximum((gaps > _TINY).sum(-1), 1)
+    reach = np.maximum(gaps.max(-1), np.minimum(1, _REACH / np.sqrt(differing)))
+    ends, chances = [], []
+    for values in (least, -most):
+        shape = _doubted((values / reach[..., None, None] + 1) / 2, items)
+        ends.append((2 * _lower_end(*shape) - 1) * reach)
+        chances.append(beta.cdf(0.5, *shape))
+    return ends[0], -ends[1], np.minimum(1, 2 * np.minimum(*chances))
+
+
+def _lower_end(a: Any, b: Any) -> Any:
+    return np.round(beta.ppf(SIGNIFICANCE / 2, a, b), 12)
+
+
+def _doubted(values: Any, items: Any) -> tuple[Any, Any]:
+    """The beta distribution of the mean of values from 0 to 1, with one more task that has 0.
+
+    That task is as large as the one that a typical item belongs to.
+    """
+    weights = items / items.sum(-1, keepdims=True)
+    tasks = np.concatenate([values.mean(-2), np.zeros_like(weights[..., :1])], -1)
+    shares = np.concatenate([weights, (weights**2).sum(-1, keepdims=True)], -1)
+    shares = shares / shares.sum(-1, keepdims=True)
+    mean = (shares * tasks).sum(-1).clip(_TINY, None)
+    variance = ((shares * (tasks - mean[..., None])) ** 2).sum(-1) / (1 + (shares**2).sum(-1))
+    variance = variance + _between_seeds(values, weights)
+    size = np.maximum(mean * (1 - mean) / variance - 1, 1e-3)
+    return mean * size, (1 - mean) * size
+
+
+def _between_seeds(values: Any, weights: Any) -> Any:
+    """The variance that seeds add to the mean, beyond what their luck on each task explains."""
+    seeds = values.shape[-2]
+    if seeds == 1:
+        return 0
+    shares = weights[..., None, :]
+    apart = values - values.mean(-2, keepdims=True)
+    shifts = (shares * apart).sum(-1, keepdims=True)
+    luck = ((shares * (apart - shifts)) ** 2).sum((-2, -1))
+    return np.maximum((shifts**2).sum((-2, -1)) - luck, 0) / (seeds * (seeds - 1))
