@@ -5,12 +5,18 @@ import json
 import os
 import re
 import zipfile
+from contextlib import closing
 
 import pytest
 from safetensors.torch import load_file
 
+from act.config.settings import RequestSettings
+from act.inference.protocol import Constraint, SamplingParams
+from act.inference.server import ServerSampler
+from act.inference.server_search import MOST_SCORED
 from act.models.loading import Tuning, load_model
 from tests import families
+from tests.stand_in import serving
 
 WHEEL = os.environ.get("ACT_TEST_VLLM")
 pytestmark = [
@@ -22,6 +28,37 @@ pytestmark = [
 def nodes_of(file):
     with zipfile.ZipFile(WHEEL) as wheel:
         return list(ast.walk(ast.parse(wheel.read(f"vllm/{file}.py"))))
+
+
+def fields_of(file, name):
+    (found,) = (node for node in nodes_of(file) if getattr(node, "name", "") == name)
+    return {ast.unparse(one.target) for one in found.body if isinstance(one, ast.AnnAssign)}
+
+
+def test_it_reads_every_field_that_act_sends(tiny_model, tmp_path):
+    """It ignores a field that it does not know."""
+    model = load_model(tiny_model, "cpu", "fp32", Tuning(4))
+    with serving(tiny_model) as server:
+        with closing(ServerSampler(model, server.url, tmp_path, RequestSettings(), 99)) as sampler:
+            limits = Constraint(allowed=((5,), (6,))), Constraint(barred=((5,),))
+            sampler.sample([(1, 7)] * 2, SamplingParams(2, constraints=limits))
+        known = {
+            "/v1/completions": fields_of(
+                "entrypoints/openai/completion/protocol", "CompletionRequest"
+            ),
+            "/v1/load_lora_adapter": fields_of(
+                "entrypoints/serve/lora/protocol", "LoadLoRAAdapterRequest"
+            ),
+        }
+    for path, fields in known.items():
+        sent = {key for where, body, _ in server.requests if where == path for key in body}
+        assert sent and sent <= fields
+    assignments = {
+        ast.unparse(one) for one in nodes_of("sampling_params") if isinstance(one, ast.Assign)
+    }
+    assert f"MAX_LOGPROB_TOKEN_IDS = {MOST_SCORED}" in assignments
+    texts = (getattr(one, "value", "") for one in nodes_of("entrypoints/openai/models/serving"))
+    assert any("already been loaded" in text for text in texts if isinstance(text, str))
 
 
 def adapter_of(name, folder):

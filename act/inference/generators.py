@@ -91,6 +91,7 @@ class LocalGenerator(TextGenerator):
     sampler: Sampler
     renderer: Renderer
     histories: HistoryCache | None = None
+    seed: int = 0
 
     @property
     def scorer(self) -> Self:

@@ -1,7 +1,7 @@
 """Opens a model, its renderer or an endpoint, as settings describe them."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -80,13 +80,28 @@ def with_prompt_limit(settings: P, source: str | Path, data: Data) -> P:
 
 
 @contextmanager
-def open_generator(name: str | Path, settings: ModelSettings) -> Iterator[TextGenerator]:
-    """`name` is a run, a model, or `openai:` and the name that an endpoint serves."""
+def open_generator(
+    name: str | Path, settings: ModelSettings, server: str | None = None
+) -> Iterator[TextGenerator]:
+    """`name` is a run, a model, or `openai:` and the name that an endpoint serves.
+
+    With the address of a vLLM `server`, that samples, and the model that is loaded only scores.
+    """
     if not str(name).startswith(ENDPOINT):
-        model, sampler = _load(model_source(name), settings)
-        generator = LocalGenerator(model, sampler, renderer_for(model, settings))
-        yield generator
-        generator.renderer.report()
+        source = model_source(name)
+        model, sampler = _load(source, settings)
+        with ExitStack() as held:
+            if server:
+                # OpenAI's client takes a second to import.
+                from act.inference.server import ServerSampler
+
+                tokens = settings.microbatch(model.device.type)
+                remote = ServerSampler(model, server, None, settings, tokens)
+                sampler = held.enter_context(closing(remote))
+                remote.serve(source)
+            renderer = renderer_for(model, settings)
+            yield LocalGenerator(model, sampler, renderer, seed=settings.seed)
+        renderer.report()
         return
     if name == ENDPOINT:
         raise InputError(f"{ENDPOINT} names no model. Write {ENDPOINT}NAME.")
