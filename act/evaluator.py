@@ -12,13 +12,16 @@ from act.agents.reranking.tournament import endpoint_judge
 from act.config import Mark, merge, validate
 from act.config.evaluation import QUESTIONS, EvalSettings
 from act.data.folders import Data, read_data
+from act.data.identity import require_same_base
 from act.data.pairs import PairSet
+from act.data.provenance import Provenance, runs_in
 from act.data.questions.folder import QuestionSet
 from act.data.questions.reading import label_of, read_questions
 from act.data.results import Results
 from act.data.runs import Run, kind_of, model_stamp, trained_with
 from act.errors import InputError
 from act.evaluation.answers import measure_answers
+from act.evaluation.held_out import on_unseen_questions
 from act.evaluation.splits import measure_split, with_simulator, with_true_decoding
 from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
@@ -44,7 +47,7 @@ def evaluate(
 
     `data` defaults to the run's own. The outcomes go to a new folder inside `out`, which defaults
     to the run's `eval/`; for a model without `out`, nothing is stored. A call that was cut short
-    goes on from where it stopped.
+    goes on from where it stopped. What the run was trained on is left out, and counted in `seen`.
     """
     ranks.join_ranks()
     if out is None and kind_of(target) == "run":
@@ -68,6 +71,10 @@ def measure(
     dataset = None if settings.get("questions") else _data_for(target, run, data)
     defaults = _defaults(target, run, dataset, settings)
     chosen = validate(eval_settings(), merge(defaults, settings), "evaluation")
+    models = [target, *runs_in(dict(chosen))]
+    provenance = Provenance.of(*models, data=dataset)
+    for model in models:
+        require_same_base(model)
     work: Callable[[Journal], Measured]
     if dataset is None:
         assert chosen.questions is not None
@@ -75,6 +82,7 @@ def measure(
         asked = questions[: chosen.episodes]
         notice(f"Evaluating {target} on {len(asked):,} of {len(questions):,} questions.")
         work = partial(measure_answers, target, chosen, asked, "math", metric="accuracy")
+        work = on_unseen_questions(work, asked, provenance, chosen, None)
         items = hashlib.sha256(ascii(questions).encode()).hexdigest()
         env, split = label_of(chosen.questions), QUESTIONS
     else:
@@ -83,9 +91,11 @@ def measure(
             chosen = with_true_decoding(with_simulator(chosen, dataset), target, dataset)
             own = part_of(chosen.agent, "agent")
             open_agent = own.open_agent if own else open_judged
-            work = partial(measure_split, target, chosen, dataset, open_agent, cache)
+            work = partial(measure_split, target, chosen, dataset, provenance, open_agent, cache)
         else:
+            asked = list(dataset.questions_in(chosen.split)[: chosen.episodes])
             work = partial(_on_questions, target, chosen, dataset, cache)
+            work = on_unseen_questions(work, asked, provenance, chosen, dataset)
         items = dataset.held_out_digest
         env, split = dataset.manifest.get("env_label") or chosen.env or "logs", chosen.split
     arm = arm or _label(target, run, chosen)
@@ -94,8 +104,14 @@ def measure(
     stamps = [model_stamp(model) for model in (target, chosen.critic)]
     with journal_in(out, (stamps, items, chosen.definition())) as journal:
         measured = work(journal)
+        # Loading may have brought a Hub model up to date.
+        for model in models:
+            require_same_base(model)
         rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
         rows = Decoding.of(dict(chosen)).labelled(rows)
+        for row in rows:
+            if row["task"] is None and row["origin"] is None:
+                row["seen"] = measured.seen[row["metric"]]
         if out is not None:
             folder = out / name if name else unused_name(out / folder_name(f"{env}-{split}"))
             Evaluation(config, measured, rows).store(folder)
@@ -106,13 +122,7 @@ def _data_for(target: str | Path, run: Run | None, data: str | Path | None) -> D
     data = data or (run.data if run else None)
     if data is None:
         raise InputError(f"Evaluating {target} needs a pairs folder. Give one with --data.")
-    dataset = read_data(Path(data))
-    if run is not None and run.config.held_out_digest != dataset.held_out_digest:
-        notice(
-            f"{target} was trained beside other held-out data than {dataset.folder} now holds. act "
-            "cannot tell whether it has seen these episodes."
-        )
-    return dataset
+    return read_data(Path(data))
 
 
 def _on_questions(

@@ -10,8 +10,11 @@ from typing import Any
 from act.config import Mark, merge, validate
 from act.config.settings import TrainSettings, ValidationSettings
 from act.data.folders import Data, read_data
+from act.data.identity import model_change, model_content, require_same_base
 from act.data.pairs import PairSet, read_pairs
+from act.data.provenance import Provenance
 from act.data.runs import Run, RunConfig, kind_of, model_source, relative, trained_with
+from act.envs.pool import watching_tasks
 from act.errors import InputError
 from act.inference.loading import load_renderer, with_prompt_limit
 from act.methods import method_for
@@ -97,19 +100,25 @@ def train(
     if resumed is not None and "text_only" not in resumed.config.settings:
         resolved = resolved.model_copy(update={"text_only": False})
     resolved = with_prompt_limit(resolved, source, dataset)
-    with ExitStack() as exit_stack:
+    provenance = Provenance.of(source, resumed and resumed.folder, data=dataset)
+    provenance.learn(dataset, dict(resolved))
+    with ExitStack() as exit_stack, watching_tasks(provenance.play):
         if resumed is not None:
             exit_stack.enter_context(sole_writer(out))
         values = bool(method.needs_values and method.needs_values(resolved))
         resolved, context = set_up(source, resolved, dataset, out, exit_stack, values)
         built = method.build(resolved, context)
-        validation = _validation(resolved, context)
+        validation = _validation(resolved, context, provenance)
+        # Only now is a Hub model's revision known, since loading brings it up to date.
+        require_same_base(source)
+        config.inputs = _models_used(source, resolved, resumed)
         config.settings = resolved.model_dump(mode="json")
         run = resumed or Run.create(out, config)
         if resumed is None:
             exit_stack.enter_context(sole_writer(out))
         else:
             run.record(config)
+        provenance.save(run)
         policy = context.learner.model
         spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
@@ -117,7 +126,7 @@ def train(
             f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
             f"{str(policy.dtype).removeprefix('torch.')}, {_summary(resolved)})."
         )
-        run_stage(built, context.learners, resolved, run, validation)
+        run_stage(built, context.learners, resolved, run, provenance, validation)
     context.renderer.report()
     return out
 
@@ -216,13 +225,17 @@ def _with_tool_template(settings: TrainSettings, data: Data, earlier: Run | None
     return settings.model_copy(update={"add_tool_template": added})
 
 
-def _validation(settings: TrainSettings, context: TrainContext) -> Validation | None:
+def _validation(
+    settings: TrainSettings, context: TrainContext, provenance: Provenance
+) -> Validation | None:
     if not (isinstance(settings, ValidationSettings) and settings.eval_every):
         return None
     # pandas and scipy take a second to import.
     from act.evaluation.validation import DevEvaluation
 
-    evaluation = DevEvaluation(settings, context.data, context.policy, context.exit_stack)
+    evaluation = DevEvaluation(
+        settings, context.data, context.policy, provenance, context.exit_stack
+    )
     return Validation(settings, evaluation, context.learner)
 
 
@@ -257,11 +270,35 @@ def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
     before = run.config.model_dump(include=fixed) | stored.model_dump(mode="json")
     now = config.model_dump(include=fixed) | settings.model_dump(mode="json")
     for key in sorted(before.keys() - settings.marked(Mark.MAY_CHANGE)):
+        if key == "data_digest" and before[key] != now[key]:
+            raise InputError(
+                f"Cannot resume {run.folder}: the data in {(run.folder / config.data).resolve()} "
+                "is not what it began with (its data_digest differs). Restore it, or start a "
+                "new run."
+            )
         if before[key] != now.get(key):
             raise InputError(
                 f"Cannot resume {run.folder}: its {key} was {before[key]!r} and is now "
                 f"{now.get(key)!r}. Restore it, or start a new run."
             )
+
+
+def _models_used(
+    source: str | Path, settings: TrainSettings, resumed: Run | None
+) -> dict[str, dict[str, str]]:
+    """The content of each, which must be what it was when the run began."""
+    named = {key: getattr(settings, key, None) for key in ("teacher", "task_model")}
+    found = {}
+    for role, name in {"model": source, **named}.items():
+        before = resumed.config.inputs.get(role, {}) if resumed else {}
+        if resumed and name and (fault := model_change(before, name)):
+            raise InputError(
+                f"Cannot resume {resumed.folder}: its {role}, {name}, has changed since it began: "
+                f"{fault}. Restore it, or start a new run."
+            )
+        if content := before or (name and model_content(name)):
+            found[role] = content
+    return found
 
 
 def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from act.config import Mark, S, merge, validate
 from act.errors import DISTRIBUTION, InputError
@@ -43,7 +43,8 @@ class RunConfig(BaseModel):
     `stages` is the chain that led here, this run's last. `model` is the base that it began from.
     `checker` is that of a questions folder. `measures` are the method's, so that a run can be
     evaluated and exported without the code that trained it. `made_at` is where the run was, from
-    which a local model that has moved along with it is found.
+    which a local model that has moved along with it is found. `inputs` has the hashes of the files
+    of the `model` that this stage started from, and of any that a setting names, such as `teacher`.
     """
 
     format_version: int = FORMAT_VERSION
@@ -57,6 +58,7 @@ class RunConfig(BaseModel):
     checker: str | None = None
     measures: tuple[str, ...] | None = None
     made_at: str | None = None
+    inputs: dict[str, dict[str, str]] = Field(default_factory=dict)
     settings: dict[str, Any]
 
 
@@ -146,7 +148,7 @@ class Run:
         # A finished adapter still names its base by the old place.
         if not self.model.is_dir():
             self.config.model, self.config.settings = now.model, now.settings
-            self.config.made_at = str(self.folder.resolve())
+            self.config.made_at, self.config.inputs = str(self.folder.resolve()), now.inputs
         write_json(self.folder / "config.json", self.config.model_dump())
 
     def log(

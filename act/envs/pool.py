@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from act.envs import BUILT_IN, Env
-from act.envs.checked import open_checked
+from act.data.records import Episode
+from act.envs import BUILT_IN, Env, Observation, Task
+from act.envs.checked import CheckedEnv, open_checked
 from act.runtime.threads import DaemonPool
 
 T = TypeVar("T")
@@ -40,7 +41,11 @@ class EnvPool:
         return self.map(borrowing, items)
 
 
-_kept: ContextVar[dict[str, list[Env]] | None] = ContextVar("kept", default=None)
+Watcher = Callable[[str, Episode], None]
+"""Is given an environment's name, and the start of an episode in it."""
+
+_kept: ContextVar[dict[str, list[CheckedEnv]] | None] = ContextVar("kept", default=None)
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
@@ -63,7 +68,7 @@ def open_pool(
         stack.callback(threads.close)
         stack.enter_context(closers)
         closers.callback(first.close)
-        envs: list[Env] = [first]
+        envs = [first]
         if kept is not None and name in BUILT_IN:
             resolved = ascii((name, getattr(first, "options", options)))
             envs = [*kept.pop(resolved, []), first]
@@ -72,12 +77,38 @@ def open_pool(
         while len(envs) < size:
             envs.append(open_checked(name, options))
             closers.callback(envs[-1].close)
-        yield EnvPool(envs[:size], threads.map)
+        on_reset = _telling(_watcher.get(), name, first)
+        for env in envs:
+            env.on_reset = on_reset
+        yield EnvPool([*envs[:size]], threads.map)
         if kept is not None and resolved and resolved not in kept:
             closers.pop_all()
             kept[resolved] = envs[: max(size, len(envs) - 1)]
             for env in envs[len(kept[resolved]) :]:
                 env.close()
+
+
+def start_of(task: Task, seen: Observation, dev: bool = False) -> Episode:
+    return Episode(task.id, "dev" if dev else "train", seen.goal, (seen.step(""),))
+
+
+def _telling(
+    watcher: Watcher | None, name: str, env: Env
+) -> Callable[[Task, Observation], None] | None:
+    if watcher is None:
+        return None
+    dev = {task.id for task in env.tasks("dev")}
+    return lambda task, seen: watcher(name, start_of(task, seen, task.id in dev))
+
+
+@contextmanager
+def watching_tasks(watcher: Watcher) -> Iterator[None]:
+    """Tells `watcher` of every task that begins in a pool that is opened within the block."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @contextmanager
@@ -87,7 +118,7 @@ def keeping_simulators() -> Iterator[None]:
     That spares a JVM its start and its warming up. A user's environment may carry something over
     from one episode to the next, so it is always made anew.
     """
-    kept: dict[str, list[Env]] = {}
+    kept: dict[str, list[CheckedEnv]] = {}
     token = _kept.set(kept)
     try:
         yield

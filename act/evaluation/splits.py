@@ -12,11 +12,13 @@ from act.agents.reranking.proposals import SHORT_LIST
 from act.config import merge
 from act.config.evaluation import EvalSettings
 from act.data.pairs import PairSet
+from act.data.provenance import Provenance
 from act.data.records import Episode
 from act.data.runs import ENDPOINT
 from act.envs.checked import open_checked
 from act.errors import InputError
 from act.evaluation.decisions import decision_rows
+from act.evaluation.held_out import unseen_episodes
 from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import judge_pairs, judgment_outcomes, predict_actions, prose_outcomes
 from act.evaluation.stored import Measured
@@ -64,6 +66,7 @@ def measure_split(
     target: str | Path,
     settings: EvalSettings,
     data: PairSet,
+    provenance: Provenance,
     open_agent: OpenAgent[EvalSettings],
     cache: Path | None,
     journal: Journal,
@@ -81,6 +84,11 @@ def measure_split(
         f"{', '.join(settings.measures)}{how}."
     )
     measured, count = Measured(), settings.live_episodes or settings.episodes or len(episodes)
+    # Live play needs none of these episodes, which then only set the length of a reply.
+    offline = {*settings.measures} != {"live"}
+    episodes, seen = (
+        provenance.held_out(data, settings.split, settings.episodes) if offline else (episodes, 0)
+    )
     episodes = data.with_corrections(episodes)
     with ExitStack() as held:
         generator = held.enter_context(open_generator(target, settings))
@@ -91,23 +99,26 @@ def measure_split(
         if "action" in settings.measures:
             generator.require_steps_fit(episodes, settings.think)
         if settings.agent == "policy":
-            _act(policy, settings, episodes, count, journal, measured)
+            _act(policy, settings, data, provenance, episodes, count, journal, measured)
             if "action" in settings.measures and not settings.think and (own := generator.scorer):
                 tokens = settings.microbatch(own.model.device.type)
                 measured.outcomes += prose_outcomes(own, episodes, tokens, journal)
-            return measured
-        agent = open_agent(Actor(target, generator, policy, settings, cache), data, held)
-        measured.alpha = agent.alpha if agent.prior else None
-        _act(agent, settings, episodes, count, journal, measured)
-        predicted = episodes if "action" in settings.measures else []
-        measured.decisions += decision_rows(agent, predicted, live=False)
-        measured.decisions += decision_rows(agent, measured.episodes, live=True)
+        else:
+            agent = open_agent(Actor(target, generator, policy, settings, cache), data, held)
+            measured.alpha = agent.alpha if agent.prior else None
+            _act(agent, settings, data, provenance, episodes, count, journal, measured)
+            predicted = episodes if "action" in settings.measures else []
+            measured.decisions += decision_rows(agent, predicted, live=False)
+            measured.decisions += decision_rows(agent, measured.episodes, live=True)
+    measured.leaves_out(seen)
     return measured
 
 
 def _act(
     agent: PolicyAgent | RerankingAgent,
     settings: EvalSettings,
+    data: PairSet,
+    provenance: Provenance,
     episodes: Sequence[Episode],
     count: int,
     journal: Journal,
@@ -121,10 +132,13 @@ def _act(
             _report_unlisted(episodes)
     if "live" in settings.measures and settings.env is not None:
         where = settings.env, settings.env_options, settings.split
-        measured.episodes = play_split(agent.live(), *where, count, settings.simulators, journal)
+        played = play_split(agent.live(), *where, count, settings.simulators, journal)
+        measured.episodes, seen = unseen_episodes(played, provenance, settings, data)
         if settings.decoding == "valid":
             _report_unlisted(measured.episodes)
-        measured.outcomes += live_outcomes(measured.episodes)
+        outcomes = list(live_outcomes(measured.episodes))
+        measured.outcomes += outcomes
+        measured.seen |= {outcome.metric: seen for outcome in outcomes}
 
 
 def _report_unlisted(episodes: Sequence[Episode]) -> None:

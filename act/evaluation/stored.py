@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from act.data.provenance import Seen
 from act.data.records import Episode
 from act.errors import InputError
 from act.evaluation.summary import Outcome
@@ -28,6 +29,7 @@ class Measured:
     for each next action that was predicted.
 
     An agent that weighs candidates has `decisions`, a row a step, and the `alpha` that it used.
+    `seen` says how many episodes or questions each metric leaves out, since they were trained on.
     """
 
     outcomes: list[Outcome] = field(default_factory=list)
@@ -36,6 +38,11 @@ class Measured:
     decisions: list[dict[str, Any]] = field(default_factory=list)
     alpha: float | None = None
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    seen: dict[str, Seen] = field(default_factory=dict)
+
+    def leaves_out(self, seen: Seen) -> None:
+        """Notes it for the metrics that have no such count yet."""
+        self.seen = dict.fromkeys((one.metric for one in self.outcomes), seen) | self.seen
 
 
 @dataclass(frozen=True)
@@ -47,9 +54,8 @@ class Evaluation:
     def store(self, folder: Path) -> None:
         version = {"format_version": FORMAT_VERSION}
         with new_folder(folder) as partial:
-            write_json(
-                partial / "config.json", version | self.config | {"alpha": self.measured.alpha}
-            )
+            found = {"alpha": self.measured.alpha, "seen": self.measured.seen}
+            write_json(partial / "config.json", version | self.config | found)
             write_json(partial / "summary.json", version | {"rows": self.rows})
             append_jsonl(partial / "outcomes.jsonl", map(asdict, self.measured.outcomes))
             if self.measured.episodes:
@@ -71,15 +77,16 @@ class Stored:
     items: str
     settings: dict[str, Any]
     alpha: float | None = None
+    seen: dict[str, Seen] = field(default_factory=dict)
+    """By metric. An evaluation of an earlier release has none."""
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
         config = read_versioned(folder / "config.json", FORMAT_VERSION, _REMEDY)
         try:
             where = config["target"], config["env"], config["split"]
-            return cls(
-                folder, *where, config["items_digest"], config["settings"], config.get("alpha")
-            )
+            found = config.get("alpha"), config.get("seen", {})
+            return cls(folder, *where, config["items_digest"], config["settings"], *found)
         except KeyError as error:
             raise InputError(f"{folder / 'config.json'} has no {error}. {_REMEDY}") from None
 

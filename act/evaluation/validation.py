@@ -9,6 +9,7 @@ from act.agents.policy import PolicyAgent
 from act.agents.rollout import play
 from act.config.settings import ValidationSettings
 from act.data.pairs import PairSet
+from act.data.provenance import Provenance
 from act.envs.pool import open_pool
 from act.errors import InputError, SimulatorError
 from act.evaluation.live import live_outcomes
@@ -26,8 +27,14 @@ class DevEvaluation:
     """Gives the figures that `act eval --set split=dev` would, for the weights as they are now."""
 
     def __init__(
-        self, settings: ValidationSettings, data: PairSet, policy: LocalGenerator, held: ExitStack
+        self,
+        settings: ValidationSettings,
+        data: PairSet,
+        policy: LocalGenerator,
+        provenance: Provenance,
+        held: ExitStack,
     ) -> None:
+        self._data, self._provenance = data, provenance
         # Constrained decoding needs logits, which a sampling server does not give.
         self._sampler = _local_sampler(policy.model, dict(settings)["samples_per_batch"])
         policy = replace(policy, sampler=self._sampler)
@@ -43,7 +50,8 @@ class DevEvaluation:
         self._agent = PolicyAgent(policy, tokens, 0, think, Decoding.of(dict(settings)))
         self._pool = None
         if self.metric == "action_accuracy":
-            self._episodes = data.with_corrections(self._episodes)
+            unseen, self._seen = provenance.held_out(data, "dev", settings.eval_episodes)
+            self._episodes = data.with_corrections(unseen)
             policy.renderer.require_steps_fit(self._episodes, think)
         elif data.env is None:
             raise InputError(
@@ -60,13 +68,19 @@ class DevEvaluation:
             predictions = predict_actions(self._agent, self._episodes)
             outcomes = [outcome for one in predictions for outcome in one.outcomes()]
         else:
-            tasks = self._pool.envs[0].tasks("dev")[: len(self._episodes)]
-            outcomes = list(live_outcomes([*play(self._agent.live(), self._pool, tasks, "dev")]))
+            env, data = self._pool.envs[0], self._data
+            tasks = env.tasks("dev")[: len(self._episodes)]
+            played = [*play(self._agent.live(), self._pool, tasks, "dev")]
+            where = data, str(data.env), data.env_options, [task.id for task in env.tasks("train")]
+            played, self._seen = self._provenance.held_out_live(played, "dev", *where)
+            outcomes = list(live_outcomes(played))
             if not outcomes:
                 raise SimulatorError("The simulator failed in every dev episode.")
         self._sampler.free_caches()
         metrics = dict.fromkeys(outcome.metric for outcome in outcomes)
-        return {name: fmean(o.value for o in outcomes if o.metric == name) for name in metrics}
+        figures = {name: fmean(o.value for o in outcomes if o.metric == name) for name in metrics}
+        # A row of metrics holds only numbers.
+        return figures | ({"seen": self._seen} if self._seen and self._seen != "unknown" else {})
 
 
 @ranks.together

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from act.config.settings import TrainSettings
+from act.data.provenance import Provenance
 from act.data.runs import DEV, Run
 from act.errors import ActError, InputError
 from act.models.tree import Continuation
@@ -30,9 +31,13 @@ def run_stage(
     learners: Mapping[str, Learner],
     settings: TrainSettings,
     run: Run,
+    provenance: Provenance,
     validation: Validation | None = None,
 ) -> None:
-    """Trains to the stage's end, from the run's newest whole checkpoint, and saves the model."""
+    """Trains to the stage's end, from the run's newest whole checkpoint, and saves the model.
+
+    `provenance` grows as the stage plays, and is stored before any weights are.
+    """
     first = skipped = 0
     if state := checkpoints.restore(run.checkpoints, learners):
         first, skipped = state["step"], state["skipped"]
@@ -48,6 +53,7 @@ def run_stage(
         state |= {"best": validation.best} if validation else {}
         with _writing(run, f"the checkpoint of step {done}"):
             run.flush_logs()
+            provenance.save(run)
             checkpoints.save(run.checkpoints, done, state, learners, settings.keep_checkpoints)
 
     def stop(done: int, signal: int) -> NoReturn:
@@ -100,6 +106,7 @@ def run_stage(
             validation.finish()
         _require_finite(learners[POLICY], stage.steps, in_use=True)
         with _writing(run, "the model"), new_folder(run.model) as partial:
+            provenance.save(run)
             learners[POLICY].model.save(partial)
 
 

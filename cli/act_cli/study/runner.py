@@ -13,6 +13,9 @@ from statistics import fmean
 from typing import Any
 
 from act.config import Mark
+from act.data.folders import read_data
+from act.data.provenance import Provenance
+from act.data.questions.folder import QuestionSet
 from act.data.results import Results
 from act.data.runs import kind_of
 from act.envs.pool import keeping_simulators
@@ -21,6 +24,7 @@ from act.evaluation.studies import JobRecord, Study
 from act.runtime import ranks
 from act.runtime.console import notice
 from act.runtime.files import new_folder, sole_writer
+from act_cli.study.inputs import Inputs
 from act_cli.study.plan import Plan, plan_recipe
 from act_cli.study.workers import Workers
 
@@ -35,7 +39,8 @@ def run_recipe(
 ) -> Results:
     """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
 
-    Work that `out` already holds is kept, and refused if the recipe now asks for it differently.
+    Work that `out` already holds is kept, and refused if the recipe now asks for it differently,
+    or if a log, a file of questions or a model that it was done with has changed.
     Up to `jobs` runs and evaluations go on at once, each in a process of its own. If `arms`
     names any, only those and their controls are run.
     """
@@ -53,15 +58,18 @@ def run_recipe(
             study.save(partial)
     with sole_writer(out):
         study.jobs = _kept_jobs(plan, Study.open(out))
+        inputs = Inputs(plan, study.jobs)
         study.save(out)
         waiting = [name for name, job in plan.jobs.items() if not job.marker.exists()]
         if done := len(plan.jobs) - len(waiting):
             notice(f"{done} of {len(plan.jobs)} jobs in {out} are finished, and are skipped.")
+        for name in [name for name in plan.jobs if waiting and name not in waiting]:
+            _require_testable(plan, name)
         if jobs == 1:
             with keeping_simulators():
-                _work_in_turn(plan, study, waiting)
+                _work_in_turn(plan, study, inputs, waiting)
         else:
-            _work_at_once(plan, study, waiting, jobs)
+            _work_at_once(plan, study, inputs, waiting, jobs)
         return Results(study.write_summary(out))
 
 
@@ -90,19 +98,38 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
     return kept
 
 
-def _work_in_turn(plan: Plan, study: Study, waiting: list[str]) -> None:
+def _require_testable(plan: Plan, name: str) -> None:
+    """Once a stage's own data is built, stops if training on it would spoil the study's tests."""
+    if plan.jobs[name].kind != (plan.data,) or name == plan.data:
+        return
+    data, provenance = read_data(plan.out / plan.data), Provenance()
+    provenance.learn(read_data(plan.out / name), {})
+    try:
+        for split in plan.recipe.splits:
+            if isinstance(data, QuestionSet):
+                provenance.held_out_questions(data.splits[split], data, split, data.folder)
+            else:
+                provenance.held_out(data, split)
+    except InputError as error:
+        raise InputError(f"No stage can train on {plan.out / name}, since then {error}") from None
+
+
+def _work_in_turn(plan: Plan, study: Study, inputs: Inputs, waiting: list[str]) -> None:
     for name in waiting:
+        inputs.before(name)
         started = _begin(plan, study, name)
         try:
             plan.jobs[name].work()
         finally:
             seconds = _record_time(plan, study, name, started)
+        inputs.after(name)
+        _require_testable(plan, name)
         # A model holds reference cycles, and must be gone before the next one loads.
         gc.collect()
         notice(f"Took {seconds:.0f} s.{time_left(plan, study)}")
 
 
-def _work_at_once(plan: Plan, study: Study, waiting: list[str], count: int) -> None:
+def _work_at_once(plan: Plan, study: Study, inputs: Inputs, waiting: list[str], count: int) -> None:
     workers = Workers(plan, count)
     running: dict[Future[None], tuple[str, float]] = {}
     unfinished = set(waiting)
@@ -113,6 +140,7 @@ def _work_at_once(plan: Plan, study: Study, waiting: list[str], count: int) -> N
                 ready = [name for name in waiting if unfinished.isdisjoint(plan.jobs[name].inputs)]
                 for name in ready[: count - len(running)]:
                     waiting.remove(name)
+                    inputs.before(name)
                     started = _begin(plan, study, name)
                     running[threads.submit(workers.work, name)] = name, started
                 # On Windows, Ctrl-C does not reach a wait that has no time limit.
@@ -120,6 +148,8 @@ def _work_at_once(plan: Plan, study: Study, waiting: list[str], count: int) -> N
                     name, started = running.pop(ended)
                     seconds = _record_time(plan, study, name, started)
                     ended.result()
+                    inputs.after(name)
+                    _require_testable(plan, name)
                     unfinished.remove(name)
                     notice(f"{name} took {seconds:.0f} s.{time_left(plan, study, count)}")
     finally:

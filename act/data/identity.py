@@ -1,0 +1,167 @@
+"""Knows logs, questions and weights by their content, so that a change in one can be named."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from huggingface_hub import try_to_load_from_cache
+
+from act.data.provenance import run_of
+from act.data.runs import kind_of
+from act.data.sources.reader import HUB_NAME, read_data_set
+from act.errors import InputError
+
+Content = dict[str, str]
+"""A hash of each file, by its name. It is empty for what cannot be found."""
+
+_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
+_BESIDE_WEIGHTS = re.compile(r"config\.json|tokenizer.*|chat_template\..*|vocab\..*|merges\.txt")
+_WHOLE_UP_TO_BYTES = 64 << 20
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_MOST_HEADER_BYTES = 100_000_000
+
+
+def data_content(source: str, ignored: Path | None = None) -> Content:
+    """Of a file, a folder without what is hidden or in `ignored`, or the rows of a Hub data set."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return {path.name: _hashed(path)}
+    if path.is_dir():
+        inside = ignored and ignored.resolve().is_relative_to(path.resolve())
+        names = (
+            file.relative_to(path).as_posix()
+            for file in path.rglob("*")
+            if file.is_file()
+            and not (ignored and inside and file.resolve().is_relative_to(ignored.resolve()))
+        )
+        return {name: _hashed(path / name) for name in sorted(names) if "/." not in f"/{name}"}
+    if HUB_NAME.fullmatch(source) and not path.parent.is_dir():
+        # Whatever reads it for its work says why it cannot be loaded.
+        with suppress(InputError):
+            digest = hashlib.sha256()
+            for item in read_data_set(source):
+                digest.update(json.dumps(item.value, sort_keys=True, default=_type_of).encode())
+            return {"its rows": digest.hexdigest()}
+    return {}
+
+
+def _type_of(value: object) -> str:
+    """Stands for what JSON cannot hold, such as an image, whose text may hold an address."""
+    return type(value).__name__
+
+
+def model_content(name: str | Path) -> Content:
+    """Of a run, a folder, or the revision of a Hub model that was last loaded here.
+
+    An adapter's base is part of it. A large file is sampled, at every tensor and at even spaces.
+    """
+    folder = _folder_of(name)
+    if folder is None:
+        return {}
+    found = {
+        path.name: _sampled(path)
+        for path in sorted(folder.iterdir())
+        if path.is_file()
+        and (_WEIGHTS.fullmatch(path.name) or _BESIDE_WEIGHTS.fullmatch(path.name))
+    }
+    if base := _base_of(folder):
+        found |= {f"base/{file}": digest for file, digest in model_content(base).items()}
+    return found
+
+
+def change(before: Content, now: Content) -> str | None:
+    """How `now` differs, in words."""
+    changed = sorted(
+        name for name in before.keys() | now.keys() if before.get(name) != now.get(name)
+    )
+    if not changed:
+        return None
+    name = changed[0]
+    how = "is new" if name not in before else "differs" if name in now else "is gone"
+    return f"{name} {how}" + (f", and {len(changed) - 1} more" if changed[1:] else "")
+
+
+def model_change(before: Content, name: str | Path) -> str | None:
+    """A model that cannot be found has not changed: loading it says what is wrong.
+
+    Other programs add files to the Hub's cache, so only a folder's new files count.
+    """
+    now = model_content(name)
+    if not now or not before:
+        return None
+    own = Path(name).is_dir()
+    kept = {k: v for k, v in now.items() if k in before or (own and not k.startswith("base/"))}
+    return change(before, kept)
+
+
+def require_same_base(name: str | Path | None) -> None:
+    """Refuses a run whose adapter was trained on other weights than its base now has."""
+    run = run_of(name) if name else None
+    if run is None or not run.model.is_dir() or not (base := _base_of(run.model)):
+        return
+    started = run.config.inputs.get("model", {})
+    # A run that went on from an adapter started from that, and from its base.
+    below = {k.removeprefix("base/"): v for k, v in started.items() if k.startswith("base/")}
+    before, now = _weights(below or started), _weights(model_content(base))
+    if now and (fault := change(before, {k: v for k, v in now.items() if k in before})):
+        raise InputError(
+            f"{run.folder} is an adapter on {base}, whose weights have changed since it was "
+            f"trained: {fault}. Restore them, or train again."
+        )
+
+
+def _weights(content: Mapping[str, str]) -> Content:
+    return {name: digest for name, digest in content.items() if _WEIGHTS.fullmatch(name)}
+
+
+def _folder_of(name: str | Path) -> Path | None:
+    folder = Path(name, "model") if kind_of(name) == "run" else Path(name)
+    if folder.is_dir():
+        return folder
+    # An endpoint, or a path that is gone, is no valid name on the Hub.
+    with suppress(ValueError):
+        if isinstance(config := try_to_load_from_cache(str(name), "config.json"), str):
+            return Path(config).parent
+    return None
+
+
+def _base_of(folder: Path) -> str | None:
+    try:
+        base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    run = run_of(folder)
+    base = run.moved(base) if run else base
+    return str(base) if base and Path(base).resolve() != folder.resolve() else None
+
+
+def _hashed(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sampled(path: Path) -> str:
+    size = path.stat().st_size
+    if size <= _WHOLE_UP_TO_BYTES:
+        return _hashed(path)
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        starts = {*range(0, size, size // _SAMPLES), *_tensor_starts(file)}
+        for start in sorted(starts):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _tensor_starts(file: BinaryIO) -> Iterable[int]:
+    """There are none unless the file is in the safetensors format."""
+    length = int.from_bytes(file.read(8), "little")
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        header = json.loads(file.read(length) if length <= _MOST_HEADER_BYTES else b"")
+        tensors = (entry for name, entry in header.items() if name != "__metadata__")
+        return [8 + length + entry["data_offsets"][0] for entry in tensors]
+    return []

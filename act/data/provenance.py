@@ -1,0 +1,220 @@
+"""What a run and its ancestors have learnt from, and so which test items are held out from it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from act.data.folders import Data, read_data
+from act.data.marks import (
+    EpisodeMarks,
+    by_text,
+    is_named,
+    mark,
+    opening_of,
+    question_marks,
+    task_marks,
+)
+from act.data.pairs import PairSet
+from act.data.questions.folder import QuestionSet
+from act.data.questions.question import Question
+from act.data.records import Episode, Split
+from act.data.runs import Run, kind_of
+from act.errors import InputError
+from act.runtime.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+Seen = int | Literal["unknown"]
+"""How many items a result leaves out. It is unknown if part of a model's training is."""
+
+_FILE = "seen.json"
+_REMEDY = "Restore it from a copy. If you remove it, act works it out from the run's data."
+_FEWEST_LEFT = 5
+# Of the stages that earlier releases had, these never played a task beyond their data.
+_OFFLINE = ("critic", "imitation", "dpo", "choice", "early-experience", "lac")
+
+
+@dataclass
+class Provenance:
+    """The marks of the tasks that were `learnt` from, and of those that weights were `chosen` on.
+
+    The second kind may serve as `dev` again, but not as a test. Unless it is `complete`, there
+    may be others.
+    """
+
+    learnt: set[str] = field(default_factory=set)
+    chosen: set[str] = field(default_factory=set)
+    complete: bool = True
+
+    @classmethod
+    def of(cls, *models: str | Path | None, data: Data | None = None) -> Self:
+        """That of all these runs, models and endpoints together. A plain model has seen nothing.
+
+        An earlier release's run is worked out from its data folder, which may now be `data`.
+        """
+        found = cls()
+        for model in filter(None, models):
+            if run := run_of(model):
+                found._add(_stored(run) if (run.folder / _FILE).exists() else _derived(run, data))
+            elif Path(model).is_dir() and Path(model, "prompt_format.json").exists():
+                # An export is made to be shared, so it says nothing of its training data.
+                found.complete = False
+        return found
+
+    def learn(self, data: Data, settings: Mapping[str, Any]) -> None:
+        """Adds what a stage with these settings takes from `data`, and from its teachers."""
+        self.learnt |= _marks_of(data, "train")
+        if settings.get("keep_best") or settings.get("dev_episodes"):
+            self.chosen |= _marks_of(data, "dev")
+        self._add(self.of(*runs_in(settings), data=data))
+
+    def play(self, env: str, begun: Episode) -> None:
+        """Adds a task that a stage has begun in a simulator."""
+        marks = task_marks(env, begun) | {mark("simulated", "opening", opening_of(begun))}
+        (self.chosen if begun.split == "dev" else self.learnt).update(marks)
+
+    def save(self, run: Run) -> None:
+        marks = {"learnt": sorted(self.learnt), "chosen": sorted(self.chosen)}
+        header = {"format_version": FORMAT_VERSION, "complete": self.complete}
+        write_json(run.folder / _FILE, header | marks)
+
+    def held_out(
+        self, data: PairSet, split: Split, limit: int | None = None
+    ) -> tuple[list[Episode], Seen]:
+        """The split's first `limit` episodes, without those that were seen."""
+        episodes, marks = data.episodes_in(split)[:limit], self._against(split)
+        seen = EpisodeMarks(data).seen(marks) if marks and episodes else set()
+        kept = [one for one in episodes if one.id not in seen]
+        count = self._count(len(kept), len(episodes), f"{split} episodes of {data.folder}")
+        known = not (kept and self._may_have_played(data.env, data.env_options))
+        return kept, count if known else "unknown"
+
+    def held_out_live(
+        self,
+        played: Sequence[Episode],
+        split: Split,
+        data: PairSet,
+        env: str,
+        options: Mapping[str, Any],
+        training_ids: Iterable[str] = (),
+        training_starts: Iterable[Episode] = (),
+    ) -> tuple[list[Episode], Seen]:
+        """Those of the episodes `played` in `env` whose tasks were not seen.
+
+        The simulator's training tasks show whether ids can be trusted: their ids, and how a few of
+        them begin. Nothing depends on how the agent played.
+        """
+        marks, folder = self._against(split), EpisodeMarks(data)
+        known = [*data.episodes.values()] * folder.simulated
+        ids = [*training_ids, *(one.id for one in (*known, *played))]
+        origins = by_text(env, ids, [*known, *training_starts], marks)
+        names = {folder.name(data.episodes[one]) for one in folder.seen(marks)} if marks else set()
+
+        def is_seen(one: Episode) -> bool:
+            signs = {mark(origin, "opening", opening_of(one)) for origin in origins}
+            signs.add(mark("task", one.id, one.goal))
+            return one.id in names or is_named(env, one.id, marks) or not signs.isdisjoint(marks)
+
+        kept = [one for one in played if not is_seen(one)]
+        count = self._count(len(kept), len(played), f"{split} tasks of {env}")
+        return kept, "unknown" if self._may_have_played(env, options) else count
+
+    def held_out_questions(
+        self, questions: Sequence[Question], data: QuestionSet | None, split: Split, source: object
+    ) -> tuple[list[bool], Seen]:
+        """Whether each question is held out. They are from `data`, or else from a file."""
+        marks, generated = self._against(split), bool(data and _is_generated(data))
+        kept = [marks.isdisjoint(question_marks(one, generated)) for one in questions]
+        return kept, self._count(sum(kept), len(kept), f"questions of {source}")
+
+    def among(self, episodes: Sequence[Episode]) -> list[bool]:
+        """Whether each of a log's episodes was learnt from."""
+        numbered = {str(n): replace(one, id=str(n)) for n, one in enumerate(episodes) if one.steps}
+        seen = EpisodeMarks(PairSet(Path(), numbered, [], {})).seen(self.learnt)
+        return [str(number) in seen for number in range(len(episodes))]
+
+    def _add(self, other: "Provenance") -> None:
+        self.learnt |= other.learnt
+        self.chosen |= other.chosen
+        self.complete &= other.complete
+
+    def _against(self, split: Split) -> set[str]:
+        return self.learnt if split == "dev" else self.learnt | self.chosen
+
+    def _may_have_played(self, env: str | None, options: Mapping[str, Any]) -> bool:
+        """Under other options, a training task that went unrecorded may have become a test."""
+        same = mark("unrecorded", env, options) in self.learnt
+        return mark("unrecorded", env) in self.learnt and not same
+
+    def _count(self, left: int, total: int, what: str) -> Seen:
+        seen = total - left
+        if left < min(seen, _FEWEST_LEFT):
+            raise InputError(
+                f"{seen:,} of the {total:,} {what} were seen in training, by this run or one that "
+                f"it learnt from, and {left} held out are too few to measure. Use data that is "
+                "split as the training data was, or tasks that are new."
+            )
+        return seen if self.complete else "unknown"
+
+
+def run_of(model: str | Path) -> Run | None:
+    """The run that `model` names, by its own folder or by its `model` folder."""
+    path = Path(model)
+    folders = [path, path.absolute().parent] if path.name == "model" and path.is_dir() else [path]
+    return next((Run.open(folder) for folder in folders if kind_of(folder) == "run"), None)
+
+
+def runs_in(settings: Mapping[str, Any]) -> Iterator[str]:
+    """The local models that take part, such as a teacher or a critic. Settings hold full paths."""
+    return (one for one in settings.values() if isinstance(one, str) and Path(one).is_absolute())
+
+
+def _is_generated(data: QuestionSet) -> bool:
+    return bool(data.manifest.get("settings", {}).get("generate"))
+
+
+def _marks_of(data: Data, split: Split) -> set[str]:
+    if isinstance(data, QuestionSet):
+        found = (question_marks(one, _is_generated(data)) for one in data.splits.get(split, ()))
+        return set().union(*found)
+    return set().union(*map(EpisodeMarks(data).left_by, data.episodes_in(split)))
+
+
+def _stored(run: Run) -> Provenance:
+    path = run.folder / _FILE
+    stored = read_versioned(path, FORMAT_VERSION, _REMEDY)
+    if missing := {"learnt", "chosen", "complete"} - stored.keys():
+        raise InputError(f"{path} has no {min(missing)!r}. {_REMEDY}")
+    try:
+        return TypeAdapter(Provenance).validate_python(stored)
+    except ValidationError as error:
+        raise InputError(f"{path}: {error.errors()[0]['msg']}. {_REMEDY}") from None
+
+
+def _derived(run: Run, given: Data | None) -> Provenance:
+    config = run.config
+    parent = run_of(run.parent) if run.parent else None
+    if parent and parent.config.stages != config.stages[:-1]:
+        parent = None
+    found = Provenance.of(parent.folder if parent else config.model, data=given)
+    found.complete &= parent is not None or run.parent is None
+    found.complete &= all(Path(one).exists() for one in runs_in(config.settings))
+    data = given
+    if data is None or data.digest != config.data_digest:
+        try:
+            data = read_data(run.data)
+        except InputError:
+            data = None
+    if data is None or data.digest != config.data_digest:
+        found.complete = False
+        return found
+    found.learn(data, config.settings)
+    offline = run.stage in _OFFLINE or config.settings.get("mode") == "offline"
+    if isinstance(data, PairSet) and data.env and not offline:
+        found.learnt |= {
+            mark("unrecorded", data.env),
+            mark("unrecorded", data.env, data.env_options),
+        }
+    return found

@@ -1,0 +1,58 @@
+"""Takes what a model was trained on out of live episodes and answers, once they are in."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from act.config.evaluation import EvalSettings
+from act.data.pairs import PairSet
+from act.data.provenance import Provenance, Seen
+from act.data.questions.folder import QuestionSet
+from act.data.questions.question import Question
+from act.data.records import Episode
+from act.envs.checked import open_checked
+from act.envs.pool import start_of
+from act.evaluation.stored import Measured
+from act.runtime.journal import Journal
+
+# So many training tasks are begun, to see whether other options have renumbered them.
+_PROBES = 3
+
+
+def unseen_episodes(
+    played: Sequence[Episode], provenance: Provenance, settings: EvalSettings, data: PairSet
+) -> tuple[list[Episode], Seen]:
+    """A task's text is known only once it has begun, so all are played first."""
+    assert settings.env is not None
+    ids, starts = [], []
+    changed = settings.env_options != data.env_options
+    if provenance.learnt and (changed or not data.manifest.get("simulated")):
+        with closing(open_checked(settings.env, settings.env_options)) as env:
+            tasks = env.tasks("train")
+            ids = [task.id for task in tasks]
+            starts = [start_of(task, env.reset(task)) for task in tasks[: _PROBES * changed]]
+    where = data, settings.env, settings.env_options
+    return provenance.held_out_live(played, settings.split, *where, ids, starts)
+
+
+def on_unseen_questions(
+    work: Callable[[Journal], Measured],
+    questions: Sequence[Question],
+    provenance: Provenance,
+    settings: EvalSettings,
+    data: QuestionSet | None,
+) -> Callable[[Journal], Measured]:
+    """All are asked, so that a question has one number for every model, to be paired by."""
+    split, source = (settings.split, data.folder) if data else ("id", settings.questions)
+    held_out, seen = provenance.held_out_questions(questions, data, split, source)
+    gone = {str(number) for number, kept in enumerate(held_out, start=1) if not kept}
+
+    def filtered(journal: Journal) -> Measured:
+        found = work(journal)
+        outcomes = [one for one in found.outcomes if one.episode_id not in gone]
+        replies = [row for row in found.replies if row["episode_id"] not in gone]
+        found = replace(found, outcomes=outcomes, replies=replies)
+        found.leaves_out(seen)
+        return found
+
+    return filtered

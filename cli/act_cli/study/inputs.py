@@ -1,0 +1,80 @@
+"""What a study's jobs read, by its content, so that no work is kept for other inputs."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from act.config import split_paths
+from act.data.identity import Content, change, data_content, model_change, model_content
+from act.errors import InputError
+from act.runtime.files import read_versioned, write_json
+from act_cli.study.plan import Plan
+
+FORMAT_VERSION = 1
+_DATA_KEYS = ("sources", "test", "ood", "tools", "questions")
+_MODEL_KEYS = ("model", "teacher", "task_model", "critic")
+_REMEDY = "Restore it from a copy. If you remove it, act takes the inputs as they are now."
+
+
+class _Input(NamedTuple):
+    """`kind` is `data`, `model`, or `built` for a data folder of the study itself."""
+
+    kind: str
+    name: str
+
+
+class Inputs:
+    """`inputs.json`. An input is recorded when it is first found, and is checked from then on."""
+
+    def __init__(self, plan: Plan, kept: Iterable[str]) -> None:
+        """Checks what the jobs that are `kept` from an earlier attempt have read."""
+        self._plan, self._path = plan, plan.out / "inputs.json"
+        stored = read_versioned(self._path, FORMAT_VERSION, _REMEDY) if self._path.exists() else {}
+        self._known: dict[str, dict[str, Content]] = {
+            kind: stored.get(kind, {}) for kind in ("data", "model", "built")
+        }
+        kept = list(kept)
+        used = {one for name in kept if name in plan.jobs for one in self._of(name)}
+        # Work outside a plan of a few arms may have read any of them.
+        if all(name in plan.jobs for name in kept):
+            for kind, known in self._known.items():
+                self._known[kind] = {k: v for k, v in known.items() if (kind, k) in used}
+        self._check(sorted(used))
+
+    def before(self, job: str) -> None:
+        self._check(self._of(job))
+
+    def after(self, job: str) -> None:
+        """Loading a Hub model downloads it, or brings it up to date."""
+        self._check(one for one in self._of(job) if one.kind == "model")
+
+    def _of(self, job: str) -> Iterator[_Input]:
+        definition = self._plan.jobs[job].definition
+        for key in _DATA_KEYS:
+            if isinstance(given := definition.get(key), str | list | tuple):
+                yield from (_Input("data", name) for name in split_paths(given))
+        for key in _MODEL_KEYS:
+            if isinstance(given := definition.get(key), str):
+                yield _Input("model", given)
+        for name in self._plan.jobs[job].inputs:
+            if self._plan.jobs[name].kind[0] not in ("train", "evaluate"):
+                yield _Input("built", name)
+
+    def _check(self, inputs: Iterable[_Input]) -> None:
+        """What is gone has not changed: finished work is still true of it."""
+        out = self._plan.out
+        for kind, name in inputs:
+            known, place = self._known[kind], str(out / name) if kind == "built" else name
+            if name not in known:
+                if found := model_content(name) if kind == "model" else data_content(place, out):
+                    known[name] = found
+                continue
+            if kind == "model":
+                fault = model_change(known[name], name)
+            else:
+                fault = change(known[name], data_content(place, out) or known[name])
+            if fault:
+                raise InputError(
+                    f"{place} has changed since the work in {out} was done with it: {fault}. "
+                    "Restore it, or choose a new --out."
+                )
+        write_json(self._path, {"format_version": FORMAT_VERSION, **self._known})
