@@ -180,7 +180,7 @@ def _paired(ours: Scores, theirs: Scores) -> Row | None:
     }
     if row["tasks"] < TASKS_NEEDED:
         return row | {"verdict": TOO_FEW, "tasks_needed": TASKS_NEEDED}
-    measured = BETTER if low > 0 else WORSE
+    measured = BETTER if value > 0 else WORSE
     return row | {"verdict": measured if p_value < SIGNIFICANCE else UNDECIDED}
 
 

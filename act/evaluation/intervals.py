@@ -51,7 +51,7 @@ def difference_interval(least: Any, most: Any, items: Any) -> tuple[Any, Any, An
 
 
 def _lower_end(a: Any, b: Any) -> Any:
-    return np.round(beta.ppf(SIGNIFICANCE / 2, a, b), 12)
+    return np.round(beta.ppf(SIGNIFICANCE / 2, a, b), 10)
 
 
 def _doubted(values: Any, items: Any) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """Ways to score a reply from 0 to 1. Each imports its library only when it is chosen."""
 
-import logging
 import re
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +15,7 @@ from act.errors import not_installed
 Check = Callable[[Question, str], float]
 
 _LETTER = re.compile(r"(?:\\\w+\{)?\(?([A-Za-z])(?:[).:].*)?\}?", re.S)
+_TWO_LETTERS = re.compile(r"(?:\\\w+\{)?\(?[A-Z]\)(?:\W|and|or|\\text)*[A-Z]\)")
 
 
 def words(text: str) -> list[str]:
@@ -24,32 +24,19 @@ def words(text: str) -> list[str]:
 
 
 def _choice(question: Question, reply: str) -> float:
-    letter = _LETTER.fullmatch(final_answer(reply) or "")
+    answer = final_answer(reply) or ""
+    letter = None if _TWO_LETTERS.match(answer) else _LETTER.fullmatch(answer)
     return letter is not None and letter[1].upper() == question.answer
 
 
 def _math() -> Check:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    # The deadline is `Verifier`'s. math-verify warns when its own is off.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    # LaTeX alone, which a grammar parses. math-verify's plain-text reader goes through `eval`.
-    config = [LatexExtractionConfig()]
+    from act.rewards.maths import same_answer
 
     def check(question: Question, reply: str) -> float:
         if question.choices:
             return _choice(question, reply)
-        if not (answer := final_answer(reply)):
-            return 0
-        both = [
-            parse(f"\\boxed{{{text}}}", config, parsing_timeout=None, raise_on_error=True)
-            for text in (question.answer, answer)
-        ]
-        try:
-            return bool(verify(*both, timeout_seconds=None, raise_on_error=True))
-        except KeyError:
-            # Where two sides differ, math-verify tries the inverse relation, and has none for ≠.
-            return False
+        answer = final_answer(reply)
+        return same_answer(question.answer, answer) if answer else 0
 
     return check
 

@@ -11,13 +11,13 @@ from act.errors import InputError
 from act.evaluation.answers import answer_outcomes, check_attempts, reply_rows
 from act.evaluation.offline import in_batches
 from act.evaluation.stored import Measured
+from act.evaluation.summary import CUT_OFF
 from act.inference.loading import open_generator
 from act.inference.protocol import SamplingParams
 from act.methods.rl4f.eval_settings import Rl4fEvalSettings
 from act.methods.rl4f.task_model import TaskModel, retriever, writer_chat
 from act.rewards import sorting
 from act.rewards.verifier import Verifier
-from act.runtime.console import notice
 from act.runtime.journal import UNKEPT
 
 Advise = Callable[[Sequence[Attempt]], list[str]]
@@ -50,9 +50,8 @@ def measure(
             for texts, (critique, attempt) in zip(said, improved, strict=True):
                 texts += [critique, attempt.text]
         scores = check_attempts(check, attempts)
-    if model.truncated:
-        notice(f"{model.truncated} of the task model's replies were cut at their limit of tokens.")
-    measured.outcomes[:0] = answer_outcomes(questions, scores, data.checker)
+    flags = [CUT_OFF if model.cut.intersection(texts) else "" for texts in said]
+    measured.outcomes[:0] = answer_outcomes(questions, scores, data.checker, flags=flags)
     measured.replies = reply_rows(questions, said, scores)
     return measured
 
@@ -80,8 +79,7 @@ def _adviser(
     def write(attempts: Sequence[Attempt]) -> list[str]:
         chats = [writer_chat(one.question.asked(data.checker), one.text) for one in attempts]
         replies = writer.answer(chats, sampling, think=False)
-        if cut := sum(reply.truncated for reply in replies):
-            notice(f"{cut} of {len(replies)} critiques were cut at max_critique_tokens.")
+        model.cut.update(after_thought(reply.text) for reply in replies if reply.truncated)
         return [after_thought(reply.text) for reply in replies]
 
     return write

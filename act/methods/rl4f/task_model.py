@@ -29,7 +29,8 @@ def writer_chat(asked: str, attempt: str) -> Chat:
 class TaskModel:
     """Greedy, and shown `shots` examples from `train`. No request is made twice.
 
-    `max_requests` caps the replies that the cache may hold. `truncated` counts cut ones.
+    `max_requests` caps the replies that the cache may hold. `truncated` counts cut ones, and
+    `cut` has their texts.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class TaskModel:
         self._shots = _varied(data.questions_in("train"), settings.shots)
         self._critiqued = [shot for shot in self._shots if shot.critique]
         self.truncated = 0
+        self.cut: set[str] = set()
 
     def require_usable(self, questions: Sequence[Question]) -> None:
         settings = self._settings
@@ -108,6 +110,7 @@ class TaskModel:
             keys = [(chat, tokens) for chat in chats[start : start + _REQUESTS_PER_CALL]]
             replies += self._cache.get(keys, Reply, request)
         self.truncated += sum(reply.truncated for reply in replies)
+        self.cut.update(after_thought(reply.text) for reply in replies if reply.truncated)
         return [after_thought(reply.text) for reply in replies]
 
 
