@@ -123,6 +123,7 @@ def test_a_controls_unscored_items_earn_no_verdict(arm):
         ("action_accuracy", {"max_action_tokens": 2}, "max_action_tokens is null against 2"),
         ("answer_accuracy", {"max_reply_tokens": 9}, "max_reply_tokens is null against 9"),
         ("action_accuracy", {"env_options": {"max_steps": 2}}, None),
+        ("score", {"judge": "direct"}, "ends_at_a_missing_action is false against true"),
         ("success", {"simulators": 2}, None),
     ],
 )

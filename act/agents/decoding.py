@@ -36,12 +36,12 @@ class Decoding:
 
         A row that is already called `free` had no valid actions to keep to.
         """
-        return [
-            row | {"decoding": replace(self, valid=self.valid and "decoding" not in row).label}
-            if row["metric"] in DECODED_METRICS
-            else row
-            for row in rows
-        ]
+        return [self._named(row) if row["metric"] in DECODED_METRICS else row for row in rows]
+
+    def _named(self, row: dict[str, Any]) -> dict[str, Any]:
+        ran = replace(self, valid=self.valid and "decoding" not in row)
+        kept = {key: value for key, value in row.items() if ran.valid or key != "decoded_freely"}
+        return kept | {"decoding": ran.label}
 
     def barred(self, state: State) -> list[str]:
         """The actions already taken in a state that the agent cannot tell from this one.

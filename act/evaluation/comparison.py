@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from act.agents.decoding import Decoding
 from act.evaluation.conditions import conditions_of, whole_outcomes
 from act.evaluation.intervals import SIGNIFICANCE, TASKS_NEEDED, difference_interval
 from act.evaluation.stored import Stored
@@ -74,7 +75,17 @@ class ArmResults:
 
     def conditions(self, measure: Measure) -> dict[str, Any]:
         stored, items = [*self._measured[measure].values()][-1]
-        return conditions_of(stored, measure.metric, all(one.unlisted for one in items.values()))
+        unlisted = all(one.unlisted == 1 for one in items.values())
+        return conditions_of(stored, measure.metric, unlisted)
+
+    def decoding(self, measure: Measure) -> Decoding:
+        stored, _ = [*self._measured[measure].values()][-1]
+        return Decoding.of(stored.settings)
+
+    def seen(self, measure: Measure) -> list[Any]:
+        """What each seed's evaluation left out for having been trained on, where it says."""
+        counts = (one.seen.get(measure.metric) for one, _ in self._measured[measure].values())
+        return [count for count in counts if count is not None]
 
     def env_label(self, measure: Measure) -> str:
         """Data sets of one name, such as two files called test.jsonl, are told apart."""
@@ -99,7 +110,9 @@ def arm_rows(arm: ArmResults) -> Iterator[Row]:
             for seed, items in scores.items()
             if seed != UNSEEDED
         }
-        yield from (row | _shown(arm.conditions(measure)) for row in (total, *parts))
+        total |= _seen(arm.seen(measure))
+        shown = _shown(arm.conditions(measure))
+        yield from (row | shown for row in arm.decoding(measure).labelled([total, *parts]))
 
 
 def differences(arms: Sequence[ArmResults]) -> Iterator[Row]:
@@ -109,7 +122,9 @@ def differences(arms: Sequence[ArmResults]) -> Iterator[Row]:
         if conditions == other.conditions(measure) and (
             found := _paired(arm.scores[measure], other.scores[measure])
         ):
-            yield where | _shown(conditions) | found
+            yield (
+                where | _shown(conditions) | found | _seen(arm.seen(measure) + other.seen(measure))
+            )
 
 
 def not_compared(arms: Sequence[ArmResults]) -> Iterator[Row]:
@@ -129,6 +144,10 @@ def verdict(row: Mapping[str, Any]) -> str:
     """A difference's verdict, as a table shows it."""
     needed = f": {row['tasks_needed']} are needed" if row["verdict"] == TOO_FEW else ""
     return f"{row['verdict']}{needed}"
+
+
+def _seen(counts: list[Any]) -> Row:
+    return {"seen": "unknown" if "unknown" in counts else max(counts)} if counts else {}
 
 
 def _shown(conditions: dict[str, Any]) -> Row:

@@ -1,5 +1,6 @@
-"""What a stored evaluation measured, and under which conditions."""
+"""What a stored evaluation measured, of which agent, and under which conditions."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -29,10 +30,28 @@ def conditions_of(stored: Stored, metric: str, unlisted: bool) -> dict[str, Any]
         found["max_action_tokens"] = settings.get("max_action_tokens")
     if metric in LIVE_METRICS:
         found["env_options"] = settings.get("env_options") or {}
+        # Only the first release stored settings without `decoding`.
+        found["ends_at_a_missing_action"] = "judge" in settings and "decoding" not in settings
     if stored.split == QUESTIONS or metric.startswith("answer_"):
         names = _OF_ANSWERS if settings.get("task_model") else _OF_ANSWERS[:1]
         found |= {name: settings.get(name) for name in names}
     return found
+
+
+def stages_of(chain: Sequence[Path]) -> str:
+    """What a chain of runs was trained by, first to last."""
+    configs = (Run.open(run).config for run in chain)
+    return " → ".join(stage_name(one.stages[-1], one.settings) for one in configs)
+
+
+def stage_name(stage: str, settings: Mapping[str, Any]) -> str:
+    variants = [
+        settings.get("judge") or settings.get("mode"),
+        settings.get("judge_weight") and "with a judge",
+        settings.get("mirror") and "with mirrored states",
+    ]
+    shown = ", ".join(filter(None, variants))
+    return f"{stage} ({shown})" if shown else stage
 
 
 def whole_outcomes(stored: Stored) -> list[Outcome]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from act.agents.policy import Agent
@@ -50,7 +51,7 @@ def live_outcomes(episodes: Sequence[Episode]) -> list[Outcome]:
         broken = one.end_reason == ENVIRONMENT_FAILURE
         silent = not all(step.action for step in one.steps)
         flag = UNSCORED if broken else UNANSWERED if silent else ""
-        unlisted = not (one.tools or any(step.admissible for step in one.steps))
+        unlisted = fmean([not (one.tools or step.admissible) for step in one.steps] or [1])
         outcomes += [
             Outcome(
                 *(metric, one.id, one.task, 0.0 if broken else float(value)),

@@ -25,7 +25,7 @@ class Prediction:
                 *(metric, episode.id, episode.task, float(value), self.step),
                 group=episode.group,
                 flag=UNANSWERED if self.action is None else "",
-                unlisted=unlisted and metric == "action_accuracy",
+                unlisted=float(unlisted and metric == "action_accuracy"),
             )
 
     def row(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from act.errors import InputError
 from act.evaluation.comparison import ArmResults, arm_rows, differences, not_compared
+from act.evaluation.conditions import stages_of
 from act.evaluation.stored import Stored
 from act.runtime.files import read_versioned, write_json
 
@@ -79,6 +80,7 @@ class Study(BaseModel):
         rows = [row for arm in arms for row in arm_rows(arm)]
         compared = {
             "primary": self.primary,
+            "stages": {arm.name: stages_of(next(iter(arm.runs.values()), [])) for arm in arms},
             "differences": list(differences(arms)),
             "not_compared": list(not_compared(arms)),
         }

@@ -23,6 +23,7 @@ _REMARKS = {
     UNSCORED: "{} unscored, since the checker or simulator failed",
     UNANSWERED: "{} with a reply that named no answer",
     CUT_OFF: "{} cut off at the limit of tokens",
+    "decoded_freely": "{} decoded freely where no valid actions were listed",
     "unpaired": "{} more measured on one side only",
 }
 
@@ -32,8 +33,8 @@ class Outcome:
     """One pair's, state's or episode's value of a metric, from 0 to 1.
 
     `task` is the type of task. Outcomes of one `group`, or else of one episode, are of one task.
-    `flag` is one of `FLAGS`, and an unscored outcome has the value 0. In an `unlisted` one, there
-    were no valid actions or tools that decoding could keep to.
+    `flag` is one of `FLAGS`, and an unscored outcome has the value 0. `unlisted` is the share of
+    its states without valid actions or tools that decoding could keep to.
     """
 
     metric: str
@@ -45,7 +46,7 @@ class Outcome:
     _: KW_ONLY
     group: str = ""
     flag: str = ""
-    unlisted: bool = False
+    unlisted: float = 0
 
     @property
     def most(self) -> float:
@@ -96,14 +97,17 @@ def metric_rows(seeds: Sequence[Items], labels: Mapping[str, Any]) -> Iterator[R
     parts: list[tuple[str | None, str | None, list[Item]]] = [(None, None, list(every))]
     parts += [(task, None, tasks[task]) for task in sorted(tasks) if task]
     parts += [(None, origin, origins[origin]) for origin in sorted(origins) if origin]
-    decoded = {"decoding": "free"} if all(one.unlisted for one in every.values()) else {}
+    decoded = {"decoding": "free"} if all(one.unlisted == 1 for one in every.values()) else {}
     for task, origin, keys in parts:
         ranges = [{k: (s[k].value, s[k].value, s[k].most) for k in keys if k in s} for s in seeds]
         value, least, most, items = by_task(ranges, {key: every[key] for key in keys})
         low, high = map(float, rate_interval(least, most, items))
         where = {"task": task, "origin": origin, "metric": every[keys[0]].metric}
         figures = {"value": value, "low": low, "high": high, "n": len(keys), "tasks": len(items)}
-        yield {**labels, **where, **figures, **flag_counts(seeds, keys), **decoded}
+        counts = flag_counts(seeds, keys)
+        if free := sum(every[k].unlisted > 0 and every[k].flag != UNSCORED for k in keys):
+            counts["decoded_freely"] = free
+        yield {**labels, **where, **figures, **counts, **decoded}
 
 
 def by_task(seeds: Sequence[Mapping[Item, Sequence[float]]], items: Items) -> tuple[Any, ...]:

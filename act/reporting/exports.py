@@ -14,7 +14,7 @@ from act.reporting.findings import METRIC_NAMES, Findings
 _COLUMNS = (
     *("arm", "versus", "env", "split", "task", "origin", "metric"),
     *("value", "low", "high", "n", "seeds", "p_value", "verdict", "decoding"),
-    *("tasks", "tasks_needed", "env_options", "seen", *FLAGS, "unpaired"),
+    *("tasks", "tasks_needed", "env_options", "seen", *FLAGS, "decoded_freely", "unpaired"),
 )
 # Markup, and the marks by which renderers find links, mentions and emoji in bare text.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~#&!$@:]|(?<=www)\.")

@@ -23,6 +23,7 @@ from act.evaluation.comparison import (
     differences,
     not_compared,
 )
+from act.evaluation.conditions import stages_of
 from act.evaluation.stored import Stored, stored_in
 from act.evaluation.studies import Study
 from act.evaluation.summary import Row, remarks
@@ -85,7 +86,6 @@ class Findings:
             if not (chains := [chain for chain in chains if chain]):
                 continue
             logs = [[row for run in chain for row in metrics_of(run)] for chain in chains]
-            configs = [Run.open(run).config for run in chains[0]]
             spent = {
                 key: fmean(sum(row.get(key) or 0 for row in log) for log in logs)
                 for key in ("computed_tokens", "sampled_tokens", "seconds", *_OF_THE_SIMULATOR)
@@ -93,8 +93,7 @@ class Findings:
             given = list(map(_in_the_data, chains))
             for key in _OF_THE_SIMULATOR:
                 spent[key] += fmean(counts[key] for counts in given)
-            stages = " → ".join(_stage_name(one.stages[-1], one.settings) for one in configs)
-            yield {"arm": arm.name, "stages": stages, "seeds": len(chains), **spent}
+            yield {"arm": arm.name, "stages": stages_of(chains[0]), "seeds": len(chains), **spent}
 
 
 def gather(folders: Sequence[Path]) -> Findings:
@@ -202,16 +201,6 @@ def _in_the_data(chain: Sequence[Path]) -> Counter[str]:
             (played if nested(manifest, "settings.played") else shown).append(steps)
     # A chain's folders of demonstrations begin with the same episodes.
     return Counter(expert_labels=max(shown) + sum(played), played_steps=sum(played))
-
-
-def _stage_name(stage: str, settings: dict[str, Any]) -> str:
-    variants = [
-        settings.get("judge") or settings.get("mode"),
-        settings.get("judge_weight") and "with a judge",
-        settings.get("mirror") and "with mirrored states",
-    ]
-    shown = ", ".join(filter(None, variants))
-    return f"{stage} ({shown})" if shown else stage
 
 
 def _sentence(row: Row, name_env: bool = False) -> str:

@@ -47,7 +47,7 @@ def run(
     arms: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Build pairs, train and evaluate every arm of a recipe.
+    """Build pairs, train and evaluate every arm of a recipe, and write a report.
 
     RECIPE is a shipped name, such as quickstart, or a TOML file. Run again, it skips finished work.
 
@@ -59,6 +59,7 @@ def run(
     """
     from act.evaluation.studies import read_summary
     from act.recipes import load_recipe
+    from act.reporting import report
     from act.runtime.console import printable
     from act_cli.study import run_recipe
     from act_cli.study.plan import plan_recipe
@@ -80,3 +81,4 @@ def run(
         print_comparison(run_recipe(recipe, out, settings=settings, jobs=jobs, arms=arms))
         print_differences(read_summary(out))
         print_findings(out)
+        click.echo(printable(f"Report: {report(out)}"))
