@@ -167,6 +167,7 @@ def test_a_recipe_shares_stages_and_ends_on_one_table(tiny_model):
     assert not Path("runs").exists()
     table = act("run toy.toml").stdout
     assert "[bold]critic" in table and table.count("metric") == 1
+    assert table.endswith(f"Report: {Path('runs/toy/report.html')}\n")
     rows = json.loads(Path("runs/toy/summary.json").read_text())["rows"]
     measured = {(row["arm"], row["split"], row["metric"]) for row in rows}
     assert {("untrained", "id", "judgment_accuracy"), ("both", "ood", "success")} <= measured

@@ -175,7 +175,7 @@ def test_torchrun_trains_and_evaluates_and_a_checkpoint_resumes_on_one_rank(novi
         timeout=280,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("(2 ranks, cpu") == 4 and done.stdout.count("success") == 1
+    assert done.stderr.count("(2 ranks, cpu") == 4 and done.stdout.count("Report: ") == 1
     two, one = tmp_path / "two", tmp_path / "one"
     sampled = [row for row in metrics(two / "reasoned") if "reward" in row]
     assert len(sampled) == 2 and all(row["sampler_gap"] < 0.1 for row in sampled)

@@ -48,7 +48,7 @@ def remarked(findings: Findings) -> list[Table]:
             arms.setdefault((row["env"], options), {})[row["arm"]] = None
     played = [[env, ", ".join(names), options] for (env, options), names in arms.items()]
     tables = [
-        Table("Items that need a remark", ["arm", "on", "metric", "remark"], qualified),
+        Table("Items that need a remark", ["arm", "on", "result", "remark"], qualified),
         Table("Options of live play", ["environment", "arms", "options"], played),
     ]
     return [table for table in tables if table.lines]

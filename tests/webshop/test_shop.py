@@ -30,6 +30,13 @@ def demonstrate(shop, task):
     return [shop.reset(task), *(shop.step(action) for action in shop.expert(task))]
 
 
+def test_goals_for_one_product_are_one_task_in_results(data):
+    shop = open_env("webshop")
+    tasks = shop.tasks("train")
+    products = {shop.goals[int(task.id.partition("/")[2])].asin for task in tasks}
+    assert {task.group for task in tasks} == products and len(products) < len(tasks)
+
+
 def test_the_expert_buys_the_goal(data):
     shop = open_env("webshop")
     assert isinstance(shop, Env) and isinstance(shop, Demonstrator)
