@@ -15,10 +15,10 @@ from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
 from act.inference.protocol import Sample
 from act.prompts.messages import tagged
-from act.training.setup import set_up
 from act.training import group_sampler as attempts
 from act.training.losses import Shaped
 from act.training.on_policy import Group, SampledSettings, grpo_update
+from act.training.setup import set_up
 from act_data_builders import QuestionSettings, build_questions
 from tests.run_folders import metrics
 from tests.stand_in import serving

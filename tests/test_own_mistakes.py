@@ -24,6 +24,8 @@ from tests.run_folders import metrics
 from tests.teaching import MEASURING, assert_resumes_exactly, totals, trained_texts
 
 VALID = {"decoding": "valid"}
+EXPLORING = ["imitation", "self-imitation", "exploring-with-critic"]
+EXPLORING += ["imitation-as-long-as-exploring-with-critic"]
 SMALL = {"episodes_per_step": 16, "learning_rate": 2e-3, "dtype": "fp32"}
 
 
@@ -211,13 +213,17 @@ def test_the_live_search_finds_the_same_candidates_as_scoring_them_all(toy_pairs
 @pytest.mark.parametrize(
     ("data", "arms", "primary"),
     [
-        ({"env": "tests.toy_env:AdvisedDoors"}, ["imitation", "dagger"], "success"),
         (
-            {"env": "tests.toy_env:Doors"},
-            ["imitation", "self-imitation", "exploring-with-critic"],
+            {"env": "tests.toy_env:AdvisedDoors"},
+            ["imitation", "dagger", "imitation-as-long-as-dagger"],
             "success",
         ),
-        ({"sources": ["a.jsonl"]}, ["imitation", "equal-imitation", "act"], "action_accuracy"),
+        (
+            {"env": "tests.toy_env:Doors"},
+            EXPLORING,
+            "success",
+        ),
+        ({"sources": ["a.jsonl"]}, ["imitation", "chosen"], "action_accuracy"),
     ],
 )
 def test_improve_makes_most_of_what_the_user_has(data, arms, primary, tmp_path):
@@ -229,7 +235,7 @@ def test_improve_makes_most_of_what_the_user_has(data, arms, primary, tmp_path):
 def test_improve_runs_a_named_arm_that_the_data_allows(tmp_path):
     advised, plain = ({"data": {"env": f"tests.toy_env:{n}"}} for n in ("AdvisedDoors", "Doors"))
     plan = plan_recipe("improve", tmp_path, advised, ["exploring-with-critic"])
-    assert list(plan.arms) == ["imitation", "self-imitation", "exploring-with-critic"]
+    assert list(plan.arms) == EXPLORING
     with pytest.raises(act.InputError, match=r"'dagger' needs an expert.*advise\(\)"):
         plan_recipe("improve", tmp_path, plain, ["dagger"])
 
@@ -237,11 +243,11 @@ def test_improve_runs_a_named_arm_that_the_data_allows(tmp_path):
 @pytest.mark.long
 def test_improve_goes_through_with_a_simulator_and_no_pairs(tiny_model, tmp_path):
     rounds = {"rounds": 1, "steps_per_round": 2, "episodes_per_round": 4}
-    stages = {"imitation": {"steps": 2}, "self-imitation": rounds, "self-judging": rounds}
+    stages = {"act": {"steps": 2}, "self-imitation": rounds, "self-judging": rounds}
     data = {"env": "tests.toy_env:Chain", "episodes": 2}
     settings = {"model": str(tiny_model), "data": data, "stages": stages, "splits": ["id"]}
     rows = run_recipe("improve", tmp_path, settings=settings)
-    assert {row["arm"] for row in rows} == {"imitation", "self-imitation", "exploring-with-critic"}
+    assert {row["arm"] for row in rows} == set(EXPLORING)
 
 
 @pytest.mark.long
@@ -252,11 +258,12 @@ def test_improve_says_what_it_used_and_whether_it_helped(tiny_model, tmp_path, c
     data["env_options"] = {"tasks_per_split": 96}
     dagger = {"rounds": 3, "steps_per_round": 40, "episodes_per_round": 48, "simulators": 48}
     stages = {
-        "imitation": tiny.FAST | {"steps": 60, "episodes_per_step": 5},
+        "act": tiny.FAST | {"steps": 60, "episodes_per_step": 5, "mirror": 0, "judge_weight": 0},
+        "imitation": tiny.FAST | {"episodes_per_step": 5},
         "dagger": dagger | SMALL | {"episodes_per_step": 6},
     }
     settings = {"model": str(tiny_model), "data": data, "stages": stages, "splits": ["id"]}
-    run_recipe("improve", tmp_path / "s", settings=settings)
+    run_recipe("improve", tmp_path / "s", settings=settings | {"equal_tokens": False})
     print_findings(tmp_path / "s")
     printed = capsys.readouterr().out
     assert "On the id split, dagger is better than imitation" in printed

@@ -16,8 +16,8 @@ from act.inference.generators import LocalGenerator
 from act.methods.critic import CriticSettings, ReasonedCritic
 from act.methods.imitation import Imitation
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
-from act.training.setup import set_up
 from act.training.learner import Learner
+from act.training.setup import set_up
 from tests.run_folders import assert_same_run, metrics, weights
 from tests.teaching import totals
 from tests.tiny import FAST

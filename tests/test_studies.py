@@ -165,7 +165,7 @@ def test_one_arm_is_planned_with_its_control_and_with_what_is_finished(tmp_path)
 
     evaluations = ["eval/imitation/id", "eval/imitation/ood"]
     assert [*planned("imitation").jobs] == ["pairs", "imitation", *evaluations]
-    assert [*planned("act").arms] == ["imitation", "act"]
+    assert [*planned("act").arms] == ["imitation", "act", "imitation-as-long-as-act"]
     for name in evaluations:
         (tmp_path / name).mkdir(parents=True)
     assert [*planned("untrained").arms] == ["imitation", "untrained"]

@@ -1,6 +1,7 @@
 """Imitation: maximise the likelihood of the expert's action, averaged over reply tokens."""
 
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -11,15 +12,15 @@ from act.data.pairs import PairSet
 from act.errors import InputError
 from act.prompts.renderer import Renderer
 from act.runtime.console import notice
-from act.training.example import Example
 from act.training.losses import judging_examples, sft_examples
 from act.training.method import Method, Shown, TrainContext, plan_pairs, plan_states
+from act.training.mirroring import Mirroring, MirrorSettings, own_mistakes
 from act.training.stage import Update
 
 _FEW_STEPS = 100
 
 
-class ImitationSettings(TrainSettings, ValidationSettings, JointSettings):
+class ImitationSettings(TrainSettings, ValidationSettings, JointSettings, MirrorSettings):
     tokens: PositiveInt | None = Field(None, le=10**13)
     """Trains until this many tokens have been computed, in place of `steps`."""
 
@@ -42,18 +43,21 @@ class Imitation:
     def __init__(self, settings: ImitationSettings, context: TrainContext) -> None:
         self._renderer, self._think = context.renderer, settings.think
         self._data, self._judge_weight = context.data, settings.judge_weight
-        if settings.judge_weight:
+        needs_pairs = context.data.manifest.get("settings", {}).get("require_pairs", True)
+        if settings.judge_weight and (needs_pairs or context.data.pairs_in("train")):
             plan_pairs(settings, context, "direct")
         self._batches, self.steps = plan_states(settings, context, settings.think)
+        self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
+        self._policy = context.policy
         _report_unused(settings, context.data)
         if settings.tokens:
             self.steps = spent = 0
             while spent < settings.tokens:
-                spent += context.learner.cost(self._examples(self.steps))
+                spent += context.learner.cost(self._update(self.steps, ahead=True).examples)
                 self.steps += 1
             self._renderer.counts.clear()
         self.steps_per_epoch = self._batches.steps_per_epoch
-        if self.steps > self.steps_per_epoch:
+        if self.steps > self.steps_per_epoch and not settings.mirror:
             context.learner.model.expect_repeats()
         if self.steps < _FEW_STEPS and not (settings.steps or settings.tokens):
             notice(
@@ -69,17 +73,25 @@ class Imitation:
         self.steps = state["steps"]
 
     def updates(self, step: int) -> Iterator[Update]:
-        yield Update(self._examples(step))
+        yield self._update(step)
 
-    def _examples(self, step: int) -> list[Example]:
-        places = self._batches.at(step)
-        acting = sft_examples(self._renderer.logged(*place, self._think) for place in places)
-        verdicts = (
-            self._renderer.verdicts(episode.state(i), pair)
-            for episode, i in places
+    def _update(self, step: int, ahead: bool = False) -> Update:
+        """The agent's mistakes depend on its weights, so they cannot be known `ahead` of a step."""
+        episodes, indices = zip(*self._batches.at(step), strict=True)
+        places = list(zip(self._mirroring.twins(episodes, step), indices, strict=True))
+        acting = sft_examples(self._renderer.logged(e, i, self._think) for (e, _), i in places)
+        if not self._judge_weight:
+            return Update(acting)
+        cases = [
+            (episode.state(i), pair)
+            for (episode, exchange), i in places
+            if not exchange.couples
             for pair in self._data.pairs_at(episode.id, i)
-        )
-        return acting + judging_examples(verdicts, self._judge_weight)
+        ]
+        if not ahead:
+            cases += own_mistakes(self._policy, places)
+        judging = judging_examples(starmap(self._renderer.verdicts, cases), self._judge_weight)
+        return Update(acting + judging, metrics={"judged_pairs": len(judging)})
 
 
 def _report_unused(settings: ImitationSettings, data: PairSet) -> None:

@@ -29,6 +29,9 @@ class SelfImitationSettings(RoundSettings):
     progress. It then wins tasks in which it would search the same places again and again. This
     needs `prune=needless`, which learns from the demonstrations what progress is. Play is then
     greedy, whatever the decoding."""
+    retry_losses: bool = False
+    """Plays each lost task once more, sampling at `temperature`. If that try wins, it is a lesson,
+    and the step at which the lost one left it makes a pair for `judge_weight`."""
 
     @model_validator(mode="after")
     def _knows_progress(self) -> Self:
@@ -79,6 +82,8 @@ class Exploration:
 class SelfImitation(Rounds):
     def __init__(self, settings: SelfImitationSettings, context: TrainContext) -> None:
         super().__init__(settings, context, "self-imitation")
+        self._retry = settings.retry_losses
+        self._lost: dict[str, Episode] = {}
         self._exploration = self._explored() if settings.prune == "needless" else None
         if settings.explore and self._exploration is None:
             notice("Nor can they show what progress is, so explore has no effect.")
@@ -98,9 +103,18 @@ class SelfImitation(Rounds):
             steps, cut = without_needless(env, task, steps, self._exploration)
         if len(shorter := without_loops(steps)) < len(steps):
             steps = winning(env, task, shorter) or steps
-        return Lesson.of(
-            replace(episode, steps=tuple(steps)), rejected(steps, [*cut, *episode.steps])
-        )
+        worse = rejected(steps, [*cut, *episode.steps])
+        if lost := self._lost.get(episode.id):
+            # The lost try came back from its earlier turnings, so only the last one lost the task.
+            worse |= sorted(rejected(steps, lost.steps).items())[-1:]
+        return Lesson.of(replace(episode, steps=tuple(steps)), worse)
+
+    def second_tries(
+        self, tasks: Sequence[Task], episodes: Sequence[Episode], number: int
+    ) -> list[Episode]:
+        self._lost = {one.id: one for one in episodes if self._retry and not one.success}
+        lost = [task for task in tasks if task.id in self._lost]
+        return self.played(lost, f"retry/{number}", sample=True)
 
     def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
         """A task keeps its shortest win, so that easy tasks do not crowd out the others."""

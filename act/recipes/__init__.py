@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from act.data.folders import Data
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUN = "run:"
+"""In a setting, this begins a chain of stages and stands for its run at the same seed."""
+_LENGTHS = ("steps", "epochs", "tokens", "tokens_of")
 _SHIPPED = {
     path.stem: path
     for pattern in ("recipes/*.toml", "methods/*/*.toml")
@@ -53,6 +56,7 @@ class Recipe(Settings):
     seed: Seed = 0
     seeds: tuple[Seed, ...] | None = Field(None, min_length=1)
     primary: Primary = "action_accuracy"
+    equal_tokens: bool = True
     data: dict[str, Any]
     stages: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     arms: dict[str, Arm] = Field(min_length=1)
@@ -68,6 +72,11 @@ class Recipe(Settings):
             raise ValueError("two arms would share a folder, so let their letters or digits differ")
         if len({name.lower() for name in self.stages}) < len(self.stages):
             raise ValueError("two stages would share a folder, so let more than their case differ")
+        for name, table in self.stages.items():
+            rivals = table.get("best_of", [name])
+            known = isinstance(rivals, list) and all(str(one) in self.stages for one in rivals)
+            if not (rivals and known) or ("best_of" in table and len(table) > 1):
+                raise ValueError(f"`best_of` must list stages, and be all of [stages.{name}]")
         for name, arm in self.arms.items():
             if {"split", "questions"} & (self.eval | arm.eval).keys():
                 raise ValueError("set `splits` and `questions` at the recipe's top, not under eval")
@@ -106,6 +115,56 @@ class Recipe(Settings):
             update |= {"primary": "action_accuracy", "eval": self.eval | offline}
         return self.model_copy(update=update)
 
+    def with_equal_controls(self) -> "Recipe":
+        """An arm that is compared with imitation also gets imitation with as many tokens.
+
+        More training alone can make an agent better, even once its loss is near zero.
+        """
+        stages, arms = dict(self.stages), dict(self.arms)
+        for name, arm in self.arms.items():
+            controls = [(other, self.arms[other]) for other in arm.versus]
+            plain = [(other, one) for other, one in controls if self._only_imitates(one)]
+            budgets = {self._budget(one.stages) for _, one in plain}
+            if not (plain and arm.stages) or self._budget(arm.stages) in budgets:
+                continue
+            label, control = plain[0]
+            longer = folder_name(f"{label}-as-long-as-{name}").replace("+", "-")
+            table = self.stages[control.stages[0]]
+            stages[longer] = {key: x for key, x in table.items() if key not in _LENGTHS}
+            stages[longer] |= {"stage": "imitation", "tokens_of": name}
+            own = {"stages": (longer,), "versus": (), "seeds": arm.seeds, "needs": arm.needs}
+            arms[longer] = control.model_copy(update=own)
+            arms[name] = arm.model_copy(update={"versus": (*arm.versus, longer)})
+        return self.model_copy(update={"stages": stages, "arms": arms})
+
+    def _only_imitates(self, arm: Arm) -> bool:
+        tables = [(name, self.stages[name]) for name in arm.stages]
+        kinds = [
+            table.get("stage", name) for name, table in tables if not table.get("judge_weight")
+        ]
+        return len(tables) == 1 and kinds == ["imitation"]
+
+    def _budget(self, chain: tuple[str, ...], within: tuple[str, ...] = ()) -> tuple[str, ...]:
+        """The stages whose tokens `chain` computes. Chains with equal budgets cost the same."""
+        table = self.stages[chain[0]] if len(chain) == 1 and chain[0] not in within else {}
+        if "tokens_of" in table:
+            return self._budget(self.chain_of(table["tokens_of"]), (*within, *chain))
+        budgets = {self._budget((one,), (*within, *chain)) for one in table.get("best_of", ())}
+        return budgets.pop() if len(budgets) == 1 else chain
+
+    def chain_of(self, name: Any) -> tuple[str, ...]:
+        """The stages of an arm, or those that `run:first+second` lists."""
+        if isinstance(name, str) and name.startswith(RUN):
+            chain = tuple(name.removeprefix(RUN).split("+"))
+            if missing := [stage for stage in chain if stage not in self.stages]:
+                raise InputError(f"The recipe's {name} needs a table [stages.{missing[0]}].")
+            return chain
+        if str(name) not in self.arms or not self.arms[str(name)].stages:
+            raise InputError(
+                f"`tokens_of` must name an arm that trains or a run, and not {name!r}."
+            )
+        return self.arms[str(name)].stages
+
     def seeds_of(self, arm: Arm) -> tuple[int, ...]:
         return tuple(dict.fromkeys(arm.seeds or self.seeds or (self.seed,)))
 
@@ -125,7 +184,8 @@ def load_recipe(name: str | Path, overrides: dict[str, Any] | None = None) -> Re
         raise InputError(
             f"No recipe {str(name)!r}. Give a TOML file or one of: {', '.join(shipped_recipes())}."
         )
-    return validate(Recipe, merge(read_toml(path), overrides or {}), f"the recipe {name}")
+    recipe = validate(Recipe, merge(read_toml(path), overrides or {}), f"the recipe {name}")
+    return recipe.with_equal_controls() if recipe.equal_tokens else recipe
 
 
 def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:
@@ -133,7 +193,5 @@ def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:
     quickstart = load_recipe("quickstart")
     settings = dict(quickstart.stages.get(stage, {}))
     built = data.manifest.get("settings", {})
-    # The first release's quickstart had the other expert.
-    experts: Any = ({}, {"env_options": {"expert": "teleporting"}})
-    own = any(merge(built, quickstart.data, expert) == built for expert in experts)
+    own = merge(built, quickstart.data) == built
     return settings if own else {key: value for key, value in settings.items() if key == "judge"}

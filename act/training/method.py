@@ -13,6 +13,7 @@ from torch import Tensor
 from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
 from act.config.settings import CheckSettings, TrainSettings
 from act.data.folders import PAIRS, Data
+from act.data.mirrors import MIRRORED
 from act.data.pairs import PairSet
 from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
@@ -30,6 +31,8 @@ from act.rewards.verifier import Verifier
 from act.training.learner import Learner
 from act.training.schedule import Batches
 from act.training.stage import POLICY, VALUE, Stage
+
+_MIRRORED_SHARE = 0.8
 
 T = TypeVar("T")
 Shown = tuple[str, int, Continuation]
@@ -163,6 +166,13 @@ class Method:
     kinds: tuple[str, ...] = (PAIRS,)
     needs_values: Callable[[Any], bool] | None = None
     preview: Callable[[Any, PairSet, Renderer], Iterable[Shown]] | None = None
+
+    def defaults_for(self, data: Data) -> dict[str, Any]:
+        """The settings that follow from the data, unless they are given or inherited."""
+        pairs = data.pairs if isinstance(data, PairSet) else ()
+        if "mirror" in self.settings.model_fields and any(p.origin == MIRRORED for p in pairs):
+            return {"mirror": _MIRRORED_SHARE}
+        return {}
 
 
 def plan(

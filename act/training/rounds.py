@@ -10,20 +10,21 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdap
 
 from act.agents.decoding import Decoding
 from act.agents.policy import PolicyAgent
-from act.agents.rollout import ENVIRONMENT_FAILURE, play
+from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
 from act.config import Mark
 from act.config.settings import JointSettings, Simulators, TrainSettings, ValidationSettings
 from act.data.pairs import PairSet
-from act.data.records import Episode, Pair
+from act.data.records import Episode, Pair, State
 from act.envs import Env, Task
 from act.errors import InputError, SimulatorError
 from act.training.losses import judging_examples, sft_examples
 from act.training.method import TrainContext
+from act.training.mirroring import Mirroring, MirrorSettings
 from act.training.schedule import Batches
 from act.training.stage import Update
 
 
-class RoundSettings(TrainSettings, ValidationSettings, JointSettings):
+class RoundSettings(TrainSettings, ValidationSettings, JointSettings, MirrorSettings):
     """Here the decoding settings also say how the agent plays its training tasks."""
 
     rounds: int = Field(4, ge=1, le=10_000)
@@ -36,7 +37,8 @@ class RoundSettings(TrainSettings, ValidationSettings, JointSettings):
     steps_per_round: PositiveInt = 100
     """How many updates follow each round of play."""
     temperature: PositiveFloat = 1.0
-    """The temperature of play under free decoding. Constrained decoding is greedy."""
+    """The temperature of play under free decoding. Constrained decoding is greedy, except in a
+    second try."""
     simulators: Simulators = 8
     """How many episodes are played side by side."""
 
@@ -99,14 +101,22 @@ class Rounds(ABC):
         )
         self.steps = settings.steps or settings.rounds * settings.steps_per_round
         self.steps_per_round = settings.steps_per_round
-        context.learner.model.expect_repeats()
+        if not settings.mirror:
+            context.learner.model.expect_repeats()
         self.decoding = Decoding.of(dict(settings))
         self.lessons: list[Lesson] = []
         self._batches: Batches[tuple[Lesson, int, str]] | None = None
+        self._mirroring = self._mirroring_of(self._demonstrations)
 
     @abstractmethod
     def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
         """What is to be learnt from an episode that the agent played. It may use the simulator."""
+
+    def second_tries(
+        self, tasks: Sequence[Task], episodes: Sequence[Episode], number: int
+    ) -> list[Episode]:
+        """More episodes to learn from, once the round's tasks have been played."""
+        return []
 
     def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
         """Adds a round's lessons, and returns what is to be logged about them."""
@@ -124,26 +134,41 @@ class Rounds(ABC):
         number, within = divmod(step, settings.steps_per_round)
         metrics = {} if within else self._play(number)
         if self._batches is None or not within:
+            lessons = [*self._demonstrations, *self.lessons]
             places = (
                 [(one, i, action) for i, action in enumerate(one.actions) if action]
-                for one in (*self._demonstrations, *self.lessons)
+                for one in lessons
             )
             sizes = settings.states_per_episode, settings.episodes_per_step
             self._batches = Batches(places, *sizes, settings.seed + number)
+            self._mirroring = self._mirroring_of(lessons)
         batch, renderer = self._batches.at(within), self.context.renderer
-        replies = (renderer.demonstration(one.episode.state(i), action) for one, i, action in batch)
-        verdicts = (
-            renderer.verdicts(one.episode.state(i), one.pair(i))
-            for one, i, _ in batch
-            if i in one.rejected
-        )
+        twins = self._mirroring.twins((one.episode for one, _, _ in batch), step)
+        replies, verdicts = [], []
+        for (one, i, action), (twin, exchange) in zip(batch, twins, strict=True):
+            replies.append(renderer.demonstration(twin.state(i), exchange(action)))
+            if settings.judge_weight and i in one.rejected:
+                verdicts.append(renderer.verdicts(twin.state(i), exchange.pair(one.pair(i))))
         judging = judging_examples(verdicts, settings.judge_weight)
         metrics |= {"judged_pairs": len(judging)} if settings.judge_weight else {}
         yield Update(sft_examples(replies) + judging, metrics=metrics)
 
+    def _mirroring_of(self, lessons: Sequence[Lesson]) -> Mirroring:
+        labels = (
+            (one.episode.id, action)
+            for one in lessons
+            for action, step in zip(one.actions, one.episode.steps, strict=True)
+            if action and action != step.action
+        )
+        episodes = [one.episode for one in lessons]
+        return Mirroring(episodes, labels, self.settings.mirror, self.settings.seed)
+
     def _play(self, number: int) -> dict[str, float]:
         tasks = {task.id: task for task in self._tasks.at(self.settings.rounds_played + number)}
-        episodes = self._episodes([*tasks.values()], number)
+        episodes = self.played([*tasks.values()], f"round/{number}")
+        if not episodes:
+            raise SimulatorError("The simulator failed in every episode of this round.")
+        again = self.second_tries([*tasks.values()], episodes, number)
 
         def work(env: Env, episode: Episode) -> Lesson | None:
             try:
@@ -151,27 +176,34 @@ class Rounds(ABC):
             except SimulatorError:
                 return None
 
-        lessons = [one for one in self.pool.each(work, episodes) if one]
+        lessons = [one for one in self.pool.each(work, [*episodes, *again]) if one]
         return {
             "reward": fmean(episode.score for episode in episodes),
             "success": fmean(episode.success for episode in episodes),
-            "played_steps": sum(len(episode.steps) for episode in episodes),
+            "played_steps": sum(len(episode.steps) for episode in (*episodes, *again)),
             "environment_failures": len(tasks) - len(episodes),
             "lessons": len(lessons),
             **self.keep(lessons),
         }
 
-    def _episodes(self, tasks: Sequence[Task], number: int) -> list[Episode]:
+    def played(self, tasks: Sequence[Task], name: str, sample: bool = False) -> list[Episode]:
+        """One episode a task, unless the simulator fails in it. `name` seeds the sampling.
+
+        Constrained decoding is greedy unless `sample` is given.
+        """
         settings, policy = self.settings, self.context.policy
         tokens = policy.action_tokens(self.context.data.episodes_in("train"))
         if self.decoding.is_free:
-            seed = f"{settings.seed}/round/{number}"
+            seed = f"{settings.seed}/{name}"
             drawn = self.context.play(
                 self.pool, tasks, seed=seed, max_tokens=tokens, temperature=settings.temperature
             )
             return [one.episode for one in drawn]
         agent = PolicyAgent(policy.reserving(tokens), tokens, settings.seed, decoding=self.decoding)
-        played = play(agent.live(), self.pool, tasks, "train")
-        if episodes := [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]:
-            return episodes
-        raise SimulatorError("The simulator failed in every episode of this round.")
+        live, temperature = agent.live(), settings.temperature if sample else 0
+
+        def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
+            return [(action, None) for (action,) in live.propose(states, 1, temperature)]
+
+        played = (episode for episode, _ in collect_rollouts(decide, self.pool, tasks, "train"))
+        return [one for one in played if one.end_reason != ENVIRONMENT_FAILURE]

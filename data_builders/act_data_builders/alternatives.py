@@ -4,9 +4,10 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Protocol
 
+from act.data.mirrors import MIRRORED, Mirrors
 from act.data.records import Episode, Pair, State, Step, normalise
 from act.runtime.console import progress
 from act.runtime.journal import UNKEPT, Journal, digest
@@ -59,6 +60,8 @@ def make_pairs(
             proposals[kind] = iter([matches[episode.id, index] for episode, index in places])
         elif kind == "admissible":
             proposals[kind] = _shuffled_valid(places, listed or {}, settings.seed)
+        elif kind == MIRRORED:
+            proposals[kind] = _mirrored(episodes, places, settings.seed)
         else:
             assert agent is not None
             proposals[kind] = iter(_sampled(places, agent, settings, journal))
@@ -126,6 +129,17 @@ def _shuffled_valid(
         others = [action for action in valid if normalise(action) != normalise(step.action)]
         random.Random(f"{seed}/{episode.id}/{index}").shuffle(others)
         yield others
+
+
+def _mirrored(
+    episodes: Sequence[Episode], places: Sequence[tuple[Episode, int]], seed: int
+) -> Iterator[list[str]]:
+    """What can be exchanged is learnt from the training episodes alone."""
+    mirrors = Mirrors([episode for episode in episodes if episode.split == "train"])
+    for name, own in groupby(places, lambda place: place[0].id):
+        steps = list(own)
+        found = mirrors.alternatives(steps[0][0], random.Random(f"{seed}/{name}"))
+        yield from (found[index] for _, index in steps)
 
 
 def _asked(episode: Episode, index: int, settings: PairSettings) -> State:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any
@@ -11,11 +12,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from act.config import Mark
 from act.config.settings import ModelSettings
+from act.data.mirrors import MIRRORED, Mirrors
 from act.data.pairs import PairSet, read_pairs
 from act.data.records import SPLITS, Episode, Pair, normalise
 from act.data.runs import inherit
 from act.evaluation.blind import SHORTCUTS, blind_outcomes
 from act.evaluation.summary import Outcome, summarise
+from act.evaluation.units import grouped
 from act.inference.protocol import SamplingParams
 from act.prompts.lengths import fixed_bytes, longest_prompts
 from act.runtime.console import progress
@@ -33,6 +36,7 @@ _EASIER = {
     "given": "Make `chosen` and `rejected` alike in length and wording.",
     "policy": "Sample from a model that has been through imitation, or use --alternatives matched.",
     "failed": "Lost runs may differ in style. Leave them out with --set failed_pairs=none.",
+    MIRRORED: "Train with mirror above 0, so that each alternative is also right in a twin.",
     "admissible": "Use --alternatives matched.",
 }
 
@@ -53,6 +57,7 @@ class Audit:
     pooled: list[Row] = field(default_factory=list)
     counts: dict[str, Any] = field(default_factory=dict)
     samples: list[Row] = field(default_factory=list)
+    mirrors: list[Row] = field(default_factory=list)
     warnings: list[dict[str, str]] = field(default_factory=list)
 
     def warn(self, kind: str, message: str, remedy: str) -> None:
@@ -66,7 +71,7 @@ def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None)
     data = read_pairs(Path(folder))
     audit = Audit()
     with progress("Inspecting", len(SHORTCUTS) + 3) as advance:
-        _shortcuts(audit, data, chosen.seed, advance)
+        _shortcuts(audit, data, advance)
         _repeats(audit, data)
         advance(note="repeats")
         _seen_tasks(audit, data, chosen.seed)
@@ -74,6 +79,8 @@ def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None)
     train = data.pairs_in("train")
     drawn = Random(chosen.seed).sample(train, min(len(train), max(chosen.samples, chosen.groups)))
     audit.samples = [data.describe(pair) for pair in drawn[: chosen.samples]]
+    if any(pair.origin == MIRRORED for pair in data.pairs):
+        audit.mirrors = list(islice(_mirrors(data, chosen.seed), chosen.samples))
     _longest_step(audit, data, chosen)
     if chosen.model is None:
         sizes = [_characters(episode) // _CHARS_PER_TOKEN for episode in data.episodes.values()]
@@ -93,7 +100,22 @@ def inspect_pairs(folder: str | Path, settings: Mapping[str, Any] | None = None)
     return audit
 
 
-def _shortcuts(audit: Audit, data: PairSet, seed: int, advance: Callable[..., None]) -> None:
+def _mirrors(data: PairSet, seed: int) -> Iterator[Row]:
+    """Twins of random training episodes, as training would draw them."""
+    episodes, draws = data.episodes_in("train"), Random(seed)
+    mirrors = Mirrors(episodes)
+    for episode in draws.sample(episodes, len(episodes)):
+        exchange = mirrors.draw(episode, draws)
+        if exchange.couples:
+            yield {
+                "episode_id": episode.id,
+                "exchanged": [list(couple) for couple in exchange.couples],
+                "goal": exchange(episode.goal),
+                "actions": [exchange(step.action) for step in episode.steps],
+            }
+
+
+def _shortcuts(audit: Audit, data: PairSet, advance: Callable[..., None]) -> None:
     held_out = [pair for pair in data.pairs if pair.split != "train"]
     if not held_out or len(held_out) == len(data.pairs):
         split = "train" if held_out else "any held-out split"
@@ -109,10 +131,10 @@ def _shortcuts(audit: Audit, data: PairSet, seed: int, advance: Callable[..., No
         advance(note=metric)
     labels = {"arm": "blind", "env": data.manifest.get("env_label") or data.env or "logs"}
     for split in SPLITS[1:]:
-        audit.rows += summarise(by_split[split], seed, **labels, split=split)
+        audit.rows += summarise(grouped(by_split[split], data), **labels, split=split)
     everything = (outcome for outcomes in by_split.values() for outcome in outcomes)
-    audit.pooled = summarise(everything, seed, **labels, split="held-out")
-    for row in [*audit.pooled, *_in_train_alone(data, held_out, seed)]:
+    audit.pooled = summarise(grouped(everything, data), **labels, split="held-out")
+    for row in [*audit.pooled, *_in_train_alone(data, held_out)]:
         if row["metric"] == "blind_accuracy" and row["origin"] and row["value"] > _TOO_EASY:
             audit.warn(
                 "shortcut",
@@ -121,7 +143,7 @@ def _shortcuts(audit: Audit, data: PairSet, seed: int, advance: Callable[..., No
             )
 
 
-def _in_train_alone(data: PairSet, held_out: Sequence[Pair], seed: int) -> list[Row]:
+def _in_train_alone(data: PairSet, held_out: Sequence[Pair]) -> list[Row]:
     """Mined kinds have no held-out pairs, so every other training episode stands in."""
     train, scored = data.pairs_in("train"), {pair.origin for pair in held_out}
     spared = set(list(dict.fromkeys(pair.episode_id for pair in train))[1::2])
@@ -131,7 +153,7 @@ def _in_train_alone(data: PairSet, held_out: Sequence[Pair], seed: int) -> list[
         Outcome("blind_accuracy", pair.episode_id, "", value, pair.step, pair.origin)
         for pair, value in zip(asked, blind_outcomes(rest, asked), strict=True)
     )
-    return summarise(outcomes, seed)
+    return summarise(grouped(outcomes, data))
 
 
 def _repeats(audit: Audit, data: PairSet) -> None:

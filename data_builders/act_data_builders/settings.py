@@ -8,11 +8,11 @@ from act.config import Mark, split_commas, split_paths
 from act.config.settings import DecodingSettings, RequestSettings, Seed
 from act.data.records import Split
 
-Kind = Literal["policy", "matched", "admissible"]
+Kind = Literal["policy", "matched", "admissible", "mirrored"]
 Role = Literal["system", "user", "assistant", "tool"]
 _FOR_LOGS = (
     *("ood_field", "skip_broken", "drop_too_long", "min_score", "group_field", "messages_field"),
-    *("reader", "tools", "outcome_values", "split_values", "role_values"),
+    *("reader", "tools", "outcome_fields", "outcome_values", "split_values", "role_values"),
 )
 
 
@@ -60,13 +60,17 @@ class PairSettings(RequestSettings, DecodingSettings):
     held_out_share: float = Field(default=0.1, ge=0, le=0.4)
     """The share of a log that goes to each of `dev` and `id`."""
     group_field: Annotated[str | None, Mark.ADDED] = None
-    """The field that names an episode's task. Unset, `task_id` and the like are looked for."""
+    """The field that names an episode's task, or several, as in `domain,task_id`. Unset, `task_id`,
+    `session_id` and the like are looked for."""
     messages_field: Annotated[str | None, Mark.ADDED] = None
     """Where a record keeps its messages, as in `data.turns`."""
     reader: Annotated[str | None, Mark.ADDED] = None
     """Your `package.module:function`, which turns a record into a form that act reads."""
     tools: Annotated[str | None, Mark.ADDED] = None
     """A JSON file of tool schemas, for records that list none."""
+    outcome_fields: Annotated[list[str], Mark.ADDED] = Field(default_factory=list)
+    """The only fields that say how an episode ended, as in `eval.passed`, or `none`. Unset, they
+    are found by their names."""
     outcome_values: Annotated[dict[str, Literal["success", "failure", "unknown"]], Mark.ADDED] = (
         Field(default_factory=dict)
     )

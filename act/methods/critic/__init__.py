@@ -29,7 +29,7 @@ def _preview(settings: CriticSettings, data: PairSet, renderer: Renderer) -> Ite
     if settings.judge == "pointwise":
         for episode in data.episodes_in("train"):
             for step in range(len(episode.steps)):
-                answers = approvals(data, renderer, episode, step)
+                answers = approvals(renderer, episode.state(step), data.labels(episode, step))
                 yield from ((episode.id, step, right) for right, _ in answers)
         return
     for pair in data.pairs_in("train"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from act.data.records import Pair
+from act.data.records import Pair, State
 from act.inference.protocol import Sample, SamplingParams
 from act.methods.critic.settings import CriticSettings
 from act.methods.critic.warm_start import WarmStart
@@ -18,6 +18,7 @@ from act.training.example import Example
 from act.training.group_sampler import Case, GroupSampler
 from act.training.losses import NllLoss
 from act.training.method import TrainContext, plan_pairs
+from act.training.mirroring import Mirroring
 from act.training.on_policy import grpo_update, prepare
 from act.training.schedule import learning_rate
 from act.training.stage import Update
@@ -36,16 +37,20 @@ class ReasonedCritic:
         self._read = context.renderer.read_reasoned
         self._groups = GroupSampler(settings, context)
         self._batches, self._grpo_steps = plan_pairs(settings, context, "reasoned")
-        self._warm = None if settings.rationales == "none" else WarmStart(settings, context)
+        self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
+        self._warm = None
+        if settings.rationales != "none":
+            self._warm = WarmStart(settings, context, self._mirroring)
         self.explains_first = settings.rationales == "teacher"
         given = self._warm.steps if self._warm else settings.format_steps
+        self._format_steps = 0
         self.load_state_dict({"format_steps": self._needed_warmup() if given is None else given})
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_steps": self._format_steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._format_steps: int = state["format_steps"]
+        self._format_steps = state["format_steps"]
         self.steps = self._format_steps + self._grpo_steps
 
     def updates(self, step: int) -> Iterator[Update]:
@@ -92,12 +97,13 @@ class ReasonedCritic:
 
     def _cases(self, pairs: Sequence[Pair], step: int) -> tuple[list[Case], SamplingParams]:
         draws = random.Random(f"{self._settings.seed}/judge/{step}")
-        cases = [self._case(pair, draws.choice(both_orders(pair))) for pair in pairs]
+        cases = [
+            self._case(state, pair, draws.choice(both_orders(pair)))
+            for state, pair in self._mirroring.pairs(pairs, self._format_steps + step)
+        ]
         return cases, self._settings.sampling(draws)
 
-    def _case(self, pair: Pair, order: tuple[str, str]) -> Case:
-        state = self._context.data.state(pair)
-
+    def _case(self, state: State, pair: Pair, order: tuple[str, str]) -> Case:
         def action(sample: Sample) -> str | None:
             return self._read(sample.text)
 

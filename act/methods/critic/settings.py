@@ -7,12 +7,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from act.config import Mark
 from act.config.settings import TrainSettings
 from act.prompts.messages import Judge
+from act.training.mirroring import MirrorSettings
 from act.training.on_policy import SampledSettings
 
 _OF_THE_WARM_START = ("warm_start_steps", "warm_start_learning_rate")
 
 
-class CriticSettings(SampledSettings):
+class CriticSettings(SampledSettings, MirrorSettings):
     judge: Judge = "reasoned"
     """`reasoned` samples a thought and a choice. `direct` scores both choices, and samples
     nothing. `pointwise` says of one action whether it is right."""
@@ -31,7 +32,7 @@ class CriticSettings(SampledSettings):
     @model_validator(mode="after")
     def _only_reasoning_samples(self) -> Self:
         if self.judge != "reasoned":
-            shared = {"judge", *TrainSettings.model_fields}
+            shared = {"judge", "mirror", *TrainSettings.model_fields}
             sampling = [name for name in CriticSettings.model_fields if name not in shared]
             self.require_defaults(sampling, f"on the {self.judge} judge. Add --judge reasoned")
         elif self.rationales == "none":

@@ -13,6 +13,7 @@ from act.runtime.journal import Cache
 from act.training.example import Example
 from act.training.losses import NllLoss
 from act.training.method import TrainContext, plan_pairs
+from act.training.mirroring import Mirroring
 from act.training.rationales import Consequences, explanations, foresight
 from act.training.schedule import learning_rate
 from act.training.stage import Update
@@ -24,8 +25,10 @@ _WARM_START_PAIRS = 16
 class WarmStart:
     """SFT on a rationale and the expert's action. Its learning rate has a schedule of its own."""
 
-    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
-        self._settings, self._context = settings, context
+    def __init__(
+        self, settings: CriticSettings, context: TrainContext, mirroring: Mirroring
+    ) -> None:
+        self._settings, self._context, self._mirroring = settings, context, mirroring
         window = max(settings.states_per_episode, _WARM_START_PAIRS)
         own = {"steps": settings.warm_start_steps, "epochs": 1, "states_per_episode": window}
         self._batches, self.steps = plan_pairs(settings.model_copy(update=own), context)
@@ -40,9 +43,13 @@ class WarmStart:
         pairs, examples = self._batches.at(step), []
         draws = random.Random(f"{settings.seed}/warm/{step}")
         thoughts = self._thoughts(pairs)
-        for pair, either in thoughts.items():
-            order, thought = draws.choice([*zip(both_orders(pair), either, strict=True)])
-            prompt = renderer.judging(data.state(pair), order, "reasoned")
+        twins = self._mirroring.twins((data.episodes[pair.episode_id] for pair in thoughts), step)
+        for (stored, either), (twin, exchange) in zip(thoughts.items(), twins, strict=True):
+            pair = exchange.pair(stored)
+            order, thought = draws.choice(
+                [*zip(both_orders(pair), map(exchange, either), strict=True)]
+            )
+            prompt = renderer.judging(twin.state(pair.step), order, "reasoned")
             reply = renderer.reasoned_answer(thought, pair.expert)
             # Otherwise the few tokens that make the choice would be lost in the thought's.
             cut = common_prefix(reply, renderer.reasoned_answer(thought, pair.alternative))

@@ -18,14 +18,13 @@ from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
 from act.evaluation.studies import Replicate, Study, StudyArm
 from act.methods import eval_settings, method_for
-from act.recipes import Arm, Recipe, Resource, folder_name, load_recipe
+from act.recipes import RUN, Arm, Recipe, Resource, folder_name, load_recipe
 from act.runtime.console import notice
 from act.runtime.files import read_jsonl
+from act_cli.study.evaluating import evaluate_into, keep_best
 from act_data_builders import PairSettings, QuestionSettings, build_pairs, build_questions
 
 _PAIRS = "pairs"
-_RUN = "run:"
-"""In a setting, this begins a chain of stages and stands for its run at the same seed."""
 _EPISODES = 100
 _RESOURCES = {
     "demonstrations": "demonstrations alone",
@@ -62,6 +61,8 @@ class Plan:
     out: Path
     jobs: dict[str, Job] = field(default_factory=dict)
     arms: dict[str, StudyArm] = field(default_factory=dict)
+    begun: set[str] = field(default_factory=set)
+    """The runs whose planning has begun. One that is asked for again before it ends is a cycle."""
 
     @property
     def data(self) -> str:
@@ -162,7 +163,7 @@ def _trains(recipe: Recipe, arm: Arm) -> bool:
 
 
 def _is_run(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith(_RUN)
+    return isinstance(value, str) and value.startswith(RUN)
 
 
 def _building(plan: Plan, name: str, changes: Mapping[str, Any]) -> Job:
@@ -189,17 +190,11 @@ def _building(plan: Plan, name: str, changes: Mapping[str, Any]) -> Job:
 
 def _named_runs(plan: Plan, settings: Mapping[str, Any], seed: int) -> dict[str, str]:
     """Plans the runs that settings name, and gives each one's name by its setting."""
-    named = {}
-    for key, value in settings.items():
-        if _is_run(value):
-            stages = value.removeprefix(_RUN).split("+")
-            if missing := [stage for stage in stages if stage not in plan.recipe.stages]:
-                raise InputError(f"The recipe's {key} needs a table [stages.{missing[0]}].")
-            try:
-                named[key] = _chain(plan, stages, seed)[-1]
-            except RecursionError:
-                raise InputError(f"{value} needs itself. Name another run in {key}.") from None
-    return named
+    return {
+        key: _chain(plan, plan.recipe.chain_of(value), seed)[-1]
+        for key, value in settings.items()
+        if _is_run(value)
+    }
 
 
 def _suffix(recipe: Recipe, seed: int) -> str:
@@ -213,7 +208,16 @@ def _chain(plan: Plan, stages: Sequence[str], seed: int) -> list[str]:
     for length, entry in enumerate(stages, 1):
         name = "+".join(stages[:length]) + _suffix(plan.recipe, seed)
         if name not in plan.jobs:
-            plan.jobs[name] = _training(plan, name, entry, names[-1:], seed)
+            if name in plan.begun:
+                raise InputError(
+                    f"The run {name} needs itself. Name another run in its settings, or in "
+                    "tokens_of or best_of."
+                )
+            plan.begun.add(name)
+            if "best_of" in plan.recipe.stages[entry]:
+                plan.jobs[name] = _choosing(plan, name, stages[:length], seed)
+            else:
+                plan.jobs[name] = _training(plan, name, entry, names[-1:], seed)
         names.append(name)
     return names
 
@@ -232,7 +236,7 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
         plan.jobs[data] = _building(plan, data, changes)
     elif mine is not False:
         data = _mining(plan, name, source, before, mine, seed)
-    matched = [] if rival is None else _chain(plan, _rival(plan, rival, where).stages, seed)
+    matched = [] if rival is None else _chain(plan, plan.recipe.chain_of(rival), seed)
     method = method_for(stage)
     validate(method.settings, settings | ({"tokens": 1} if matched else {}), where)
     if plan.data not in method.kinds or (mine and plan.data != _PAIRS):
@@ -263,12 +267,16 @@ def _of_other_seeds(out: Path, name: str) -> dict[str, Any]:
     return trained_with(runs[0], ("episodes_per_step", "learning_rate")) if runs else {}
 
 
-def _rival(plan: Plan, label: Any, where: str) -> Arm:
-    arm = plan.recipe.arms.get(str(label))
-    tables = [plan.recipe.stages[entry] for entry in arm.stages] if arm else []
-    if arm is None or not tables or any("tokens_of" in table for table in tables):
-        raise InputError(f"`tokens_of` in {where} must name an arm that trains, without tokens_of.")
-    return arm
+def _choosing(plan: Plan, name: str, stages: Sequence[str], seed: int) -> Job:
+    recipe, (*earlier, entry) = plan.recipe, stages
+    runs = [_chain(plan, [*earlier, one], seed)[-1] for one in recipe.stages[entry]["best_of"]]
+    settings = {"seed": recipe.seed} | recipe.eval | {"split": "dev"}
+    validate(eval_settings(), settings, f"the evaluation of {entry!r}")
+    work = partial(keep_best, plan.out, runs, name, plan.data, settings, recipe.primary)
+    definition = settings | {"model": recipe.model, "inputs": [plan.data, *runs]}
+    description = f"Choose {name} on dev, from {' and '.join(runs)}"
+    marker = plan.out / name / "model"
+    return Job(description, ("choose", entry), definition, marker, work, eval_settings())
 
 
 def _mining(plan: Plan, run: str, model: str, before: list[str], given: Any, seed: int) -> str:
@@ -316,19 +324,13 @@ def _evaluations(plan: Plan, label: str, seed: int, runs: list[str]) -> Iterator
         inputs = [plan.data, *runs, *named.values()]
         definition = settings | {"model": recipe.model, "inputs": inputs}
         settings |= {key: str(plan.out / run) for key, run in named.items()}
-        work = partial(_evaluate, target, plan.out / plan.data, settings, label, plan.out / name)
+        work = partial(
+            evaluate_into, target, plan.out / plan.data, settings, label, plan.out / name
+        )
         kind = ("evaluate", label, place)
         description = f"Evaluate {label}{suffix} on {place}"
         plan.jobs[name] = Job(description, kind, definition, plan.out / name, work, eval_settings())
         yield name
-
-
-def _evaluate(
-    target: str | Path, data: Path, settings: Mapping[str, Any], arm: str, folder: Path
-) -> None:
-    from act.evaluator import CACHE, measure
-
-    measure(target, data, settings, arm, folder.parent, folder.name, folder.parents[1] / CACHE)
 
 
 def _passed_on(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -342,6 +344,8 @@ def _as_trained(recipe: Recipe) -> dict[str, Any]:
     own = "max_reply_tokens" if recipe.data.get("kind") == QUESTIONS else "think"
     layers = []
     for name, table in recipe.stages.items():
+        if "best_of" in table:
+            continue
         fields = method_for(table.get("stage", name)).settings.model_fields
         layers.append({"judge": fields["judge"].default} if "judge" in fields else {})
         layers[-1] |= {key: value for key, value in _passed_on(table).items() if key != own}

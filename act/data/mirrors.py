@@ -1,0 +1,331 @@
+"""Mirrored episodes: twins of a demonstration, in which two copied values have changed places.
+
+If the goal says "mug" and the expert takes the mug and not the pen, then in the twin the goal says
+"pen", the two have changed places in every observation, and taking the pen is right. A model can
+act well in both only by reading the goal.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any, NamedTuple
+
+from act.data.records import Episode, Pair, Step, normalise
+from act.data.tool_calls import parse_calls
+
+MIRRORED = "mirrored"
+"""The `origin` of a pair whose alternative is right in a twin of its state."""
+
+# A slot with fewer values is a choice between meanings, such as heat and cool.
+_FEWEST_VALUES = 4
+# A word in this share of a verb's actions is part of the command, as in "cool X with fridge".
+_FIXED_SHARE = 0.8
+# An argument that is copied less often than this is sometimes worked out, as an airport's code is.
+_COPIED_SHARE = 0.8
+# A value carries meaning if it always comes with a choice that chance would explain this seldom.
+_COINCIDENCE = 1e-3
+_EXCHANGED_SHARE = 0.8
+_MOST_WORDS = 4
+_DRAWS = 16
+_WORD = re.compile(r"\w+")
+_PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
+_NAME = re.compile(r".*[^\W\d_]|\d{5,}$")
+
+Slot = tuple[str, str]
+"""A verb and the fixed word before a value, or else a tool and one of its parameters."""
+
+
+class _Use(NamedTuple):
+    step: int
+    slot: Slot
+    value: str
+
+
+def _pattern(*values: str) -> re.Pattern[str]:
+    """Matches each value as whole words, in a group of its own. In JSON, `\\n` ends a word."""
+    groups = "|".join(f"({re.escape(value)})" for value in values)
+    return re.compile(rf"(?:(?<=\\[nt])|(?<!\w))(?:{groups})(?!\w)", re.IGNORECASE)
+
+
+def _key(value: str) -> str:
+    return " ".join(_WORD.findall(value.lower()))
+
+
+class Exchange:
+    """Swaps the two values of each couple, wherever either stands. Without any it does nothing."""
+
+    def __init__(self, couples: Iterable[tuple[str, str]] = ()) -> None:
+        self.couples = list(couples)
+        both_ways = [*self.couples, *((second, first) for first, second in self.couples)]
+        self._longest_first = sorted(both_ways, key=lambda couple: -len(couple[0]))
+        self._pattern = _pattern(*(value for value, _ in self._longest_first))
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(self._other, text) if self.couples else text
+
+    def values_in(self, text: str) -> set[str]:
+        """Those of the exchanged values that `text` has."""
+        return {_key(match[0]) for match in self._pattern.finditer(text) if self.couples}
+
+    def _other(self, match: re.Match[str]) -> str:
+        value, other = self._longest_first[(match.lastindex or 1) - 1]
+        if match[0] == value:
+            return other
+        if match[0].islower():
+            return other.lower()
+        return other.upper() if match[0].isupper() else other[0].upper() + other[1:]
+
+    def episode(self, episode: Episode) -> Episode:
+        if not self.couples:
+            return episode
+        steps = tuple(map(self._step, episode.steps))
+        return replace(episode, goal=self(episode.goal), steps=steps)
+
+    def pair(self, pair: Pair) -> Pair:
+        return replace(pair, expert=self(pair.expert), alternative=self(pair.alternative))
+
+    def _step(self, step: Step) -> Step:
+        return replace(
+            step,
+            observation=self(step.observation),
+            action=self(step.action),
+            admissible=step.admissible and tuple(map(self, step.admissible)),
+            results=tuple(map(self, step.results)),
+            thought=self(step.thought),
+            said=self(step.said),
+        )
+
+
+class Mirrors:
+    """Learns from training episodes which values can be exchanged, and for which others.
+
+    A value is a run of words in a text action that the goal names, or an argument of a tool call
+    that the request or a result gave. Its partners are the other values of the same slot.
+    """
+
+    def __init__(self, episodes: Sequence[Episode]) -> None:
+        self._fixed = _fixed_words(episodes)
+        self._described = {_key(f"{one.system} {one.tools or ''}") for one in episodes}
+        values: dict[Slot, dict[str, str]] = defaultdict(dict)
+        self._usage: Counter[Slot] = Counter()
+        worked_out: Counter[Slot] = Counter()
+        tasks: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+        for episode in episodes:
+            copied, chosen = tasks[episode.group or episode.id]
+            for use in self._uses(episode):
+                is_copy = _is_copied(episode, use)
+                values[use.slot].setdefault(_key(use.value), use.value)
+                (copied if is_copy else chosen).add(_key(use.value))
+                self._usage[use.slot] += 1
+                worked_out[use.slot] += episode.tools is not None and not is_copy
+            chosen.update(*(_verbs(episode, step.action) for step in episode.steps))
+        listed = {
+            (action, episode.tools is not None): None
+            for episode in episodes
+            for step in episode.steps
+            for action in step.admissible or ()
+        }
+        for slot, value in (one for action in listed for one in self._values(*action)):
+            if slot in values:
+                values[slot].setdefault(_key(value), value)
+        verbs = {part for verb, _ in values for part in (verb, *re.split(r"[\W_]+", verb.lower()))}
+        self._meaningful = verbs | self._fixed.keys() | _telling(list(tasks.values()))
+        self._partners: dict[Slot, dict[str, str]] = {}
+        for slot, found in values.items():
+            plain = {key: value for key, value in found.items() if self._is_plain(value)}
+            is_copied = worked_out[slot] <= (1 - _COPIED_SHARE) * self._usage[slot]
+            if is_copied and len(plain) >= _FEWEST_VALUES:
+                self._partners[slot] = plain
+        self._listed = {slot: list(found.values()) for slot, found in self._partners.items()}
+
+    def exchangeable(self, episode: Episode) -> dict[str, Slot]:
+        """The values that the actions copy, each with the commonest slot that it fills."""
+        first: dict[str, _Use] = {}
+        slots: dict[str, list[Slot]] = defaultdict(list)
+        for use in self._uses(episode):
+            value = first.setdefault(_key(use.value), use).value
+            if use.slot in self._partners:
+                slots[value].append(use.slot)
+        verbs = {verb for step in episode.steps for verb in _verbs(episode, step.action)}
+        fixed = {word for verb in verbs for word in self._fixed.get(verb, ())}
+        text = _text_of(episode)
+        return {
+            value: max(filled, key=self._usage.__getitem__)
+            for value, filled in slots.items()
+            if self._is_plain(value)
+            and _is_copied(episode, first[_key(value)])
+            and fixed.isdisjoint(_key(value).split())
+            and not _has_plural(text, value)
+        }
+
+    def draw(self, episode: Episode, draws: Random) -> Exchange:
+        """A random twin. Half of the partners are values that the episode shows too, if any."""
+        couples: list[tuple[str, str]] = []
+        for value, near, far in self._choices(episode, draws):
+            taken = _key(" ".join(one for couple in couples for one in couple))
+            pool = [*near, *far] if draws.random() < 0.5 else [*far, *near]
+            free = [one for one in pool if f" {_key(one)} " not in f" {taken} "]
+            if free and draws.random() < _EXCHANGED_SHARE:
+                couples.append((value, free[0]))
+        return Exchange(couples)
+
+    def alternatives(self, episode: Episode, draws: Random) -> list[list[str]]:
+        """For each step, actions that are right in a twin of its state, the hardest first.
+
+        Where a step lists its valid actions, only those are offered.
+        """
+        choices = [
+            (_pattern(value), value, [*near, *far])
+            for value, near, far in self._choices(episode, draws)
+        ]
+        found = []
+        for step in episode.steps:
+            used = [choice for choice in choices if choice[0].search(step.action)]
+            if episode.tools is not None and not parse_calls(step.action):
+                used = []
+            draws.shuffle(used)
+            others = [Exchange([(v, one)])(step.action) for _, v, some in used for one in some]
+            if step.admissible is not None:
+                valid = set(map(normalise, step.admissible))
+                others = [action for action in others if normalise(action) in valid]
+            found.append(others)
+        return found
+
+    def _choices(
+        self, episode: Episode, draws: Random
+    ) -> Iterator[tuple[str, list[str], list[str]]]:
+        """Each exchangeable value, with partners that the episode shows and with random ones.
+
+        A partner is never something that the expert acts on, since it may have known why.
+        """
+        values = self.exchangeable(episode)
+        if not values:
+            return
+        text = _text_of(episode)
+        words = _key(text).split()
+        sizes = range(1, _MOST_WORDS + 1)
+        shown = {" ".join(words[at : at + size]) for size in sizes for at in range(len(words))}
+        acted = f" {_key(' '.join(step.action for step in episode.steps))} "
+        for value, slot in values.items():
+            near = sorted(self._partners[slot][key] for key in shown if key in self._partners[slot])
+            draws.shuffle(near)
+            far = draws.choices(self._listed[slot], k=_DRAWS)
+            # An identifier can be made up, and a model must copy one that it has never seen.
+            far = [re.sub(r"\d", lambda _: draws.choice("0123456789"), one) for one in far]
+            near, far = (
+                [
+                    one
+                    for one in pool
+                    if f" {_key(one)} " not in acted and not _has_plural(text, one)
+                ]
+                for pool in (near[:_DRAWS], far)
+            )
+            yield value, near, far
+
+    def _is_plain(self, value: str) -> bool:
+        """A number or date has an order, and instructions give the words in them a meaning."""
+        key = _key(value)
+        return bool(
+            _PLAIN.fullmatch(value)
+            and _NAME.match(value)
+            and len(key) > 1
+            and len(key.split()) <= _MOST_WORDS
+            and key not in self._meaningful
+            and not any(f" {key} " in f" {text} " for text in self._described)
+        )
+
+    def _uses(self, episode: Episode) -> Iterator[_Use]:
+        for index, step in enumerate(episode.steps):
+            for slot, value in self._values(step.action, episode.tools is not None):
+                yield _Use(index, slot, value)
+
+    def _values(self, action: str, has_tools: bool) -> Iterator[tuple[Slot, str]]:
+        if has_tools:
+            for name, arguments in parse_calls(action) or ():
+                yield from (((name, key), value) for key, value in _strings("", arguments))
+            return
+        words = list(_WORD.finditer(action))
+        verb = before = words[0][0].lower() if words else ""
+        runs: list[tuple[Slot, int, int]] = []
+        for word in words[1:]:
+            if word[0].lower() in self._fixed.get(verb, ()):
+                before = word[0].lower()
+            elif word[0].isdigit():
+                continue
+            elif runs and action[runs[-1][2] : word.start()] in (" ", "-", "'"):
+                runs[-1] = *runs[-1][:2], word.end()
+            else:
+                runs.append(((verb, before), *word.span()))
+        yield from ((slot, action[start:stop]) for slot, start, stop in runs)
+
+
+def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    """The strings in a call's arguments, each with the name of the nearest parameter."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _strings(name, inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _strings(key, inner)
+
+
+def _verbs(episode: Episode, action: str) -> list[str]:
+    if episode.tools is not None:
+        return [name for name, _ in parse_calls(action) or ()]
+    return _key(action).split()[:1]
+
+
+def _fixed_words(episodes: Iterable[Episode]) -> dict[str, set[str]]:
+    """For each verb of the text actions, the words that nearly all of its uses have."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for episode in episodes:
+        if episode.tools is None:
+            for action in filter(None, {_key(step.action) for step in episode.steps}):
+                counts[action.split()[0]].update(set(action.split()))
+    return {
+        verb: {w for w, n in words.items() if n >= _FIXED_SHARE * words[verb] and not w.isdigit()}
+        for verb, words in counts.items()
+    }
+
+
+def _telling(tasks: Sequence[tuple[set[str], set[str]]]) -> set[str]:
+    """The copied values that foretell another choice, as "green" does mixing blue and yellow.
+
+    A task is given as the values that it copies, and the verbs and values that it does not.
+    """
+    frequency = Counter(choice for _, chosen in tasks for choice in chosen)
+    uses: Counter[str] = Counter()
+    always: dict[str, set[str]] = {}
+    for copied, chosen in tasks:
+        for value in copied:
+            uses[value] += 1
+            always[value] = always.get(value, chosen) & chosen
+    return {
+        value
+        for value, choices in always.items()
+        for choice in choices - {value}
+        if (frequency[choice] / len(tasks)) ** (uses[value] - 1) < _COINCIDENCE
+    }
+
+
+def _is_copied(episode: Episode, use: _Use) -> bool:
+    """A text action copies from the goal alone: choosing among things seen may take knowledge."""
+    seen = episode.steps[: use.step + 1] if episode.tools is not None else ()
+    texts = (episode.goal, *(step.observation for step in reversed(seen)))
+    lower = use.value.lower()
+    return any(lower in text.lower() and _pattern(use.value).search(text) for text in texts)
+
+
+def _text_of(episode: Episode) -> str:
+    steps = (f"{step.observation}\n{step.action}" for step in episode.steps)
+    return "\n".join([episode.goal, *steps]).lower()
+
+
+def _has_plural(text: str, value: str) -> bool:
+    """An exchange would leave the plural behind, and the episode would contradict itself."""
+    plurals = [form for form in (f"{value.lower()}s", f"{value.lower()}es") if form in text]
+    return bool(plurals and _pattern(*plurals).search(text))
