@@ -135,16 +135,9 @@ def test_updates_that_are_not_finite(poison, tiny_model, toy_pairs, tmp_path, mo
         act.train("imitation", toy_pairs, tmp_path / "stops", **options)
 
 
-@pytest.mark.parametrize(
-    ("stage", "setting"),
-    [
-        ("imitation", "tokens_per_microbatch"),
-        ("dpo", "tokens_per_microbatch"),
-        ("action-rl", "samples_per_batch"),
-    ],
-)
-def test_out_of_memory_names_a_setting_that_resuming_accepts(
-    stage, setting, tiny_model, toy_pairs, tmp_path, monkeypatch
+@pytest.mark.parametrize("stage", ["imitation", "dpo", "action-rl"])
+def test_a_run_that_no_batch_has_memory_for_names_the_remedy_and_resumes(
+    stage, tiny_model, toy_pairs, tmp_path, monkeypatch
 ):
     hidden = LanguageModel.hidden
 
@@ -155,12 +148,12 @@ def test_out_of_memory_names_a_setting_that_resuming_accepts(
 
     run = tmp_path / "run"
     settings = {"steps": 2, "checkpoint_every": 1, "episodes_per_step": 1}
-    with monkeypatch.context() as patch, pytest.raises(ActError, match=f"memory.*Lower {setting}"):
+    with monkeypatch.context() as patch, pytest.raises(ActError, match=r"memory.*Lower "):
         patch.setattr(LanguageModel, "hidden", greedy)
         act.train(stage, toy_pairs, run, model=tiny_model, settings=settings)
-    act.train(stage, toy_pairs, run, settings={setting: 8}, resume=True)
+    act.train(stage, toy_pairs, run, settings={"samples_per_batch": 8}, resume=True)
     assert [row["step"] for row in metrics(run)] == [1, 2]
-    assert Run.open(run).config.settings[setting] == 8
+    assert Run.open(run).config.settings["samples_per_batch"] == 8
 
 
 @pytest.mark.env

@@ -2,10 +2,11 @@ import random
 
 import pytest
 import torch
+from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
 from act.data.records import Episode, Step
 from act.errors import InputError
-from act.models.loading import Tuning
+from act.models.loading import Tuning, load_model
 from act.models.tree import Continuation
 from act.prompts.renderer import Renderer
 from act.training.example import Example
@@ -223,6 +224,15 @@ def test_the_reference_includes_the_starting_adapter():
 def test_an_adapter_on_the_head_is_refused(target):
     with pytest.raises(InputError, match="lora_targets"):
         tiny.model(tuning=Tuning(4, targets=["q_proj", target]), tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("kind", [PromptTuningConfig, PrefixTuningConfig])
+def test_an_adapter_of_virtual_tokens_is_refused(kind, tiny_model, tmp_path):
+    base = type(tiny.module()).from_pretrained(tiny_model)
+    adapted = get_peft_model(base, kind(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    adapted.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="virtual tokens"):
+        load_model(tmp_path, "cpu", "bf16")
 
 
 def test_tied_embeddings_get_both_gradients():

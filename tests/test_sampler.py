@@ -167,6 +167,17 @@ def test_the_checkpoints_generation_defaults_are_ignored(tmp_path):
     assert max(abs(counts[token] / 8000 - p) for token, p in enumerate(expected)) < 0.02
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.5), (5, 0.7)])
+def test_top_k_and_top_p_draw_from_the_likeliest_tokens_alone(top_k, top_p):
+    sampling = SamplingParams(1, 600, 0.6, top_k=top_k, top_p=top_p)
+    (group,) = LocalSampler(tiny.model(initializer_range=0.2)).sample([(3, 4)], sampling)
+    logits = tiny.module(initializer_range=0.2)(torch.tensor([[3, 4]])).logits[0, -1].detach()
+    best = (logits / 0.6).topk(top_k or len(logits))
+    chances = best.values.softmax(0)
+    expected = set(best.indices[chances.cumsum(0) - chances < top_p].tolist())
+    assert {sample.tokens[0] for sample in group} == expected and 1 < len(expected) < 20
+
+
 def test_the_sampled_ids_are_trained_not_their_text():
     model = tiny.model(tuning=Tuning(4))
     split = (*model.chat.text("a"), *model.chat.text("b"))

@@ -117,10 +117,12 @@ class ModelSettings(PromptSettings, RequestSettings):
     load_in_4bit: Annotated[bool, Mark.INHERITED] = False
     """Holds the base model's weights in 4 bits, as in QLoRA."""
     tokens_per_microbatch: Annotated[PositiveInt | None, Mark.MAY_CHANGE] = None
-    """The most distinct tokens in one forward pass. Lower it to save memory. Unset, it is
-    `max_prompt_tokens` plus 1,024 on a CPU, or plus 4,096 on a GPU. One example is never split."""
+    """The most distinct tokens in one forward pass. Unset, it is `max_prompt_tokens` plus 1,024 on
+    a CPU, or plus 4,096 on a GPU, where passes shrink to fit the free memory. One example is never
+    split."""
     samples_per_batch: Annotated[PositiveInt, Mark.MAY_CHANGE] = 64
-    """How many replies are decoded together. One prompt's samples are never split."""
+    """The most replies that are decoded together, unless one prompt has more. On a GPU, batches
+    shrink to fit the free memory."""
 
     def microbatch(self, device_type: str) -> int:
         """By default, the longest prompt with room for the replies that share it."""
@@ -128,7 +130,22 @@ class ModelSettings(PromptSettings, RequestSettings):
         return self.tokens_per_microbatch or self.max_prompt_tokens + spare
 
 
-class TrainSettings(ModelSettings):
+class ServerSettings(Settings):
+    server: Annotated[str | None, Mark.MAY_CHANGE] = None
+    """The address of a vLLM server that does the sampling."""
+
+    @model_validator(mode="after")
+    def _plain_address(self) -> Self:
+        url = urlsplit(self.server or "http://unused")
+        secret = url.query or "@" in url.netloc
+        if url.scheme not in ("http", "https") or not url.hostname or secret:
+            raise ValueError(
+                "server must be like http://localhost:8000, with any key in VLLM_API_KEY instead"
+            )
+        return self
+
+
+class TrainSettings(ModelSettings, ServerSettings):
     """What every stage takes. The defaults here suit a model of several billion parameters."""
 
     epochs: PositiveInt = Field(3, le=100_000)
@@ -163,7 +180,8 @@ class TrainSettings(ModelSettings):
     servers can parse. If false, its calls are text in `<action>` tags. Unset, it is true where the
     data has tools, unless the run goes on from one that learnt tags."""
     checkpoint_activations: Annotated[bool, Mark.MAY_CHANGE] = False
-    """Gradient checkpointing: recomputes each layer in backward, to save memory."""
+    """Gradient checkpointing: recomputes every layer in backward, to save memory. If false, only as
+    many are recomputed as a GPU's free memory requires."""
     torch_compile: Annotated[bool, Mark.ADDED, Mark.MAY_CHANGE] = False
     """Compiles the layers' norms and MLPs for training. That takes about half a minute, and on a
     CPU it needs a C++ compiler. Results change by rounding."""
@@ -171,8 +189,6 @@ class TrainSettings(ModelSettings):
     """How many steps lie between checkpoints. With 0 there are none."""
     keep_checkpoints: Annotated[PositiveInt, Mark.MAY_CHANGE] = 2
     """How many checkpoints are kept. With 1, a damaged one has none to fall back on."""
-    server: Annotated[str | None, Mark.MAY_CHANGE] = None
-    """The address of a vLLM server that does the sampling."""
     track: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Mark.MAY_CHANGE] = ()
     """Where the metrics are copied to: `tensorboard`, `wandb` or both."""
 
@@ -181,16 +197,6 @@ class TrainSettings(ModelSettings):
         for name in ("server", "load_in_4bit"):
             if getattr(self, name) and not self.lora_rank:
                 raise ValueError(f"{name} needs an adapter. Remove it, or raise lora_rank above 0")
-        return self
-
-    @model_validator(mode="after")
-    def _plain_address(self) -> Self:
-        url = urlsplit(self.server or "http://unused")
-        secret = url.query or "@" in url.netloc
-        if url.scheme not in ("http", "https") or not url.hostname or secret:
-            raise ValueError(
-                "server must be like http://localhost:8000, with any key in VLLM_API_KEY instead"
-            )
         return self
 
     @property

@@ -152,7 +152,7 @@ class LocalSampler:
             decoder = GraphDecoder(decoder, self._recorder, sampling.max_tokens - 1)
         unread: list[tuple[Tensor, Tensor]] = []
         for step in range(1, sampling.max_tokens + 1):
-            tokens, scores = draw(decoder.logits, sampling.temperature, self._rng)
+            tokens, scores = draw(decoder.logits, sampling.temperature, self._rng, sampling)
             unread.append((tokens, scores))
             last = step == sampling.max_tokens
             if last or len(unread) == _STEPS_BETWEEN_CHECKS[self.model.device.type]:

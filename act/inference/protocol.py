@@ -25,9 +25,9 @@ class Constraint:
 class SamplingParams:
     """Temperature 0 is greedy. A reply ends on a stop token, on the text `stop`, or at its limit.
 
-    There is no top-k or top-p: the learner would score a distribution other than the sampled one.
-    `live` says that the prompts are those of all running episodes, each of which then keeps its KV
-    cache. `constraints`, if there are any, has one for each prompt.
+    `top_k` and `top_p` are for measuring only: a learner would score a distribution other than the
+    sampled one. `live` says that the prompts are those of all running episodes, each of which then
+    keeps its KV cache. `constraints`, if there are any, has one for each prompt.
     """
 
     max_tokens: int
@@ -37,6 +37,8 @@ class SamplingParams:
     seed: int = 0
     live: bool = False
     constraints: tuple[Constraint, ...] = ()
+    top_k: int = 0
+    top_p: float = 1.0
 
     def of(self, rows: Sequence[int]) -> "SamplingParams":
         """For those of the prompts alone."""

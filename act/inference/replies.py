@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from act.errors import ActError
 from act.inference.protocol import Sample, SamplingParams
@@ -46,14 +47,30 @@ class PartialReply:
         return Sample(chat.decode(tokens), tokens, tuple(self.logprobs), not self.finished)
 
 
-def draw(logits: Tensor, temperature: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def likeliest(scores: Tensor, sampling: SamplingParams) -> Tensor:
+    """The `scores` at the temperature, with -inf for the tokens outside `top_k` and `top_p`."""
+    if sampling.top_k:
+        scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+    return TopPLogitsWarper(sampling.top_p)(None, scores) if sampling.top_p < 1 else scores
+
+
+def draw(
+    logits: Tensor,
+    temperature: float,
+    generator: torch.Generator,
+    sampling: SamplingParams | None = None,
+) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-probability."""
     scores = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
     if temperature == 0:
         tokens = scores.argmax(-1, keepdim=True)
     else:
         # One uniform number a row, where `multinomial` draws one for each word.
-        mass = scores.exp().cumsum(-1, dtype=torch.float64)
+        mass = (
+            (likeliest(scores, sampling) if sampling else scores)
+            .exp()
+            .cumsum(-1, dtype=torch.float64)
+        )
         point = torch.rand(len(mass), 1, generator=generator, device=mass.device, dtype=mass.dtype)
         tokens = torch.searchsorted(mass, point * mass[:, -1:], right=True)
         tokens.clamp_(max=mass.shape[1] - 1)

@@ -12,7 +12,8 @@ from act.runtime import ranks
 _ROWS = 4, 48
 # Packing saves about 20% to 50% on AMD Zen 4, and nothing at 512 rows.
 _MOST_PACKED_ROWS, _MOST_PACKED_PARAMETERS = 64, 10**9
-_packed: WeakKeyDictionary[torch.nn.Module, Tensor] = WeakKeyDictionary()
+# By storage, and then by place in it, since sampling joins a layer's weights in a passing view.
+_packed: WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]] = WeakKeyDictionary()
 
 
 def _is_decoding(input: Tensor, fewest: int, most: int) -> bool:
@@ -36,11 +37,16 @@ class _Packed(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not _is_decoding(input, 1, _MOST_PACKED_ROWS) or input.dtype != self.weight.dtype:
             return super().forward(input)
-        if self not in _packed:
-            _packed[self] = torch.ops.mkldnn._reorder_linear_weight(self.weight, _MOST_PACKED_ROWS)
+        packed = _packed.setdefault(self.weight.untyped_storage(), {})
+        if (place := (self.weight.storage_offset(), self.weight.shape)) not in packed:
+            packed[place] = torch.ops.mkldnn._reorder_linear_weight(self.weight, _MOST_PACKED_ROWS)
         linear = torch.ops.mkldnn._linear_pointwise
-        output: Tensor = linear(input, _packed[self], self.bias, "none", [], "")
+        output: Tensor = linear(input, packed[place], self.bias, "none", [], "")
         return output
+
+
+PLAIN = torch.nn.Linear, _WeightFirst, _Packed
+"""The kinds of layer that compute `input @ weight.T + bias`, and nothing else."""
 
 
 def suit_few_rows(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:

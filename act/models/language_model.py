@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +13,26 @@ import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from act.models import memory
 from act.models.attention import Attention, to_device
 from act.models.chat import ChatEncoder
 from act.models.checkpoint import text_decoder
 from act.models.few_rows import suit_few_rows
 from act.models.flex_attention import tree_attention
 from act.models.frozen_layers import FrozenLayerCache
+from act.models.fused import FusedDecoder
 from act.models.head import TokenHead
 from act.models.lora import streamline
-from act.models.memory import memory_advice
+from act.models.memory import Footprint, is_out_of_memory, memory_advice
 from act.models.recurrence import Recurrence, TreeRecurrence, mixers_of
 from act.models.tree import Continuation, Indices, PrefixTree, Tokens, pack
 from act.runtime import ranks
 
 # Tokens at which a CPU's matmuls reach their speed. A larger micro-batch only takes more memory.
 _ENOUGH_FOR_A_CPU = 512
+SHORTER = "Lower max_prompt_tokens or max_reply_tokens, set load_in_4bit=true, or free some memory"
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,8 @@ class LanguageModel:
 
     `mixers` are its layers that have a recurrent or convolutional state. `uses_tree` is False
     for a model that only its own forward serves exactly. `share` is the ablation that gives each
-    sequence its own root. `version` counts changes to the weights.
+    sequence its own root. `version` counts changes to the weights. The layers in `checkpointed` are
+    always recomputed in the backward pass, and so are the lowest `recomputed` of `trained_layers`.
     """
 
     def __init__(
@@ -64,9 +71,39 @@ class LanguageModel:
         self.share = True
         self.version = 0
         self.checkpointed: list[torch.nn.Module] = []
+        self.recomputed = 0
+        self.layers: list[torch.nn.Module] = [
+            m for m in self.decoder.modules() if isinstance(m, GradientCheckpointingLayer)
+        ]
         self._frozen: FrozenLayerCache | None = None
+        self._fused: FusedDecoder | None = None
         streamline(module)
         suit_few_rows(module, self.device, dtype)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint.of(self.layers, self.head.linear, self.config, self.dtype.itemsize)
+
+    @cached_property
+    def trained_layers(self) -> list[torch.nn.Module]:
+        """The layers that a backward pass goes through."""
+        if any(w.requires_grad for w in self.decoder.get_input_embeddings().parameters()):
+            return self.layers
+        return [*dropwhile(lambda m: not any(w.requires_grad for w in m.parameters()), self.layers)]
+
+    @property
+    def logit_bytes(self) -> int:
+        """What scoring holds of a token's logits. On the tree, the kernel stores none."""
+        return 0 if self.uses_tree else 8 * self.head.linear.out_features
+
+    def free_bytes(self) -> float:
+        """What is free for activations and caches."""
+        return memory.free_bytes(self.device) - self.footprint.head
+
+    def scoring_tokens(self, most: int) -> int:
+        """How many tokens a pass without gradients may take."""
+        each = 2 * self.footprint.passing + self.logit_bytes
+        return int(min(most, max(self.free_bytes() / each, 1)))
 
     def save(self, folder: Path) -> None:
         self.save_weights(folder)
@@ -97,6 +134,17 @@ class LanguageModel:
         """Trainable weights stay in float32, since small updates vanish in bfloat16."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype != torch.float32)
 
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Within the block, `hidden` takes few kernels. The weights must stay as they are."""
+        with torch.no_grad(), self.precision():
+            if self.uses_tree and FusedDecoder.suits(self.decoder):
+                self._fused = FusedDecoder(self.decoder, self.dtype)
+            try:
+                yield
+            finally:
+                self._fused = None
+
     def hidden(
         self,
         tokens: Tensor,
@@ -105,6 +153,8 @@ class LanguageModel:
         recurrence: Recurrence | None = None,
     ) -> Tensor:
         """The last hidden states of a flat list of tokens. Call it under `precision`."""
+        if self._fused:
+            return self._fused(tokens, positions, attention)
         output = self.decoder(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -144,29 +194,41 @@ class LanguageModel:
         targets = np.concatenate([continuation.tokens for continuation in continuations])
         method = self._score_tree if self.uses_tree else self._score_rows
         # A layer checkpoints only in training mode, in which it would ignore a sampler's cache.
-        for layer in self.checkpointed:
+        layers = self.checkpointed or self.trained_layers[: self.recomputed]
+        for layer in layers:
             layer.training = torch.is_grad_enabled()
         try:
             scores, entropy, computed = method(continuations, targets, temperature)
         finally:
-            for layer in self.checkpointed:
+            for layer in layers:
                 layer.training = False
         return Scored(scores.split(lengths), entropy, computed)
 
     @torch.no_grad()
-    @memory_advice("scoring", "Lower tokens_per_microbatch")
+    @memory_advice("scoring one example", SHORTER)
     def score_all(
         self, continuations: Sequence[Continuation], tokens: int, temperature: float = 1.0
     ) -> list[Tensor]:
         """Token log-probabilities without gradients, in micro-batches of at most `tokens`."""
         results: dict[int, Tensor] = {}
-        for members in self.microbatches([[one] for one in continuations], tokens):
-            scored = self.score([continuations[i] for i in members], temperature)
-            results.update(zip(members, scored.logprobs, strict=True))
+        groups = [[one] for one in continuations]
+        waiting = [*self.microbatches(groups, self.scoring_tokens(tokens))]
+        while waiting:
+            members = waiting.pop()
+            try:
+                scored = self.score([continuations[i] for i in members], temperature)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or len(members) == 1:
+                    raise
+            else:
+                results.update(zip(members, scored.logprobs, strict=True))
+                continue
+            memory.recover()
+            waiting += [members[: len(members) // 2], members[len(members) // 2 :]]
         return [results[i] for i in range(len(continuations))]
 
-    def tensor(self, values: Any) -> Tensor:
-        return to_device(np.asarray(values, np.int64), self.device)
+    def tensor(self, values: Any, dtype: Any = np.int64) -> Tensor:
+        return to_device(np.asarray(values, dtype), self.device)
 
     def _score_tree(
         self, continuations: Sequence[Continuation], targets: Indices, temperature: float

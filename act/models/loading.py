@@ -15,7 +15,6 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
 )
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from act.data.runs import Run, kind_of
@@ -156,6 +155,11 @@ def prepare_model(
     sharded_on: torch.device | None = None,
 ) -> LanguageModel:
     """Wraps a model that is already on its device, or else is yet to be `sharded_on` one."""
+    if isinstance(module, PeftModel) and module.active_peft_config.is_prompt_learning:
+        raise InputError(
+            "act cannot use an adapter that adds virtual tokens, as prompt and prefix tuning do. "
+            "Use a LoRA adapter, or serve the model and name it as openai:NAME."
+        )
     if tuning is not None and tuning.rank:
         if isinstance(module, PeftModel):
             notice("The model's adapter goes on training, with its own rank, alpha and targets.")
@@ -183,15 +187,16 @@ def prepare_model(
     model = LanguageModel(module, chat, dtype, sharded_on)
     if sharded_on is None:
         choose_path(model)
-    if tuning is not None and tuning.checkpoint_activations:
+    if tuning and (
+        tuning.checkpoint_activations or model.causal_lm.supports_gradient_checkpointing
+    ):
         # transformers is renaming this method.
         enable = getattr(model.causal_lm, "activation_checkpointing_enable", None)
-        (enable or model.causal_lm.gradient_checkpointing_enable)({"use_reentrant": False})
+        options = {"use_reentrant": False, "preserve_rng_state": False}
+        (enable or model.causal_lm.gradient_checkpointing_enable)(options)
         # That asks for the embeddings' gradient, which would run backward through frozen layers.
         model.causal_lm.disable_input_require_grads()
-        model.checkpointed = [
-            m for m in module.modules() if isinstance(m, GradientCheckpointingLayer)
-        ]
+        model.checkpointed = model.layers if tuning.checkpoint_activations else []
     return model
 
 

@@ -18,13 +18,31 @@ class _OneMatmul(LoraVariant):
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         down, up = module.lora_A[active_adapter].weight, module.lora_B[active_adapter].weight
         rows, base, alpha = x.flatten(0, -2), result.flatten(0, -2), module.scaling[active_adapter]
-        decoding = x.is_cpu and len(rows) <= _MOST_FLOAT32_ROWS and not torch.is_grad_enabled()
-        if decoding and (base.dtype, down.dtype) == (torch.bfloat16, torch.float32):
-            # Autocast leaves operations in place alone.
-            narrow = down.new_zeros(len(rows), len(down)).addmm_(rows.float(), down.T)
-            return base.float().addmm_(narrow, up.T, alpha=alpha).bfloat16().view_as(result)
-        narrow = torch.nn.functional.linear(rows, down)
-        return torch.addmm(base, narrow, up.T, alpha=alpha).view_as(result)
+        return add_update(base, rows, down, up, alpha).view_as(result)
+
+
+def add_update(base: Tensor, rows: Tensor, down: Tensor, up: Tensor, alpha: float) -> Tensor:
+    """`base + alpha * rows @ down.T @ up.T`. Without gradients, it may overwrite `base`."""
+    inferring = not torch.is_grad_enabled()
+    decoding = inferring and rows.is_cpu and len(rows) <= _MOST_FLOAT32_ROWS
+    if decoding and (base.dtype, down.dtype) == (torch.bfloat16, torch.float32):
+        # Autocast leaves operations in place alone.
+        narrow = down.new_zeros(len(rows), len(down)).addmm_(rows.float(), down.T)
+        return base.float().addmm_(narrow, up.T, alpha=alpha).bfloat16()
+    narrow = torch.nn.functional.linear(rows, down)
+    if inferring and base.dtype == narrow.dtype == up.dtype:
+        return base.addmm_(narrow, up.T, alpha=alpha)
+    return torch.addmm(base, narrow, up.T, alpha=alpha)
+
+
+def plain_factors(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """A streamlined layer's two factors, the second scaled. None for any other kind of adapter."""
+    if type(layer) is not Linear or layer.disable_adapters or layer.merged:
+        return None
+    name, *others = layer.active_adapters
+    if others or not isinstance(layer.lora_variant.get(name), _OneMatmul):
+        return None
+    return layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]
 
 
 def streamline(module: Any) -> None:

@@ -8,19 +8,31 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from act.models.language_model import LanguageModel
-from act.models.memory import memory_advice
+from act.models import memory
+from act.models.language_model import SHORTER, LanguageModel
 from act.models.tree import Continuation
+from act.runtime import ranks
+from act.runtime.console import notice
+from act.training.capacity import Capacity
 from act.training.example import Example
 
 Sums = dict[str, Tensor | float]
+Groups = Sequence[Sequence[Continuation]]
+
+# Recomputing every layer takes one more forward pass, beside the forward and backward ones.
+_COST_OF_RECOMPUTING = 4 / 3
 
 
 class Learner:
     """Owns one model's optimiser. Tokens are scored at `temperature`, which samplers must share.
 
     `copies` of the trained weights are checkpointed, so a stage makes them as it is built.
+
+    Free memory decides how an update is cut into micro-batches of at most `tokens_per_microbatch`,
+    and which layers are recomputed. It changes no result beyond rounding.
     """
+
+    _remedy = SHORTER
 
     def __init__(
         self,
@@ -39,11 +51,17 @@ class Learner:
         self.optimizer = torch.optim.AdamW(self.weights, weight_decay=weight_decay, fused=True)
         self.copies: dict[str, list[Tensor]] = {}
         self._reference: list[Tensor] = []
+        # What running out of memory has taught, and the tokens and examples of the latest pass.
+        self._most_tokens, self._recomputes_all = math.inf, bool(model.checkpointed)
+        self._attempted = 0, 0
 
-    @memory_advice("training", "Lower tokens_per_microbatch, or set checkpoint_activations=true")
     def update(self, examples: Sequence[Example], learning_rate: float) -> dict[str, float]:
         """One step. It is skipped, and says so, if its loss or gradient is not finite."""
-        measured = self.accumulate(examples)
+        memory.free_caches()
+        with memory.memory_advice("training", self._remedy):
+            return self._step(self._accumulate_what_fits(examples), learning_rate)
+
+    def _step(self, measured: Sums, learning_rate: float) -> dict[str, float]:
         measured["gradient_norm"] = norm = self._grad_norm()
         torch.nn.utils.clip_grads_with_norm_(self.weights, self.max_gradient_norm, norm)
         metrics = {name: float(value) for name, value in measured.items()}
@@ -56,14 +74,50 @@ class Learner:
         self.optimizer.zero_grad()
         return metrics | {"skipped": int(not finite)}
 
+    def _accumulate_what_fits(self, examples: Sequence[Example]) -> Sums:
+        """A pass that fails may have added part of its gradient, so the update begins again."""
+        while True:
+            try:
+                return self.accumulate(examples)
+            except (MemoryError, RuntimeError) as error:
+                if not (memory.is_out_of_memory(error) and self._shrink()):
+                    raise
+            self.optimizer.zero_grad()
+            memory.recover()
+
+    def _shrink(self) -> bool:
+        """Makes the pass that failed take less memory, if anything can."""
+        tokens, examples = self._attempted
+        if examples > 1:
+            self._most_tokens = tokens // 2
+            notice(f"Ran out of memory, and goes on in micro-batches of {tokens // 2:,} tokens.")
+        elif not self._recomputes_all:
+            self._recomputes_all = True
+            notice("Ran out of memory, and goes on with activation checkpointing.")
+        else:
+            return False
+        return True
+
+    def capacity(self) -> Capacity:
+        """For activations, once the gradients and the optimiser's state have their memory."""
+        trained = sum(weight.nbytes for weight in self.weights) / ranks.size()
+        # Autocast keeps a copy of each trained weight, of half its size.
+        copies = 1 + 2 * (not self.optimizer.state) + (self.model.dtype != torch.float32) / 2
+        return Capacity(self.model, self.model.free_bytes() - copies * trained)
+
     def accumulate(self, examples: Sequence[Example]) -> Sums:
         """Adds the gradient of the weighted mean loss, however it is split into micro-batches."""
         total_weight = sum(example.weight for example in examples)
         active = [example for example in examples if example.weight and example.continuations]
         sums: Sums = defaultdict(float)
-        for part in self._passes(active, total_weight):
+        capacity = self.capacity()
+        tokens = self._microbatch_tokens([one.continuations for one in active], capacity)
+        for part in self._passes(active, total_weight, tokens, capacity):
             for name, value in part.items():
                 sums[name] = sums[name] + value
+        if tokens < self.tokens_per_microbatch:
+            # A later run may be given as many tokens as this one, so memory has no say in them.
+            sums["computed_tokens"] = self.cost(examples)
         measured = {
             "loss": sums["loss"],
             "entropy": sums["entropy"] / (sums["scored_tokens"] or 1),
@@ -74,15 +128,34 @@ class Learner:
             measured["sampler_gap"] = sums["gap"] / sums["drawn_tokens"]
         return measured
 
-    def _passes(self, examples: Sequence[Example], total_weight: float) -> list[Sums]:
+    def _microbatch_tokens(self, groups: Groups, capacity: Capacity) -> int:
+        """Small micro-batches repeat shared tokens, and large ones need layers recomputed."""
+        most = min(self.tokens_per_microbatch, self._most_tokens)
+        small, large = (int(min(most, capacity.tokens(on))) for on in (False, True))
+        if small == large or self._recomputes_all:
+            return large
+        cheaper = self._cost(groups, small) <= _COST_OF_RECOMPUTING * self._cost(groups, large)
+        return small if cheaper else large
+
+    def _passes(
+        self, examples: Sequence[Example], total_weight: float, tokens: int, capacity: Capacity
+    ) -> list[Sums]:
         groups = [example.continuations for example in examples]
         return [
-            self._backward([examples[i] for i in members], total_weight)
-            for members in self.model.microbatches(groups, self.tokens_per_microbatch)
+            self._backward([examples[i] for i in members], total_weight, capacity)
+            for members in self.model.microbatches(groups, tokens)
         ]
 
-    def _backward(self, examples: Sequence[Example], total_weight: float) -> Sums:
-        scored = self.model.score([c for e in examples for c in e.continuations], self.temperature)
+    def _backward(
+        self, examples: Sequence[Example], total_weight: float, capacity: Capacity
+    ) -> Sums:
+        model, continuations = self.model, [c for e in examples for c in e.continuations]
+        tokens = model.cost(continuations)
+        self._attempted = tokens, len(examples)
+        model.recomputed = (
+            len(model.layers) if self._recomputes_all else capacity.recomputed(tokens)
+        )
+        scored = model.score(continuations, self.temperature)
         remaining = iter(scored.logprobs)
         found = [(one, [next(remaining) for _ in one.continuations]) for one in examples]
         loss = torch.stack([e.loss(scores) * e.weight for e, scores in found]).sum() / total_weight
@@ -108,11 +181,14 @@ class Learner:
         return bool(torch.stack([weight.isfinite().all() for weight in self.weights]).all())
 
     def cost(self, examples: Sequence[Example]) -> int:
-        """The `computed_tokens` that an update would report."""
+        """The `computed_tokens` that an update would report. Free memory does not change them."""
         groups = [one.continuations for one in examples if one.weight and one.continuations]
+        return self._cost(groups, self.tokens_per_microbatch)
+
+    def _cost(self, groups: Groups, tokens: int) -> int:
         return sum(
             self.model.cost([c for i in members for c in groups[i]])
-            for members in self.model.microbatches(groups, self.tokens_per_microbatch)
+            for members in self.model.microbatches(groups, tokens)
         )
 
     def score(self, continuations: Sequence[Continuation]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The learner over several ranks. Every rank sees all the examples, and computes its share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -8,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from act.models.sharded import IDLE, ShardedModel
 from act.models.tree import Continuation
 from act.runtime import ranks
+from act.training.capacity import Capacity
 from act.training.example import Example
 from act.training.learner import Learner, Sums
 from act.training.losses import NllLoss
@@ -15,6 +17,7 @@ from act.training.losses import NllLoss
 
 class ShardedLearner(Learner):
     model: ShardedModel
+    _remedy = "Lower tokens_per_microbatch, or set checkpoint_activations=true"
 
     @ranks.together
     def update(self, examples: Sequence[Example], learning_rate: float) -> dict[str, float]:
@@ -46,14 +49,33 @@ class ShardedLearner(Learner):
         shards = (w.to_local() if isinstance(w, DTensor) else w for w in self.weights)
         return all(ranks.gather(all(bool(shard.isfinite().all()) for shard in shards)))
 
-    def _passes(self, examples: Sequence[Example], total_weight: float) -> list[Sums]:
+    @ranks.together
+    def capacity(self) -> Capacity:
+        """That of the fullest rank, since all must cut an update alike."""
+        own, model = super().capacity(), self.model
+        # FSDP holds the embeddings, the head and two layers whole, with their gradients.
+        parts = [model.decoder.get_input_embeddings(), model.head.linear, *model.layers[-2:]]
+        gathered = sum(
+            weight.numel() * (model.dtype.itemsize + 6 * weight.requires_grad)
+            for part in parts
+            for weight in part.parameters()
+        )
+        return replace(own, free=min(ranks.gather(own.free - gathered)))
+
+    def _shrink(self) -> bool:
+        """The other ranks are waiting in the middle of the pass that failed."""
+        return False
+
+    def _passes(
+        self, examples: Sequence[Example], total_weight: float, tokens: int, capacity: Capacity
+    ) -> list[Sums]:
         groups = [example.continuations for example in examples]
         own = []
-        for members in self.model.rounds(groups, self.tokens_per_microbatch):
+        for members in self.model.rounds(groups, tokens):
             if members:
-                own.append(self._backward([examples[i] for i in members], total_weight))
+                own.append(self._backward([examples[i] for i in members], total_weight, capacity))
             else:
-                self._backward([Example((IDLE,), NllLoss(), weight=0)], total_weight)
+                self._backward([Example((IDLE,), NllLoss(), weight=0)], total_weight, capacity)
         return [sums for part in ranks.gather(own) for sums in part]
 
     def _grad_norm(self) -> Tensor:

@@ -39,10 +39,25 @@ def set_up(
         sampler = exit_stack.enter_context(closing(server))
         server.publish()
     value_learner = load_learner(source, settings, values=True)[1] if values else None
+    _require_room(learner, settings)
     renderer = renderer_for(learner.model, settings)
     return settings, TrainContext(
         dataset, learner, sampler, renderer, exit_stack, out, value_learner
     )
+
+
+def _require_room(learner: Learner, settings: TrainSettings) -> None:
+    """Refuses now what would otherwise fail at the run's longest example."""
+    longest = settings.max_prompt_tokens + getattr(settings, "max_reply_tokens", 0)
+    longest = min(longest, learner.model.context_tokens or longest)
+    fit = learner.capacity().tokens(recomputing=True)
+    if fit < longest:
+        smaller = "set load_in_4bit=true" if settings.lora_rank else "set lora_rank=16"
+        remedy = f"Lower max_prompt_tokens or max_reply_tokens, {smaller}" if fit >= 1 else smaller
+        raise InputError(
+            f"An example may have {longest:,} tokens, and the GPU's free memory is enough to train "
+            f"on {int(fit):,}. {remedy[0].upper()}{remedy[1:]}, or use more GPUs with torchrun."
+        )
 
 
 @ranks.together
