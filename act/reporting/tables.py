@@ -37,7 +37,7 @@ def by_task(findings: Findings) -> list[Table]:
 def remarked(findings: Findings) -> list[Table]:
     """What qualifies each total, and the options of the environments that were played."""
     qualified = [
-        [row["arm"], place(row), METRIC_NAMES.get(row["metric"], row["metric"]), "; ".join(said)]
+        [row["arm"], place(row), METRIC_NAMES.get(row["metric"]) or row["metric"], "; ".join(said)]
         for row in findings.totals
         if (said := remarks(row))
     ]
