@@ -13,7 +13,10 @@ from openai.types.chat import ChatCompletionMessage
 
 import act
 from act.agents.calibration import Calibration
+from act.data.marks import EpisodeMarks
 from act.data.pairs import read_pairs
+from act.data.provenance import Provenance
+from act.data.runs import Run
 from act.envs import ToolEnv, ToolTask
 from act.envs.checked import open_checked
 from act_cli.guard import critic_server, review_log
@@ -197,3 +200,20 @@ def test_an_argument_named_state_is_refused():
 
     with pytest.raises(act.InputError, match="`state` of set_address"):
         ToolEnv([set_address], {"train": [ToolTask("a", ["Move."])]}, lambda *_: 0)
+
+
+def test_calibration_leaves_out_what_was_learnt_and_a_review_marks_it(run):
+    copy, data = shutil.copytree(run, run.with_name("leaky")), read_pairs(run.parent / "pairs")
+    path = copy / "calibration-pointwise.json"
+    rows = review_log(data.folder / "episodes.jsonl", copy, settings=QUIET)
+    splits = [one.split for one in data.episodes.values()]
+    assert {(splits[row["episode"]] == "train") == row["seen"] for row in rows} == {True}
+    early = json.loads(path.read_text())
+    assert early.pop("seen") == 0
+    path.write_text(json.dumps(early))
+    learnt, leaked = Provenance.of(copy), data.episodes_in("dev")[0]
+    learnt.learnt |= set(EpisodeMarks(data).left_by(leaked))
+    learnt.save(Run.open(copy))
+    act.Critic.load(copy, settings=EXACT).close()
+    again = json.loads(path.read_text())
+    assert again["seen"] == 1 and len(again["right"]) == len(early["right"]) - len(leaked.steps)

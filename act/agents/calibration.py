@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, PrivateAttr, ValidationError, model_valid
 from scipy.special import expit, logit
 
 from act.data.pairs import PairSet
+from act.data.provenance import Seen
 from act.data.records import Episode, State
 from act.errors import InputError
 from act.runtime.console import notice
@@ -41,6 +42,8 @@ class Calibration(BaseModel):
     system: str = ""
     tools: str | None = None
     """The system prompt and the schemas, where every `dev` episode has the same."""
+    seen: Seen | None = None
+    """How many `dev` episodes were left out, since they were trained on. Early files do not say."""
     _said: set[str] = PrivateAttr(default_factory=set)
 
     @model_validator(mode="after")

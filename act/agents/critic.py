@@ -20,7 +20,9 @@ from act.agents.reranking.tournament import MOST_CANDIDATES, Tournament, endpoin
 from act.config import Mark
 from act.config.settings import ModelSettings
 from act.data.conversations.proposed import is_malformed, proposed_episode
+from act.data.identity import require_same_base
 from act.data.pairs import read_pairs
+from act.data.provenance import Provenance
 from act.data.records import Pair, State, normalise
 from act.data.runs import Run, inherit, kind_of
 from act.data.tool_calls import parse_calls
@@ -51,6 +53,7 @@ class Critic(ExitStack):
         given = {**endpoint_judge(run), **(settings or {})}
         chosen = self._settings = inherit(CriticSettings, run, given, "the critic")
         self._run = run
+        require_same_base(run)
         self._generator = self.enter_context(open_generator(run, chosen)).remembering()
         judging = self._generator, chosen.judge, chosen.max_reply_tokens, chosen
         self._tournament, self._judge = Tournament(*judging), make_judge(*judging)
@@ -161,10 +164,15 @@ class Critic(ExitStack):
             )
         run, judge = Run.open(Path(self._run)), self._settings.judge
         path = run.folder / f"calibration-{judge}.json"
-        if path.exists():
-            return Calibration.open(path)
+        stored = Calibration.open(path) if path.exists() else None
+        if stored and (stored.seen is not None or kind_of(run.data) != "pairs"):
+            return stored
         data = read_pairs(run.data)
-        episodes = data.episodes_in("dev")[: self._settings.dev_episodes]
+        provenance = Provenance.of(self._run, data=data)
+        episodes, seen = provenance.held_out(data, "dev", self._settings.dev_episodes)
+        # An early release calibrated on all of dev, which holds unless some of it was learnt.
+        if stored and seen in (0, "unknown"):
+            return stored
         cases = list(labelled(data, episodes))
         wrong = [is_wrong for *_, is_wrong in cases]
         if len(set(wrong)) < 2:
@@ -184,6 +192,7 @@ class Critic(ExitStack):
                 doubts += self._doubts([(state, action) for state, action, _ in batch])
                 advance(len(batch))
         found = Calibration.fit(doubts, wrong, episodes)
+        found.seen = seen
         # A run that cannot be written to is calibrated each time.
         with suppress(OSError):
             found.save(path)

@@ -27,6 +27,11 @@ def caveats(rows: Sequence[Row]) -> list[str]:
             "{count:,} of {total:,} steps could not be scored. The first is step {step} of episode "
             "{episode}: {unscored}".format(count=len(unscored), total=len(rows), **unscored[0])
         )
+    if seen := {row["episode"] for row in rows if row.get("seen")}:
+        said.append(
+            f"The critic was trained on the tasks of {len(seen):,} of these episodes, so their "
+            "scores do not show how well it judges new ones."
+        )
     if any(row["at_chance"] for row in rows):
         said.append(AT_CHANCE)
     return said

@@ -14,6 +14,7 @@ from act.agents.critic import Critic, CriticSettings, calibration_of
 from act.agents.policy import PolicyAgent
 from act.config import validate
 from act.config.settings import ModelName
+from act.data.provenance import Provenance
 from act.data.records import Episode, State
 from act.data.results import Results
 from act.data.runs import Run, kind_of
@@ -66,6 +67,9 @@ def review_log(
             episodes |= {number: replace(episodes[number], tools="[]") for number in only_talk}
         rows = _scored(episodes, loaded, threshold)
     del loaded
+    seen = dict(zip(episodes, Provenance.of(critic).among([*episodes.values()]), strict=True))
+    for row in rows:
+        row["seen"] = seen[row["episode"]]
     # A model holds reference cycles, and the critic must be gone before the policy loads.
     gc.collect()
     try:
