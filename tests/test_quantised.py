@@ -13,6 +13,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 import act
 from act.models.loading import Tuning, load_model
 from act.models.sharded import ShardedModel
+from act.models.tree import Continuation
 from tests import tiny
 
 
@@ -52,3 +53,22 @@ def four_bits(tiny_model, tmp_path_factory):
 def test_other_quantised_weights_are_not_sharded(four_bits):
     with pytest.raises(act.InputError, match="lose its scales"):
         ShardedModel(load_model(four_bits, "cpu", "fp32", Tuning(4), for_sharding=True))
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_an_export_from_four_bits_is_the_whole_model_that_was_trained(
+    stored, four_bits, tiny_model, toy_pairs, tmp_path
+):
+    settings = {"steps": 2, "learning_rate": 0.02, "dtype": "fp32", "load_in_4bit": not stored}
+    base = four_bits if stored else tiny_model
+    run = act.train("imitation", toy_pairs, tmp_path / "r", model=base, settings=settings)
+    out = act.export(run, tmp_path / "out")
+    assert not (out / "adapter_config.json").exists()
+    assert "quantization_config" not in (out / "config.json").read_text()
+    probe = Continuation((1, 40, 41), tuple(range(50, 60)))
+    (trained,) = load_model(run / "model", "cpu", "fp32", in_4bit=not stored).score_all([probe], 99)
+    exported = tiny.own_logprobs(AutoModelForCausalLM.from_pretrained(out), probe)
+    torch.testing.assert_close(exported.float(), trained, atol=2e-3, rtol=0)
+    gguf = pytest.importorskip("gguf")
+    file = act.export(run, tmp_path / "gguf", settings={"format": "gguf"}) / "model.gguf"
+    assert len(gguf.GGUFReader(file).tensors) == len(load_file(out / "model.safetensors"))

@@ -1,6 +1,5 @@
 """Writes a run's weights, with what a stranger needs to prompt them."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,25 +7,29 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from peft import PeftModel
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from act.config import Settings, validate
 from act.config.settings import Seed
 from act.data.chats import turns
-from act.data.folders import Data, read_data
+from act.data.folders import read_data
+from act.data.identity import require_same_base
 from act.data.pairs import PairSet
 from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
 from act.data.records import State
 from act.data.runs import Run
 from act.errors import ActError, InputError
+from act.exporter.card import model_card
 from act.exporter.gguf_file import require_writable, write_gguf
 from act.exporter.serving import serve_as_trained
+from act.inference.generators import sampling_of_thoughts
 from act.methods import measures_of, part_of
+from act.models.checkpoint import adapts_whole, read_checkpoint
 from act.models.language_model import LanguageModel
-from act.models.loading import load_model
+from act.models.loading import load_model, prepare_model
 from act.models.template import END_OF_THOUGHT
 from act.prompts.messages import (
     BETWEEN_ACTIONS,
@@ -37,7 +40,6 @@ from act.prompts.messages import (
     tagged,
 )
 from act.prompts.renderer import Renderer
-from act.runtime.console import notice
 from act.runtime.files import new_folder, require_unused, write_json
 
 FORMAT_VERSION = 1
@@ -67,19 +69,21 @@ def export(
     chosen = validate(ExportSettings, settings or {}, "export")
     out, source = Path(out), Run.open(Path(run))
     require_unused(out)
+    require_same_base(run)
     dataset = read_data(Path(data or source.data))
     alone = chosen.format == "adapter"
     if alone and not (source.finished_model() / "adapter_config.json").is_file():
         raise InputError(f"{run} trained all its weights, and has no adapter. Use --format merged.")
-    model = load_model(source.finished_model(), "cpu", "fp32", merge=not alone)
+    in_4bit = bool(source.config.settings.get("load_in_4bit")) and not alone
+    model = load_model(source.finished_model(), "cpu", "fp32", in_4bit=in_4bit, merge=not alone)
+    if isinstance(model.module, PeftModel) and not alone:
+        model = _merged_into_floats(model, source.finished_model(), in_4bit)
     if chosen.format == "gguf":
         require_writable(model.config, model.chat.tokenizer)
     if not all(weight.isfinite().all() for weight in model.module.parameters()):
         raise ActError(
             f"{run} diverged: its weights are not finite. Lower learning_rate, in a new run."
         )
-    if source.config.settings.get("load_in_4bit") and not alone:
-        notice(f"{run} was trained on 4-bit weights, and is merged into the full ones.")
     if isinstance(dataset, PairSet):
         prompt_format = _prompt_format(source, dataset, model)
         system = _first_state(dataset).system if dataset.manifest.get("simulated") else ""
@@ -89,23 +93,40 @@ def export(
     serve_as_trained(model.chat, prompt_format, system, tools)
     if chosen.dtype == "bf16":
         model.module.to(torch.bfloat16)
-    # The base's sampling defaults would make it another agent than the one that was evaluated.
+    # Any other decoding would make it another agent than the one that was evaluated.
+    sampled = sampling_of_thoughts(model) if prompt_format["enable_thinking"] else {}
+    # vLLM ignores `do_sample`, and transformers refuses to save a temperature of 0.
+    generation = {"do_sample": bool(sampled), "temperature": 0.0, **sampled}
     stops = sorted(model.chat.stop_ids)
     model.module.generation_config = GenerationConfig()
     with new_folder(out) as partial:
         if chosen.format == "gguf":
-            write_gguf(partial / "model.gguf", model.module, model.chat.tokenizer, stops)
+            write_gguf(partial / "model.gguf", model.module, model.chat, generation)
         else:
             model.save(partial)
             if model.decoder is not model.causal_lm.base_model:
                 _copy_processor(source.config.model, partial)
-        # vLLM ignores `do_sample`, and transformers refuses to save this temperature.
-        greedy = {"do_sample": False, "temperature": 0.0}
         stopping = {"eos_token_id": stops, "pad_token_id": stops[0]}
-        write_json(partial / "generation_config.json", greedy | stopping)
+        write_json(partial / "generation_config.json", generation | stopping)
         write_json(partial / "prompt_format.json", prompt_format)
-        (partial / "README.md").write_text(_card(source, dataset, prompt_format), encoding="utf-8")
+        card = model_card(source, dataset, prompt_format, generation)
+        (partial / "README.md").write_text(card, encoding="utf-8")
     return out
+
+
+def _merged_into_floats(quantised: LanguageModel, adapter: Path, in_4bit: bool) -> LanguageModel:
+    """Expands the rounded weights that the adapter was trained on. peft would round the sum."""
+    name, cpu = quantised.module.active_peft_config.base_model_name_or_path, torch.device("cpu")
+    rounding = torch.float32 if in_4bit else None
+    base = read_checkpoint(name, torch.float32, cpu, rounding, adapts_whole(adapter))
+    try:
+        base = base.dequantize(torch.float32)
+    except NotImplementedError:
+        raise InputError(
+            f"{name} is quantised in a form that cannot be expanded. Use --format adapter."
+        ) from None
+    module = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu")
+    return prepare_model(module, quantised.chat.tokenizer, torch.float32)
 
 
 def _copy_processor(base: str, folder: Path) -> None:
@@ -154,27 +175,3 @@ def _single_turn_format(run: Run, data: QuestionSet) -> dict[str, Any]:
     usual = {"messages": turns(asked), "enable_thinking": run.config.settings.get("think", True)}
     own = part_of(run.stage, "export")
     return {"format_version": FORMAT_VERSION, **(own.prompt_format(asked) if own else usual)}
-
-
-def _card(run: Run, data: Data, prompt_format: Mapping[str, Any]) -> str:
-    base = run.config.model
-    local = Path(base).is_absolute()
-    templates = Environment(
-        loader=PackageLoader("act.exporter", "."),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    train = data.episodes_in("train") if isinstance(data, PairSet) else data.splits["train"]
-    facts = {
-        "base_model": Path(base).name if local else base,
-        "stages": run.config.stages,
-        "data": data.manifest.get("env_label") or "logs",
-        "training_episodes": len(train),
-    }
-    return templates.get_template("model_card.md.jinja").render(
-        hub_name=None if local else json.dumps(base),
-        # As JSON, no name can begin a line, and so none can end the block.
-        facts=json.dumps(facts, indent=2),
-        form=prompt_format,
-    )

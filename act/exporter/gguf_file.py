@@ -1,13 +1,16 @@
 """A merged model as one GGUF file, for llama.cpp and Ollama."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from act.data.chats import call_message
 from act.errors import InputError, not_installed
+from act.models.chat import ChatEncoder
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 _ELSEWHERE = "Export it merged, and convert that with llama.cpp's convert_hf_to_gguf.py."
@@ -26,7 +29,7 @@ def require_writable(config: Any, tokenizer: Any) -> None:
     _splitter(tokenizer)
 
 
-def write_gguf(path: Path, module: Any, tokenizer: Any, stops: list[int]) -> None:
+def write_gguf(path: Path, module: Any, chat: ChatEncoder, generation: Mapping[str, Any]) -> None:
     import gguf
 
     config, family = module.config, module.config.model_type
@@ -44,8 +47,13 @@ def write_gguf(path: Path, module: Any, tokenizer: Any, stops: list[int]) -> Non
     writer.add_rope_dimension_count(size)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_sampling_temp(0)
-    _add_tokenizer(writer, tokenizer, config.vocab_size, stops)
+    writer.add_sampling_temp(generation["temperature"])
+    if generation["do_sample"]:
+        writer.add_sampling_top_k(generation["top_k"])
+        writer.add_sampling_top_p(generation["top_p"])
+        writer.add_sampling_min_p(0)
+    _add_tokenizer(writer, chat.tokenizer, config.vocab_size)
+    _add_stops(writer, chat)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for name, weight in module.named_parameters():
         if family == "llama" and (".q_proj." in name or ".k_proj." in name):
@@ -67,7 +75,7 @@ def _interleaved(weight: Tensor, size: int) -> Tensor:
     return weight.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).reshape(weight.shape)
 
 
-def _add_tokenizer(writer: Any, tokenizer: Any, size: int, stops: list[int]) -> None:
+def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
     from gguf import TokenType
 
     texts = {index: text for text, index in tokenizer.get_vocab().items()}
@@ -81,11 +89,22 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int, stops: list[int]) -> 
     writer.add_token_list([texts.get(index, f"[PAD{index}]") for index in range(size)])
     writer.add_token_types([kinds.get(index, TokenType.UNUSED) for index in range(size)])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
-    writer.add_eos_token_id(tokenizer.eos_token_id or stops[0])
-    writer.add_bos_token_id(stops[0] if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
     # The chat template writes any such token itself.
     writer.add_add_bos_token(False)
     writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_stops(writer: Any, chat: ChatEncoder) -> None:
+    """llama.cpp stops on three tokens. A template may write the first, as its `eos_token`."""
+    own, bos = chat.tokenizer.eos_token_id, chat.tokenizer.bos_token_id
+    trained = [chat.end_of_turn[-1]]
+    if chat.template.shows_calls:
+        trained.append(chat.turn(call_message([("tool", {})]), after_tool=False)[-1])
+    stops = dict.fromkeys([trained[0] if own is None else own, *trained, *sorted(chat.stop_ids)])
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(adders, stops, strict=False):
+        add(token)
+    writer.add_bos_token_id(min(stops) if bos is None else bos)
 
 
 def _splitter(tokenizer: Any) -> str:

@@ -1,15 +1,16 @@
 """Frozen models, asked in text. One runs in this job or behind an endpoint."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from act.data.chats import Chat
 from act.data.records import Episode, Pair, State
 from act.errors import InputError
 from act.inference.histories import HistoryCache
-from act.inference.protocol import Reply, Sampler, SamplingParams
+from act.inference.protocol import Reply, Sample, Sampler, SamplingParams
 from act.inference.split import total_logprobs
 from act.models.language_model import LanguageModel
 from act.models.tree import Continuation, Tokens
@@ -92,6 +93,7 @@ class LocalGenerator(TextGenerator):
     renderer: Renderer
     histories: HistoryCache | None = None
     seed: int = 0
+    _said: set[str] = field(default_factory=set, compare=False)
 
     @property
     def scorer(self) -> Self:
@@ -101,7 +103,7 @@ class LocalGenerator(TextGenerator):
         return replace(self, renderer=self.renderer.reserving(reply_tokens))
 
     def caveats(self) -> list[str]:
-        return self.renderer.caveats()
+        return [*self.renderer.caveats(), *self._said]
 
     def remembering(self) -> Self:
         return replace(self, histories=HistoryCache(self.model))
@@ -125,7 +127,7 @@ class LocalGenerator(TextGenerator):
         prompts = [self.renderer.acting(state, think) for state in states]
         return [
             [self.renderer.read(state, sample.text, sample.truncated, think) for sample in group]
-            for state, group in zip(states, self.sampler.sample(prompts, sampling), strict=True)
+            for state, group in zip(states, self._sample(prompts, sampling, think), strict=True)
         ]
 
     def ask(
@@ -140,5 +142,25 @@ class LocalGenerator(TextGenerator):
 
     def _replies(self, prompts: list[Tokens], sampling: SamplingParams, think: bool) -> list[Reply]:
         opening = "<think>" if think and self.renderer.chat.opens_thought else ""
-        drawn = self.sampler.sample(prompts, sampling)
+        drawn = self._sample(prompts, sampling, think)
         return [Reply(opening + sample.text, sample.truncated) for (sample,) in drawn]
+
+    def _sample(
+        self, prompts: list[Tokens], sampling: SamplingParams, think: bool
+    ) -> list[list[Sample]]:
+        if think and not sampling.temperature and (own := sampling_of_thoughts(self.model)):
+            seed = random.Random(f"{self.seed}/{hash(tuple(prompts))}").getrandbits(63)
+            sampling = replace(sampling, seed=seed, **own)
+            listed = ", ".join(f"{key} {value:g}" for key, value in own.items())
+            self._said.add(f"The model thinks, so it sampled as its makers ask: {listed}.")
+        return self.sampler.sample(prompts, sampling)
+
+
+def sampling_of_thoughts(model: LanguageModel) -> dict[str, Any]:
+    """What a model with a thinking mode asks for in place of greedy decoding, which loops."""
+    chat, config = model.chat, model.causal_lm.generation_config
+    switched = "enable_thinking" in str(chat.tokenizer.chat_template)
+    if not (config.do_sample and (switched or chat.opens_thought or chat.template.thought_frame)):
+        return {}
+    heat = 1.0 if config.temperature is None else config.temperature
+    return {"temperature": heat, "top_k": max(config.top_k or 0, 0), "top_p": config.top_p or 1.0}

@@ -26,9 +26,7 @@ from act.models.language_model import LanguageModel
 from act.models.tree import Continuation, Tokens
 
 # Left out, these would come from the checkpoint's generation defaults.
-_PLAIN_SOFTMAX = {
-    "top_p": 1.0,
-    "top_k": 0,
+_NO_PENALTIES = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "frequency_penalty": 0.0,
@@ -223,12 +221,14 @@ class ServerSampler:
             "n": sampling.count,
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
             "seed": seed,
             "stop": [sampling.stop] if sampling.stop else [],
             "stop_token_ids": sorted(self._model.chat.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
-            **_PLAIN_SOFTMAX,
+            **_NO_PENALTIES,
         }
 
     def _complete(self, body: dict[str, Any]) -> list[_Choice]:

@@ -1,0 +1,100 @@
+"""The model card: how a run was trained and measured, and how to prompt it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from act.agents.decoding import Decoding
+from act.data.folders import Data
+from act.data.pairs import PairSet
+from act.data.runs import Run, kind_of
+from act.evaluation.stored import Stored, stored_in
+from act.evaluation.studies import Study
+
+_VARIANTS = ("judge", "mode", "judge_weight", "mirror", "think", "load_in_4bit")
+_SECRET = re.compile(r"key|token$|secret|passw|auth|credential", re.IGNORECASE)
+
+
+def model_card(
+    run: Run, data: Data, prompt_format: Mapping[str, Any], generation: Mapping[str, Any]
+) -> str:
+    base = run.config.model
+    local = Path(base).is_absolute()
+    templates = Environment(
+        loader=PackageLoader("act.exporter", "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    train = data.episodes_in("train") if isinstance(data, PairSet) else data.splits["train"]
+    measured = [_conditions(one) for one in _evaluations(run)]
+    facts = {
+        "base_model": Path(base).name if local else base,
+        "stages": _stages(run),
+        "data": data.manifest.get("env_label") or "logs",
+        "env_options": _public(data.env_options if isinstance(data, PairSet) else {}),
+        "training_episodes": len(train),
+        "evaluations": [one for i, one in enumerate(measured) if one not in measured[:i]],
+    }
+    return templates.get_template("model_card.md.jinja").render(
+        hub_name=None if local else json.dumps(base),
+        # As JSON, no name can begin a line, and so none can end the block.
+        facts=json.dumps(facts, indent=2),
+        form=prompt_format,
+        samples=generation["do_sample"],
+        measured=bool(measured),
+        helped=any(one["agent"] != "policy" or {*one["decoding"]} - {"free"} for one in measured),
+    )
+
+
+def _stages(run: Run) -> list[dict[str, Any]]:
+    """Each with the settings that make it another method, as far as its run is still there."""
+    *earlier, last = run.config.stages
+    own = {key: value for key in _VARIANTS if (value := run.config.settings.get(key))}
+    parent = Run.open(run.parent) if run.parent and kind_of(run.parent) == "run" else None
+    if parent and parent.config.stages == earlier:
+        return [*_stages(parent), {"stage": last, **own}]
+    return [*({"stage": stage} for stage in earlier), {"stage": last, **own}]
+
+
+def _evaluations(run: Run) -> Iterator[Stored]:
+    """Those in the run's folder, and those of any study that holds it."""
+    yield from stored_in(run.folder / "eval")
+    here = run.folder.resolve()
+    if study := next((above for above in here.parents if kind_of(above) == "study"), None):
+        for arm in Study.open(study).arms:
+            for one in arm.replicates:
+                if one.runs and study / one.runs[-1] == here:
+                    folders = (study / name for name in one.evaluations)
+                    yield from (Stored.open(folder) for folder in folders if folder.is_dir())
+
+
+def _conditions(stored: Stored) -> dict[str, Any]:
+    rows = json.loads((stored.folder / "summary.json").read_bytes())["rows"]
+    # Only the rows know whether there were valid actions to keep to. The first release's do not.
+    rows = [
+        row if "decoding" in row else Decoding.of(stored.settings).labelled([row])[0]
+        for row in rows
+    ]
+    return {
+        "env": stored.env,
+        "split": stored.split,
+        "agent": stored.settings.get("agent", "policy"),
+        "decoding": sorted({row["decoding"] for row in rows if "decoding" in row}),
+        "env_options": _public(stored.settings.get("env_options", {})),
+    }
+
+
+def _public(value: Any, name: str = "") -> Any:
+    """A card is published, so it holds no key, address or path of the user's."""
+    if isinstance(value, dict):
+        return {key: _public(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_public(item, name) for item in value]
+    if isinstance(value, str) and (_SECRET.search(name) or re.search(r"[/\\]", value)):
+        return "(not shown)"
+    return value
