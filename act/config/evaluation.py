@@ -11,6 +11,7 @@ from act.config.settings import (
     DecodingSettings,
     ModelName,
     ModelSettings,
+    ServerSettings,
 )
 
 Measure = Literal["judgment", "action", "live"]
@@ -18,7 +19,7 @@ QUESTIONS = "questions"
 """The `split` of results on general reasoning."""
 
 
-class EvalSettings(ModelSettings, CheckSettings, DecodingSettings):
+class EvalSettings(ModelSettings, ServerSettings, CheckSettings, DecodingSettings):
     """What every evaluation takes. `act.methods.eval_settings` adds the methods' own settings."""
 
     split: Annotated[Literal["dev", "id", "ood"], Mark.SCOPE] = "id"
