@@ -12,7 +12,7 @@ from act.agents.reranking.tournament import endpoint_judge
 from act.config import Mark, merge, validate
 from act.config.evaluation import QUESTIONS, EvalSettings
 from act.data.folders import Data, read_data
-from act.data.identity import require_same_base
+from act.data.identity import code_content, require_same_base
 from act.data.pairs import PairSet
 from act.data.provenance import Provenance, runs_in
 from act.data.questions.folder import QuestionSet
@@ -25,6 +25,7 @@ from act.evaluation.held_out import on_unseen_questions
 from act.evaluation.splits import measure_split, with_simulator, with_true_decoding
 from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
+from act.evaluation.units import LIVE_METRICS
 from act.inference.loading import with_prompt_limit
 from act.methods import eval_settings, measures_of, part_of
 from act.recipes import folder_name
@@ -88,7 +89,8 @@ def measure(
     else:
         if isinstance(dataset, PairSet):
             chosen = with_prompt_limit(chosen, target, dataset)
-            chosen = with_true_decoding(with_simulator(chosen, dataset), target, dataset)
+            chosen = with_simulator(chosen, dataset)
+            chosen = with_true_decoding(chosen, target, dataset.episodes_in(chosen.split))
             own = part_of(chosen.agent, "agent")
             open_agent = own.open_agent if own else open_judged
             work = partial(measure_split, target, chosen, dataset, provenance, open_agent, cache)
@@ -100,21 +102,30 @@ def measure(
         env, split = dataset.manifest.get("env_label") or chosen.env or "logs", chosen.split
     arm = arm or _label(target, run, chosen)
     named = {"target": str(target), "env": env, "split": split, "items_digest": items}
-    config = {**named, "settings": chosen.model_dump(mode="json")}
     stamps = [model_stamp(model) for model in (target, chosen.critic)]
+    stamps += [[code]] if (code := code_content(chosen.env)) else []
     with journal_in(out, (stamps, items, chosen.definition())) as journal:
         measured = work(journal)
         # Loading may have brought a Hub model up to date.
         for model in models:
             require_same_base(model)
-        rows = summarise(measured.outcomes, chosen.seed, arm=arm, env=env, split=split)
-        rows = Decoding.of(dict(chosen)).labelled(rows)
-        for row in rows:
-            if row["task"] is None and row["origin"] is None:
-                row["seen"] = measured.seen[row["metric"]]
+        # A simulator may list valid actions where the logs had none.
+        chosen = with_true_decoding(chosen, target, measured.episodes)
+        rows = _rows(measured, chosen, arm=arm, env=env, split=split)
         if out is not None:
+            config = {**named, "settings": chosen.model_dump(mode="json")}
             folder = out / name if name else unused_name(out / folder_name(f"{env}-{split}"))
             Evaluation(config, measured, rows).store(folder)
+    return rows
+
+
+def _rows(measured: Measured, settings: EvalSettings, **labels: Any) -> list[dict[str, Any]]:
+    rows = Decoding.of(dict(settings)).labelled(summarise(measured.outcomes, **labels))
+    for row in rows:
+        if row["metric"] in LIVE_METRICS and settings.env_options:
+            row["env_options"] = settings.env_options
+        if row["task"] is None and row["origin"] is None:
+            row["seen"] = measured.seen[row["metric"]]
     return rows
 
 

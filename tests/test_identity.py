@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import act
+from act.agents.policy import PolicyAgent
 from act.data import identity
 from act.errors import InputError
 from act_cli.study import run_recipe
+from act_data_builders import build_pairs
 from tests.test_provenance import BRIEF, STEP, chat
 
 
@@ -110,6 +112,41 @@ def test_a_parent_that_was_trained_again_stops_its_child(base, toy_pairs, tmp_pa
     act.train("imitation", toy_pairs, run, model=base, settings=STEP | {"seed": 1})
     with pytest.raises(InputError, match=r"adapter_model\.safetensors differs"):
         act.train("imitation", toy_pairs, child, resume=True)
+
+
+def test_a_hub_data_set_is_known_by_its_rows(monkeypatch):
+    rows = [chat(0)]
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: {"train": rows})
+    before = identity.data_content("owner/logs")
+    assert identity.data_content("owner/logs") == before
+    rows.append(chat(1))
+    assert identity.change(before, identity.data_content("owner/logs")) == "the data set differs"
+    assert identity.data_content("gone/logs.jsonl") == {}
+
+
+def test_an_edited_environment_is_played_afresh(tiny_model, tmp_path, monkeypatch):
+    module = tmp_path / "edited_env.py"
+    module.write_text("from tests.test_provenance import Codes\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    env = {"env": "edited_env:Codes", "alternatives": ["admissible"]}
+    data, asked = build_pairs(tmp_path / "pairs", env), []
+
+    def three_only(self, states):
+        asked.append(states[0].observation)
+        if len(asked) % 3 == 0:
+            raise KeyboardInterrupt
+        return ["go"]
+
+    def first_played():
+        settings = BRIEF | {"measures": ["live"], "simulators": 1}
+        with pytest.raises(KeyboardInterrupt):
+            act.evaluate(tiny_model, data.folder, settings=settings, out=tmp_path / "eval")
+        return asked[-3]
+
+    monkeypatch.setattr(PolicyAgent, "act", three_only)
+    assert [first_played(), first_played()] == ["Door 10.", "Door 12."]
+    module.write_text(module.read_text() + "Codes.max_steps = 1\n")
+    assert first_played() == "Door 10."
 
 
 def test_a_hub_model_changes_with_its_weights_and_not_with_its_revision(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import act
-from act.data.pairs import PairSet, read_pairs
+from act.data.pairs import PairSet, read_pairs, write_pairs
 from act.data.provenance import Provenance
 from act.data.records import Episode, Step
 from act.envs import Observation, Task
@@ -204,6 +204,7 @@ def test_a_simulators_training_task_that_becomes_a_test_is_seen(by_place, tiny_m
         (3, 7),
         (0, 10),
     ]
+    assert total(rows, "success")["env_options"] == {"turn": 3, "by_place": by_place}
     turned = build_pairs(tmp_path / "b", env | {"env_options": {"by_place": by_place, "turn": 4}})
     assert Provenance.of(run).held_out(turned, "id")[1] == 4
 
@@ -254,6 +255,30 @@ def test_seen_questions_are_left_out_of_a_folder_and_of_a_file(tiny_model, tmp_p
     assert (row["seen"], row["n"]) == (2, 6)
     with pytest.raises(InputError, match="10 of the 10 questions"):
         act.evaluate(run, settings=brief | {"questions": str(tmp_path / "a.jsonl")})
+
+
+def test_a_study_says_before_it_trains_that_it_has_too_few_tasks(tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    recipe = f"""
+        model = '{tmp_path / "empty"}'
+        splits = ["id"]
+        data = {{ env = "{__name__}:Codes", alternatives = ["admissible"], episodes = 3 }}
+        stages.imitation.steps = 1
+        arms.base.stages = []
+        arms.imitation = {{ stages = ["imitation"], versus = ["base"] }}
+    """
+    (tmp_path / "r.toml").write_text(recipe)
+    with pytest.raises(InputError, match="empty"):
+        run_recipe(tmp_path / "r.toml", tmp_path / "out")
+    assert capsys.readouterr().err.count("no verdict on the id split") == 1
+
+
+def test_an_evaluation_that_can_measure_nothing_is_an_error(tiny_model, tmp_path):
+    rows = [chat(n) | {"split": "test" if n == 3 else "train"} for n in range(4)]
+    data = build_pairs(tmp_path / "a", {"sources": rows, "held_out_share": 0})
+    bare = write_pairs(tmp_path / "b", data.episodes.values(), [], {})
+    with pytest.raises(InputError, match="nothing to measure judgment on"):
+        act.evaluate(tiny_model, bare.folder, settings=BRIEF | {"measures": ["judgment"]})
 
 
 def test_a_study_stops_before_a_stage_trains_on_its_tests(tiny_model, tmp_path):

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,12 +13,14 @@ from huggingface_hub import try_to_load_from_cache
 
 from act.data.provenance import run_of
 from act.data.runs import kind_of
-from act.data.sources.reader import HUB_NAME, read_data_set
+from act.data.sources.reader import Reader
 from act.errors import InputError
 
 Content = dict[str, str]
 """A hash of each file, by its name. It is empty for what cannot be found."""
 
+ROWS = "the data set"
+"""Stands for the files of a Hub data set."""
 _WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
 _BESIDE_WEIGHTS = re.compile(r"config\.json|tokenizer.*|chat_template\..*|vocab\..*|merges\.txt")
 _WHOLE_UP_TO_BYTES = 64 << 20
@@ -39,14 +42,14 @@ def data_content(source: str, ignored: Path | None = None) -> Content:
             and not (ignored and inside and file.resolve().is_relative_to(ignored.resolve()))
         )
         return {name: _hashed(path / name) for name in sorted(names) if "/." not in f"/{name}"}
-    if HUB_NAME.fullmatch(source) and not path.parent.is_dir():
-        # Whatever reads it for its work says why it cannot be loaded.
-        with suppress(InputError):
-            digest = hashlib.sha256()
-            for item in read_data_set(source):
-                digest.update(json.dumps(item.value, sort_keys=True, default=_type_of).encode())
-            return {"its rows": digest.hexdigest()}
-    return {}
+    digest = hashlib.sha256()
+    try:
+        for item in Reader().read(source):
+            digest.update(json.dumps(item.value, sort_keys=True, default=_type_of).encode())
+    except InputError:
+        # Whatever reads it for its work says why it cannot be found.
+        return {}
+    return {ROWS: digest.hexdigest()}
 
 
 def _type_of(value: object) -> str:
@@ -71,6 +74,15 @@ def model_content(name: str | Path) -> Content:
     if base := _base_of(folder):
         found |= {f"base/{file}": digest for file, digest in model_content(base).items()}
     return found
+
+
+def code_content(name: str | None) -> Content:
+    """Of the module of a user's `package.module:Class`. Opening it says why there is none."""
+    module, colon, attribute = (name or "").partition(":")
+    with suppress(ImportError, ValueError):
+        if colon and "/" not in attribute and (spec := find_spec(module)) and spec.has_location:
+            return data_content(str(spec.origin))
+    return {}
 
 
 def change(before: Content, now: Content) -> str | None:

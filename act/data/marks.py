@@ -112,11 +112,13 @@ class EpisodeMarks:
         if self.simulated:
             origins = by_text(env, [one.id for one in episodes], episodes, marks)
             found = {one.id for one in episodes if is_named(env, one.id, marks)}
-        found |= {one.id for one in episodes if self._is_in(one, marks, origins)}
+        # Tasks that go by a simulator's names may open alike, and yet differ in what is hidden.
+        owned = env and any(mark("named", env, self.name(one)) in marks for one in episodes)
+        found |= {one.id for one in episodes if self._is_in(one, marks, origins, bool(owned))}
         names = {self.name(one) for one in episodes if one.id in found} - {""}
         return found | {one.id for one in episodes if self.name(one) in names}
 
-    def _is_in(self, episode: Episode, marks: set[str], origins: list[str]) -> bool:
+    def _is_in(self, episode: Episode, marks: set[str], origins: list[str], owned: bool) -> bool:
         starts, opening, name = self._starts[episode.id], opening_of(episode), self.name(episode)
         signs = self._clues(episode)
         if name and (self.simulated or self._is_its_own(episode.goal)):
@@ -124,7 +126,7 @@ class EpisodeMarks:
         for origin in origins:
             signs |= {mark(origin, "whole", starts[-1]), mark(origin, "start", starts[-1])}
             signs |= {mark(origin, "whole", one) for one in starts[:-1] if self._is_rare(one)}
-            if self._is_rare(opening):
+            if self._is_rare(opening) and not (owned and name and not self.simulated):
                 signs.add(mark(origin, "opening", opening))
         return not signs.isdisjoint(marks)
 

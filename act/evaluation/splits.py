@@ -22,6 +22,7 @@ from act.evaluation.held_out import unseen_episodes
 from act.evaluation.live import live_outcomes, play_split
 from act.evaluation.offline import judge_pairs, judgment_outcomes, predict_actions, prose_outcomes
 from act.evaluation.stored import Measured
+from act.evaluation.units import grouped
 from act.inference.generators import TextGenerator
 from act.inference.loading import open_generator
 from act.runtime.console import notice
@@ -47,9 +48,11 @@ def with_simulator(settings: EvalSettings, pairs: PairSet) -> EvalSettings:
     return settings.model_copy(update={"env": env, "env_options": options, "measures": measures})
 
 
-def with_true_decoding(settings: EvalSettings, target: str | Path, pairs: PairSet) -> EvalSettings:
+def with_true_decoding(
+    settings: EvalSettings, target: str | Path, episodes: Sequence[Episode]
+) -> EvalSettings:
     """A reranking agent takes its candidates from any short list of valid actions."""
-    steps = (step for episode in pairs.episodes_in(settings.split) for step in episode.steps)
+    steps = (step for episode in episodes for step in episode.steps)
     scored = not (settings.agent == "policy" or settings.think or str(target).startswith(ENDPOINT))
     if settings.decoding == "valid" or not scored:
         return settings
@@ -110,6 +113,13 @@ def measure_split(
             predicted = episodes if "action" in settings.measures else []
             measured.decisions += decision_rows(agent, predicted, live=False)
             measured.decisions += decision_rows(agent, measured.episodes, live=True)
+    if not measured.outcomes:
+        raise InputError(
+            f"The {settings.split} episodes of {data.folder} have nothing to measure "
+            f"{' or '.join(settings.measures)} on. Build pairs from more episodes, or with other "
+            "--alternatives."
+        )
+    measured.outcomes = grouped(measured.outcomes, data)
     measured.leaves_out(seen)
     return measured
 
@@ -136,7 +146,7 @@ def _act(
         measured.episodes, seen = unseen_episodes(played, provenance, settings, data)
         if settings.decoding == "valid":
             _report_unlisted(measured.episodes)
-        outcomes = list(live_outcomes(measured.episodes))
+        outcomes = live_outcomes(measured.episodes)
         measured.outcomes += outcomes
         measured.seen |= {outcome.metric: seen for outcome in outcomes}
 

@@ -11,7 +11,7 @@ from act.config.settings import ValidationSettings
 from act.data.pairs import PairSet
 from act.data.provenance import Provenance
 from act.envs.pool import open_pool
-from act.errors import InputError, SimulatorError
+from act.errors import InputError
 from act.evaluation.live import live_outcomes
 from act.evaluation.offline import predict_actions
 from act.inference.generators import LocalGenerator
@@ -73,9 +73,7 @@ class DevEvaluation:
             played = [*play(self._agent.live(), self._pool, tasks, "dev")]
             where = data, str(data.env), data.env_options, [task.id for task in env.tasks("train")]
             played, self._seen = self._provenance.held_out_live(played, "dev", *where)
-            outcomes = list(live_outcomes(played))
-            if not outcomes:
-                raise SimulatorError("The simulator failed in every dev episode.")
+            outcomes = live_outcomes(played)
         self._sampler.free_caches()
         metrics = dict.fromkeys(outcome.metric for outcome in outcomes)
         figures = {name: fmean(o.value for o in outcomes if o.metric == name) for name in metrics}

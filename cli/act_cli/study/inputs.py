@@ -1,10 +1,11 @@
 """What a study's jobs read, by its content, so that no work is kept for other inputs."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from act.config import split_paths
-from act.data.identity import Content, change, data_content, model_change, model_content
+from act.data.identity import ROWS, Content, change, data_content, model_change, model_content
 from act.errors import InputError
 from act.runtime.files import read_versioned, write_json
 from act_cli.study.plan import Plan
@@ -32,6 +33,7 @@ class Inputs:
         self._known: dict[str, dict[str, Content]] = {
             kind: stored.get(kind, {}) for kind in ("data", "model", "built")
         }
+        self._loaded: set[str] = set()
         kept = list(kept)
         used = {one for name in kept if name in plan.jobs for one in self._of(name)}
         # Work outside a plan of a few arms may have read any of them.
@@ -65,16 +67,24 @@ class Inputs:
         for kind, name in inputs:
             known, place = self._known[kind], str(out / name) if kind == "built" else name
             if name not in known:
-                if found := model_content(name) if kind == "model" else data_content(place, out):
+                if found := model_content(name) if kind == "model" else self._data(place, None):
                     known[name] = found
                 continue
             if kind == "model":
                 fault = model_change(known[name], name)
             else:
-                fault = change(known[name], data_content(place, out) or known[name])
+                fault = change(known[name], self._data(place, known[name]) or known[name])
             if fault:
                 raise InputError(
                     f"{place} has changed since the work in {out} was done with it: {fault}. "
                     "Restore it, or choose a new --out."
                 )
         write_json(self._path, {"format_version": FORMAT_VERSION, **self._known})
+
+    def _data(self, source: str, known: Content | None) -> Content:
+        """A Hub data set is read once, and a file that is gone is not sought on the Hub."""
+        if not Path(source).expanduser().exists():
+            if source in self._loaded or (known and ROWS not in known):
+                return {}
+            self._loaded.add(source)
+        return data_content(source, self._plan.out)

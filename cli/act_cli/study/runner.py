@@ -13,9 +13,6 @@ from statistics import fmean
 from typing import Any
 
 from act.config import Mark
-from act.data.folders import read_data
-from act.data.provenance import Provenance
-from act.data.questions.folder import QuestionSet
 from act.data.results import Results
 from act.data.runs import kind_of
 from act.envs.pool import keeping_simulators
@@ -24,6 +21,7 @@ from act.evaluation.studies import JobRecord, Study
 from act.runtime import ranks
 from act.runtime.console import notice
 from act.runtime.files import new_folder, sole_writer
+from act_cli.study.held_out import check_data
 from act_cli.study.inputs import Inputs
 from act_cli.study.plan import Plan, plan_recipe
 from act_cli.study.workers import Workers
@@ -64,7 +62,7 @@ def run_recipe(
         if done := len(plan.jobs) - len(waiting):
             notice(f"{done} of {len(plan.jobs)} jobs in {out} are finished, and are skipped.")
         for name in [name for name in plan.jobs if waiting and name not in waiting]:
-            _require_testable(plan, name)
+            check_data(plan, name)
         if jobs == 1:
             with keeping_simulators():
                 _work_in_turn(plan, study, inputs, waiting)
@@ -98,22 +96,6 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
     return kept
 
 
-def _require_testable(plan: Plan, name: str) -> None:
-    """Once a stage's own data is built, stops if training on it would spoil the study's tests."""
-    if plan.jobs[name].kind != (plan.data,) or name == plan.data:
-        return
-    data, provenance = read_data(plan.out / plan.data), Provenance()
-    provenance.learn(read_data(plan.out / name), {})
-    try:
-        for split in plan.recipe.splits:
-            if isinstance(data, QuestionSet):
-                provenance.held_out_questions(data.splits[split], data, split, data.folder)
-            else:
-                provenance.held_out(data, split)
-    except InputError as error:
-        raise InputError(f"No stage can train on {plan.out / name}, since then {error}") from None
-
-
 def _work_in_turn(plan: Plan, study: Study, inputs: Inputs, waiting: list[str]) -> None:
     for name in waiting:
         inputs.before(name)
@@ -123,7 +105,7 @@ def _work_in_turn(plan: Plan, study: Study, inputs: Inputs, waiting: list[str]) 
         finally:
             seconds = _record_time(plan, study, name, started)
         inputs.after(name)
-        _require_testable(plan, name)
+        check_data(plan, name)
         # A model holds reference cycles, and must be gone before the next one loads.
         gc.collect()
         notice(f"Took {seconds:.0f} s.{time_left(plan, study)}")
@@ -149,7 +131,7 @@ def _work_at_once(plan: Plan, study: Study, inputs: Inputs, waiting: list[str], 
                     seconds = _record_time(plan, study, name, started)
                     ended.result()
                     inputs.after(name)
-                    _require_testable(plan, name)
+                    check_data(plan, name)
                     unfinished.remove(name)
                     notice(f"{name} took {seconds:.0f} s.{time_left(plan, study, count)}")
     finally:
