@@ -221,7 +221,20 @@ def test_a_live_task_that_a_log_held_is_seen(naming, tiny_model, tmp_path):
     run = act.train("imitation", data, tmp_path / "run", model=tiny_model, settings=STEP)
     settings = BRIEF | {"env": f"{__name__}:Codes", "measures": ["live"], "live_episodes": 10}
     row = total(act.evaluate(run, settings=settings), "success")
-    assert (row["seen"], row["n"]) == (2, 8)
+    # Without the simulator's ids, only those that open word for word alike can be found.
+    assert (row["seen"], row["n"]) == (2 if naming == "the simulator's" else "unknown", 8)
+
+
+def test_a_logged_test_task_that_a_stage_played_is_seen():
+    def episode(code):
+        steps = (Step(f"Hi, I am at door {code}.", f"say {code}"),)
+        return Episode(f"log-{code}", "id", steps[0].observation, steps, group=f"code/{code}")
+
+    manifest = {"settings": {"env": "codes", "sources": ["log"]}}
+    data = PairSet(Path("log"), {one.id: one for one in map(episode, range(8))}, [], manifest)
+    provenance = Provenance()
+    provenance.play("codes", Episode("code/2", "train", "Open it.", (Step("Door 2.", ""),)))
+    assert provenance.held_out(data, "id")[1] == 1
 
 
 def test_a_played_task_is_seen_though_no_data_holds_it(tiny_model, tmp_path):

@@ -58,15 +58,21 @@ def by_text(
 ) -> list[str]:
     """The kinds of training episode that a simulator's `ids` cannot be matched with.
 
-    Those are logs that name none of them, and its own episodes if one of `episodes` shows that an
+    Those are logs that do not all name them, and its own episodes if one of `episodes` shows that an
     id now stands for another task, as after a new shuffle.
     """
     renumbered = any(
         mark("id", env, one.id) in marks and mark("id opens", one.id, opening_of(one)) not in marks
         for one in episodes
     )
+    return ["logged"] * has_unnamed(env, ids, marks) + ["simulated"] * renumbered
+
+
+def has_unnamed(env: str | None, ids: Iterable[str], marks: set[str]) -> bool:
+    """Whether a log was learnt from that may hold tasks of `env` without their ids."""
+    logged = not marks.isdisjoint([mark("logs", env), mark("logs", None)])
     named = any(is_named(env, name, marks) for name in ids)
-    return ["logged"] * (not named) + ["simulated"] * renumbered
+    return mark("unnamed logs", env) in marks or (logged and not named)
 
 
 def is_named(env: str | None, name: str, marks: set[str]) -> bool:
@@ -100,7 +106,9 @@ class EpisodeMarks:
         if self.simulated:
             return found | task_marks(env, episode)
         found |= {mark(origin, "start", start) for start in starts[:-1]}
-        found.add(mark("task", name or episode.id, episode.goal))
+        found |= {mark("task", name or episode.id, episode.goal), mark("logs", env)}
+        if self._data.manifest.get("noted", {}).get("episodes_of_no_simulator_task"):
+            found.add(mark("unnamed logs", env))
         if name:
             found |= {mark("named", None, name), mark("named", env, name)}
         return found | self._clues(episode)
@@ -123,6 +131,8 @@ class EpisodeMarks:
         signs = self._clues(episode)
         if name and (self.simulated or self._is_its_own(episode.goal)):
             signs.add(mark("task", name, episode.goal))
+        if name and self._data.env and not self.simulated:
+            signs.add(mark("id", self._data.env, name))
         for origin in origins:
             signs |= {mark(origin, "whole", starts[-1]), mark(origin, "start", starts[-1])}
             signs |= {mark(origin, "whole", one) for one in starts[:-1] if self._is_rare(one)}

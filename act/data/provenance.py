@@ -11,6 +11,7 @@ from act.data.folders import Data, read_data
 from act.data.marks import (
     EpisodeMarks,
     by_text,
+    has_unnamed,
     is_named,
     mark,
     opening_of,
@@ -88,8 +89,10 @@ class Provenance:
         seen = EpisodeMarks(data).seen(marks) if marks and episodes else set()
         kept = [one for one in episodes if one.id not in seen]
         count = self._count(len(kept), len(episodes), f"{split} episodes of {data.folder}")
-        known = not (kept and self._may_have_played(data.env, data.env_options))
-        return kept, count if known else "unknown"
+        unknown = self._may_have_played(data.env, data.env_options) or (
+            data.manifest.get("simulated") and has_unnamed(data.env, data.episodes, marks)
+        )
+        return kept, "unknown" if unknown else count
 
     def held_out_live(
         self,
@@ -119,7 +122,9 @@ class Provenance:
 
         kept = [one for one in played if not is_seen(one)]
         count = self._count(len(kept), len(played), f"{split} tasks of {env}")
-        return kept, "unknown" if self._may_have_played(env, options) else count
+        # A log seldom words an opening as the simulator does, so there may be more than were found.
+        unknown = "logged" in origins or self._may_have_played(env, options)
+        return kept, "unknown" if unknown else count
 
     def held_out_questions(
         self, questions: Sequence[Question], data: QuestionSet | None, split: Split, source: object

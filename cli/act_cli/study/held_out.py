@@ -12,8 +12,8 @@ from act_cli.study.plan import Plan
 
 
 def check_data(plan: Plan, job: str) -> None:
-    """Call it for each finished job. It looks at the study's data, and at a stage's own."""
-    if plan.jobs[job].kind != (plan.data,):
+    """Does nothing unless `job` has built the study's data, or a stage's own."""
+    if plan.jobs[job].kind != (plan.data,) or not plan.jobs[job].marker.exists():
         return
     data = read_data(plan.out / plan.data)
     provenance = Provenance.of(plan.recipe.model, data=data)

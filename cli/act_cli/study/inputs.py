@@ -58,7 +58,7 @@ class Inputs:
             if isinstance(given := definition.get(key), str):
                 yield _Input("model", given)
         for name in self._plan.jobs[job].inputs:
-            if self._plan.jobs[name].kind[0] not in ("train", "evaluate"):
+            if self._plan.jobs[name].kind in ((self._plan.data,), ("mine",)):
                 yield _Input("built", name)
 
     def _check(self, inputs: Iterable[_Input]) -> None:

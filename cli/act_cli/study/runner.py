@@ -61,7 +61,7 @@ def run_recipe(
         waiting = [name for name, job in plan.jobs.items() if not job.marker.exists()]
         if done := len(plan.jobs) - len(waiting):
             notice(f"{done} of {len(plan.jobs)} jobs in {out} are finished, and are skipped.")
-        for name in [name for name in plan.jobs if waiting and name not in waiting]:
+        for name in plan.jobs if waiting else ():
             check_data(plan, name)
         if jobs == 1:
             with keeping_simulators():
