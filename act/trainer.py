@@ -100,7 +100,7 @@ def train(
     if resumed is not None and "text_only" not in resumed.config.settings:
         resolved = resolved.model_copy(update={"text_only": False})
     resolved = with_prompt_limit(resolved, source, dataset)
-    provenance = Provenance.of(source, resumed and resumed.folder, data=dataset)
+    provenance = Provenance.of(source, out if resumed else None, data=dataset)
     provenance.learn(dataset, dict(resolved))
     with ExitStack() as exit_stack, watching_tasks(provenance.play):
         if resumed is not None:
@@ -208,8 +208,9 @@ def _starting_settings(
     stage: str, dataset: Data, default_model: bool, init: str | Path | None
 ) -> dict[str, Any]:
     defaults = default_stage_settings(stage, dataset) if default_model else {}
-    inherited = method_for(stage).settings.marked(Mark.INHERITED)
-    return merge(defaults, trained_with(init, inherited) if init else {})
+    method = method_for(stage)
+    inherited = trained_with(init, method.settings.marked(Mark.INHERITED)) if init else {}
+    return merge(method.defaults_for(dataset), defaults, inherited)
 
 
 def _run_or_none(name: str | Path) -> Run | None:

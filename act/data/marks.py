@@ -58,8 +58,8 @@ def by_text(
 ) -> list[str]:
     """The kinds of training episode that a simulator's `ids` cannot be matched with.
 
-    Those are logs that do not all name them, and its own episodes if one of `episodes` shows that an
-    id now stands for another task, as after a new shuffle.
+    Those are logs that do not all name them, and its own episodes if one of `episodes` shows that
+    an id now stands for another task, as after a new shuffle.
     """
     renumbered = any(
         mark("id", env, one.id) in marks and mark("id opens", one.id, opening_of(one)) not in marks

@@ -9,7 +9,7 @@ from act.data.pairs import PairSet
 from act.data.provenance import Provenance, Seen
 from act.data.questions.folder import QuestionSet
 from act.data.questions.question import Question
-from act.data.records import Episode
+from act.data.records import Episode, Split
 from act.envs.checked import open_checked
 from act.envs.pool import start_of
 from act.evaluation.stored import Measured
@@ -43,7 +43,8 @@ def on_unseen_questions(
     data: QuestionSet | None,
 ) -> Callable[[Journal], Measured]:
     """All are asked, so that a question has one number for every model, to be paired by."""
-    split, source = (settings.split, data.folder) if data else ("id", settings.questions)
+    split: Split = settings.split if data else "id"
+    source = data.folder if data else settings.questions
     held_out, seen = provenance.held_out_questions(questions, data, split, source)
     gone = {str(number) for number, kept in enumerate(held_out, start=1) if not kept}
 
