@@ -29,7 +29,7 @@ def measure_answers(
     chats = [turns(question.asked(checker)) for question in questions]
     with ExitStack() as held:
         check = held.enter_context(closing(Verifier(checker, settings.checker_seconds)))
-        generator = held.enter_context(open_generator(target, settings))
+        generator = held.enter_context(open_generator(target, settings, settings.server))
         generator = generator.reserving(settings.max_reply_tokens)
         generator.require_chats_fit(chats, settings.think)
         sampling = SamplingParams(settings.max_reply_tokens, temperature=0)

@@ -71,7 +71,7 @@ def remarks(row: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def summarise(outcomes: Iterable[Outcome], seed: int = 0, **labels: Any) -> list[Row]:
+def summarise(outcomes: Iterable[Outcome], **labels: Any) -> list[Row]:
     """For each metric, the total and then its breakdowns by task and by kind of alternative."""
     return [row for items in by_item(outcomes).values() for row in metric_rows([items], labels)]
 

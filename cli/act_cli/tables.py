@@ -103,6 +103,7 @@ def print_estimate(found: Row) -> None:
         ["prompts that lose their oldest steps", f"{found['shortened']:.1%}"],
         ["time", str(timedelta(seconds=round(found["seconds"])))],
         ["peak memory", f"{memory / 2**30:.1f} GiB" if memory else "not measured"],
+        *([f"tokens that fit in {what}", f"{n:,}"] for what, n in found.get("fits", {}).items()),
     ]
     caption = f"Estimated from {found['measured_steps']} steps."
     _print("Dry run", ["what", "estimate"], lines, caption=caption)
@@ -136,6 +137,11 @@ def print_audit(audit: "Audit") -> None:
         lines += ["", f"{sample['episode_id']}, step {sample['step']} ({sample['origin']})"]
         for key in ("goal", "observation", "expert", "alternative"):
             lines.append(f"  {key}: {textwrap.shorten(sample[key], _SAMPLE_CHARS)}")
+    for mirror in audit.mirrors:
+        couples = " and ".join(f"{one} with {other}" for one, other in mirror["exchanged"])
+        lines += ["", f"A mirror of {mirror['episode_id']}, which exchanges {couples}"]
+        for key, text in (("goal", mirror["goal"]), ("actions", "; ".join(mirror["actions"]))):
+            lines.append(f"  {key}: {textwrap.shorten(text, _SAMPLE_CHARS)}")
     lines.append("")
     lines += [f"Warning: {one['message']} {one['remedy']}" for one in audit.warnings]
     click.echo(printable("\n".join(lines if audit.warnings else [*lines, "No warnings."])))

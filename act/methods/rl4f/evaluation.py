@@ -72,7 +72,7 @@ def _adviser(
             return retriever(data)
         case "gold":
             return _gold(settings, data)
-    writer = held.enter_context(open_generator(target, settings))
+    writer = held.enter_context(open_generator(target, settings, settings.server))
     writer = writer.reserving(settings.max_critique_tokens)
     sampling = SamplingParams(settings.max_critique_tokens, temperature=0)
 
