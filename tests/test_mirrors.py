@@ -107,6 +107,28 @@ def test_only_the_arguments_that_are_copied_and_mean_nothing_are_exchanged():
         assert mirrors.alternatives(one, draws)[-1] == []
 
 
+def test_a_tools_argument_follows_the_word_that_the_request_uses():
+    def with_calls(one):
+        thing, place = re.search(r" a (.+) and put it in the (.+)\.", one.goal).groups()
+        actions = [("take", {"item": f"{thing} 1"}), ("go", {"to": "fridge 1"})]
+        actions += [("cool", {"by": "fridge 1"}), ("go", {"to": f"{place} 1"})]
+        turns = [(f"{one.steps[0].observation} A fridge 1.", format_calls([a])) for a in actions]
+        return episode(one.id, one.goal, *turns, tools="[]")
+
+    episodes = [*map(with_calls, chores())]
+    mirrors, draws = Mirrors(episodes), random.Random(0)
+    twins = [mirrors.draw(one, draws).episode(one) for one in episodes]
+    for twin in twins:
+        assert [s.action for s in twin.steps] == [s.action for s in with_calls(twin).steps]
+    assert sum(twin not in episodes for twin in twins) > 20
+
+
+def test_an_identifier_that_the_user_abbreviates_stays():
+    episodes = [replace(e, goal=f"{e.goal} It ends in 1234.") for e in desk()]
+    changed = Exchange([("card_700", "card_71234")]).episode(episodes[0])
+    assert set(Mirrors(episodes).exchangeable(changed)) == {"W100"}
+
+
 def test_a_value_that_decides_other_actions_is_not_exchanged():
     mixes = {"green": "blue", "orange": "red", "pink": "white", "grey": "black"}
     episodes = [
@@ -137,13 +159,13 @@ def test_a_label_that_was_not_taken_stays_true():
 
 
 @pytest.mark.skipif("ACT_TEST_DATA" not in os.environ, reason="ACT_TEST_DATA is not set")
-def test_on_a_real_log_only_identifiers_are_exchanged(tmp_path):
+def test_on_a_real_log_identifiers_are_exchanged_and_choices_are_not(tmp_path):
     log = Path(os.environ["ACT_TEST_DATA"], "trajectories/tau_airline.json.gz")
     data = build_pairs(tmp_path / "p", {"sources": [str(log)], "alternatives": ["mirrored"]})
     mirrors = Mirrors(data.episodes_in("train"))
     slots = {key for one in data.episodes.values() for _, key in mirrors.exchangeable(one).values()}
     assert {"reservation_id", "user_id"} <= slots
-    assert not slots & {"cabin", "date", "flight_type", "insurance", "origin", "destination"}
+    assert not slots & {"cabin", "date", "flight_type", "insurance", "summary", "expression"}
 
 
 @pytest.fixture(scope="module")

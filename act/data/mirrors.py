@@ -22,8 +22,8 @@ MIRRORED = "mirrored"
 _FEWEST_VALUES = 4
 # A word in this share of a verb's actions is part of the command, as in "cool X with fridge".
 _FIXED_SHARE = 0.8
-# An argument that is copied less often than this is sometimes worked out, as an airport's code is.
-_COPIED_SHARE = 0.8
+# A parameter that any tool takes copied less often than this is worked out, as airports' codes are.
+_COPIED_SHARE = 0.9
 # A value carries meaning if it always comes with a choice that chance would explain this seldom.
 _COINCIDENCE = 1e-3
 _EXCHANGED_SHARE = 0.8
@@ -31,6 +31,7 @@ _MOST_WORDS = 4
 _DRAWS = 16
 _WORD = re.compile(r"\w+")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
+_IDENTIFIER = re.compile(r"\S*\d\S*")
 _NAME = re.compile(r".*[^\W\d_]|\d{5,}$")
 
 Slot = tuple[str, str]
@@ -102,7 +103,8 @@ class Mirrors:
     """Learns from training episodes which values can be exchanged, and for which others.
 
     A value is a run of words in a text action that the goal names, or an argument of a tool call
-    that the request or a result gave. Its partners are the other values of the same slot.
+    that a request gave, or an identifier from a result. Its partners are the other
+    values of the same slot.
     """
 
     def __init__(self, episodes: Sequence[Episode]) -> None:
@@ -110,7 +112,7 @@ class Mirrors:
         self._described = {_key(f"{one.system} {one.tools or ''}") for one in episodes}
         values: dict[Slot, dict[str, str]] = defaultdict(dict)
         self._usage: Counter[Slot] = Counter()
-        worked_out: Counter[Slot] = Counter()
+        copies: dict[str, list[bool]] = defaultdict(list)
         tasks: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
         for episode in episodes:
             copied, chosen = tasks[episode.group or episode.id]
@@ -119,7 +121,8 @@ class Mirrors:
                 values[use.slot].setdefault(_key(use.value), use.value)
                 (copied if is_copy else chosen).add(_key(use.value))
                 self._usage[use.slot] += 1
-                worked_out[use.slot] += episode.tools is not None and not is_copy
+                if episode.tools is not None:
+                    copies[use.slot[1]].append(is_copy or _is_in(use.value, _seen(episode, use)))
             chosen.update(*(_verbs(episode, step.action) for step in episode.steps))
         listed = {
             (action, episode.tools is not None): None
@@ -135,8 +138,8 @@ class Mirrors:
         self._partners: dict[Slot, dict[str, str]] = {}
         for slot, found in values.items():
             plain = {key: value for key, value in found.items() if self._is_plain(value)}
-            is_copied = worked_out[slot] <= (1 - _COPIED_SHARE) * self._usage[slot]
-            if is_copied and len(plain) >= _FEWEST_VALUES:
+            seen = copies[slot[1]]
+            if sum(seen) >= _COPIED_SHARE * len(seen) and len(plain) >= _FEWEST_VALUES:
                 self._partners[slot] = plain
         self._listed = {slot: list(found.values()) for slot, found in self._partners.items()}
 
@@ -157,7 +160,7 @@ class Mirrors:
             if self._is_plain(value)
             and _is_copied(episode, first[_key(value)])
             and fixed.isdisjoint(_key(value).split())
-            and not _has_plural(text, value)
+            and not _has_other_names(text, value)
         }
 
     def draw(self, episode: Episode, draws: Random) -> Exchange:
@@ -218,7 +221,7 @@ class Mirrors:
                 [
                     one
                     for one in pool
-                    if f" {_key(one)} " not in acted and not _has_plural(text, one)
+                    if f" {_key(one)} " not in acted and not _has_other_names(text, one)
                 ]
                 for pool in (near[:_DRAWS], far)
             )
@@ -262,9 +265,12 @@ class Mirrors:
 
 
 def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    """The strings in a call's arguments, each with the name of the nearest parameter."""
+    """The strings in a call's arguments, each with the name of the nearest parameter.
+
+    "mug 2" gives "mug", which is how a request would name it.
+    """
     if isinstance(value, str):
-        yield key, value
+        yield key, re.sub(r" \d+$", "", value)
     elif isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _strings(name, inner)
@@ -280,12 +286,16 @@ def _verbs(episode: Episode, action: str) -> list[str]:
 
 
 def _fixed_words(episodes: Iterable[Episode]) -> dict[str, set[str]]:
-    """For each verb of the text actions, the words that nearly all of its uses have."""
+    """For each verb or tool, the words that nearly all of its uses have."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for episode in episodes:
-        if episode.tools is None:
-            for action in filter(None, {_key(step.action) for step in episode.steps}):
-                counts[action.split()[0]].update(set(action.split()))
+        for action in {step.action for step in episode.steps}:
+            if episode.tools is None and (words := _key(action).split()):
+                counts[words[0]].update(set(words))
+            elif episode.tools is not None:
+                for name, arguments in parse_calls(action) or ():
+                    given = _key(" ".join(value for _, value in _strings("", arguments)))
+                    counts[name].update({name, *filter(str.isalpha, given.split())})
     return {
         verb: {w for w, n in words.items() if n >= _FIXED_SHARE * words[verb] and not w.isdigit()}
         for verb, words in counts.items()
@@ -313,11 +323,26 @@ def _telling(tasks: Sequence[tuple[set[str], set[str]]]) -> set[str]:
 
 
 def _is_copied(episode: Episode, use: _Use) -> bool:
-    """A text action copies from the goal alone: choosing among things seen may take knowledge."""
-    seen = episode.steps[: use.step + 1] if episode.tools is not None else ()
-    texts = (episode.goal, *(step.observation for step in reversed(seen)))
-    lower = use.value.lower()
-    return any(lower in text.lower() and _pattern(use.value).search(text) for text in texts)
+    """Whether the value comes from a request, or is an identifier that a tool returned.
+
+    Choosing a word among those that an observation shows may take knowledge of what it means.
+    """
+    texts = [episode.goal]
+    if episode.tools is not None and _IDENTIFIER.fullmatch(use.value):
+        texts = _seen(episode, use)
+    elif episode.tools is not None:
+        later = episode.steps[1 : use.step + 1]
+        texts += [step.observation[len("\n".join(step.results)) :] for step in later]
+    return _is_in(use.value, texts)
+
+
+def _seen(episode: Episode, use: _Use) -> list[str]:
+    return [episode.goal, *(step.observation for step in episode.steps[use.step :: -1])]
+
+
+def _is_in(value: str, texts: Iterable[str]) -> bool:
+    lower = value.lower()
+    return any(lower in text.lower() and _pattern(value).search(text) for text in texts)
 
 
 def _text_of(episode: Episode) -> str:
@@ -325,7 +350,9 @@ def _text_of(episode: Episode) -> str:
     return "\n".join([episode.goal, *steps]).lower()
 
 
-def _has_plural(text: str, value: str) -> bool:
-    """An exchange would leave the plural behind, and the episode would contradict itself."""
-    plurals = [form for form in (f"{value.lower()}s", f"{value.lower()}es") if form in text]
-    return bool(plurals and _pattern(*plurals).search(text))
+def _has_other_names(text: str, value: str) -> bool:
+    """Whether `text` has the value's plural or its last digits, which an exchange would leave."""
+    value = value.lower()
+    if value[-4:].isdigit() and text.count(value[-4:]) > text.count(value):
+        return True
+    return _is_in(f"{value}s", [text]) or _is_in(f"{value}es", [text])

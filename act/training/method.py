@@ -141,6 +141,11 @@ class TrainContext:
             raise SimulatorError("The simulator failed in every episode of this step.")
         return played
 
+    def training_tasks(self, pool: EnvPool) -> list[Task]:
+        """The simulator's training tasks, less those that the data holds out."""
+        held_out = {one.group for one in self.data.episodes.values() if one.split != "train"}
+        return [task for task in pool.envs[0].tasks("train") if task.id not in held_out]
+
     def simulators(self, count: int, user: str = "This stage") -> EnvPool:
         """Opens `count` copies of the environment that the data was built from."""
         if self.data.env is None:
@@ -223,7 +228,7 @@ def plan_tasks(
     settings: TrainSettings, context: TrainContext, pool: EnvPool
 ) -> tuple[Batches[Task], int]:
     """As many of the simulator's training tasks as the data has episodes."""
-    tasks = pool.envs[0].tasks("train")[: len(context.data.episodes_in("train"))]
+    tasks = context.training_tasks(pool)[: len(context.data.episodes_in("train"))]
     return plan(([task] for task in tasks), settings, context, "tasks")
 
 

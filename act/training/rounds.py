@@ -92,7 +92,7 @@ class Rounds(ABC):
         self.settings, self.context = settings, context
         self.pool = context.simulators(settings.simulators, name)
         self._demonstrations = [_shown(context.data, e) for e in context.data.episodes_in("train")]
-        tasks = self.pool.envs[0].tasks("train")
+        tasks = context.training_tasks(self.pool)
         if not (tasks and self._demonstrations):
             raise InputError(f"{name} needs training tasks and episodes. Build the pairs again.")
         context.renderer.require_steps_fit(context.data.episodes_in("train"))
