@@ -154,11 +154,11 @@ def test_results_must_match_the_calls():
         checked.step("add({})\nadd({})")
 
 
-def test_logs_of_calls_beside_an_environment_without_tools_get_a_warning(tmp_path, capsys):
+def test_logs_of_calls_beside_an_environment_without_tools_are_refused(tmp_path):
     from examples.order_logs import logged
 
-    build_pairs(tmp_path / "p", {"sources": logged("dev"), "env": "tests.toy_env:Doors"})
-    assert "declares none" in capsys.readouterr().err
+    with pytest.raises(act.InputError, match="declares none"):
+        build_pairs(tmp_path / "p", {"sources": logged("dev"), "env": "tests.toy_env:Doors"})
 
 
 def test_the_example_conforms_and_its_expert_episodes_hold_tools(tmp_path):

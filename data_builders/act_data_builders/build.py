@@ -1,5 +1,6 @@
 """From an environment or from logs to a pairs folder."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
@@ -11,10 +12,11 @@ from act.agents.decoding import Decoding
 from act.config import validate
 from act.config.settings import RequestSettings
 from act.data.pairs import PairSet, read_pairs, write_pairs
-from act.data.records import SPLITS, Episode, Pair, normalise
+from act.data.records import SPLITS, Episode, Pair, Split, normalise
 from act.data.runs import model_stamp
+from act.data.tool_calls import parse_calls
 from act.envs import Demonstrator, Env
-from act.envs.checked import open_checked, tools_of
+from act.envs.checked import open_checked
 from act.envs.pool import open_pool
 from act.errors import ActError, InputError
 from act.runtime.console import notice
@@ -56,7 +58,10 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | An
     if settings.env == "alfworld" and not settings.sources:
         # The first release's searcher counted upwards, and one data set must not mix the two.
         definition = out.name, definition[1] | {"searcher": 2}, definition[2]
-    with journal_in(out.parent, definition) as journal, ExitStack() as held:
+    with (
+        journal_in(out.parent, definition) as journal,
+        ExitStack() as held,
+    ):
         data = build(out, settings, journal, held)
     _report(data, settings)
     return data
@@ -119,6 +124,7 @@ def _mined(out: Path, settings: PairSettings, journal: Journal, held: ExitStack)
     episodes = list(before.episodes.values())
     manifest = _manifest(settings, env, episodes, pairs, dropped) | verified
     manifest |= {"simulated": before.manifest.get("simulated", False)}
+    manifest |= {"group_field": before.manifest.get("group_field")}
     return write_pairs(out, episodes, pairs, manifest)
 
 
@@ -163,14 +169,22 @@ def _require_pairs(pairs: Sequence[Pair], dropped: Mapping[str, Counter[str]], r
 
 def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitStack) -> PairSet:
     env, system = None, ""
+    simulated: dict[str, Split] = {}
     if settings.env:
         # Opened now, so that a wrong name or option is not first met after training.
         with closing(open_checked(settings.env, settings.env_options)) as env:
             system = env.system
-    logs = read_logs(settings)
+            simulated = {task.id: split for split in SPLITS for task in env.tasks(split)}
+    logs = read_logs(settings, simulated)
     episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]
-    if env and tools_of(env) is None and any(episode.tools for episode in episodes):
-        _report_toolless(settings)
+    if env:
+        logs.noted["episodes_of_no_simulator_task"] = sum(
+            e.group not in simulated for e in episodes
+        )
+    if env and any(episode.tools for episode in episodes):
+        tools = _required_tools(settings)
+        episodes = [replace(e, tools=tools) if _lacks(e, tools) else e for e in episodes]
+        logs.noted["episodes_without_tool_schemas"] = sum(e.tools == "[]" for e in episodes)
     if isinstance(env, Translator):
         for episode in (e for e in episodes if e.id in logs.rejected):
             index, action = logs.rejected[episode.id]
@@ -187,7 +201,7 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
         logs.failed_pairs = [
             p for p in logs.failed_pairs if normalise(p.expert) != normalise(p.alternative)
         ]
-        episodes = _translated(episodes, env)
+        episodes = _translated(episodes, env, logs.noted)
     unpaired = [episode for episode in episodes if episode.id not in logs.rejected]
     listed = any(step.admissible for episode in unpaired for step in episode.steps)
     if unpaired and "admissible" in settings.alternatives and not listed:
@@ -220,6 +234,7 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
         "noted": +logs.noted,
         "matched_fallbacks": +fallbacks,
         "group_field": logs.group_field,
+        "unused_fields": sorted(logs.unused_fields),
         "ood_values": logs.ood_values,
         "broken": logs.broken,
         "too_long": logs.too_long,
@@ -228,17 +243,27 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
     return write_pairs(out, _typed_first(episodes), pairs, manifest)
 
 
-def _report_toolless(settings: PairSettings) -> None:
+def _required_tools(settings: PairSettings) -> str:
     """Some environments declare their tools only once a task is known."""
     assert settings.env is not None
     with closing(open_checked(settings.env, settings.env_options)) as env:
         for task in [task for split in SPLITS for task in env.tasks(split)[:1]][:1]:
             env.reset(task)
         if env.tools is None:
-            notice(
-                f"These logs call tools, and {settings.env} declares none, so in live episodes the "
-                "agent will be asked for <action> tags that it never learnt. Give it `tools`."
+            raise InputError(
+                f"These logs call tools, and {settings.env} declares none, so live episodes would "
+                "ask for actions that the agent never learnt. Give it `tools`, or leave out --env."
             )
+        return env.tools
+
+
+def _lacks(episode: Episode, tools: str) -> bool:
+    """Whether an episode has no schemas, and calls only these tools."""
+    if episode.tools != "[]":
+        return False
+    declared = {tool.get("function", tool).get("name") for tool in json.loads(tools)}
+    calls = (call for step in episode.steps for call in parse_calls(step.action) or ())
+    return all(name in declared for name, _ in calls)
 
 
 def _preferring(pairs: list[Pair], logged: Sequence[Pair]) -> list[Pair]:
@@ -253,10 +278,9 @@ def _reworded(env: Translator, episode: Episode, index: int, action: str) -> str
     return env.translate(alone).steps[0].action
 
 
-def _translated(episodes: list[Episode], env: Translator) -> list[Episode]:
+def _translated(episodes: list[Episode], env: Translator, noted: Counter[str]) -> list[Episode]:
     translated = list(map(env.translate, episodes))
-    if changed := sum(new != old for new, old in zip(translated, episodes, strict=True)):
-        notice(f"Translated {changed:,} episodes into the simulator's wording.")
+    noted["episodes_translated"] = sum(a != b for a, b in zip(translated, episodes, strict=True))
     return translated
 
 
@@ -365,6 +389,11 @@ def _report_logs(logs: Logs, manifest: Mapping[str, Any], settings: PairSettings
             f"{bare:,} episodes are of an agent with tools, but list no schemas, so the model will "
             "train without them. If they are sent when it is served, add --set tools=FILE."
         )
+    if unknown := logs.noted["episodes_of_no_simulator_task"]:
+        notice(
+            f"{unknown:,} episodes name none of the simulator's tasks, so they cannot take its "
+            "splits. Give each the `task_id` of its task."
+        )
     if logs.ood_values:
         notice(f"Held out as ood: {settings.ood_field} = {', '.join(logs.ood_values[:10])}")
     for key, label in (("noted", "Noted"), ("matched_fallbacks", "Looser matches")):
@@ -372,4 +401,4 @@ def _report_logs(logs: Logs, manifest: Mapping[str, Any], settings: PairSettings
             notice(f"{label}: {_listing(manifest[key])}")
     for split in ("train", "id"):
         if not manifest["kept"][split]["pairs"]:
-            notice(f"The {split} split has no pairs. Add episodes, or use --alternatives policy.")
+            notice(f"The {split} split has no pairs. Add tasks, or use --alternatives policy.")

@@ -155,5 +155,5 @@ def _replay(
             idle.add(len(steps) - 1)
     won = seen.success and bool(steps)
     episode = Episode(task.id, split, goal, tuple(steps), task.type, env.system, seen.score, won)
-    episode = replace(episode, tools=tools_of(env))
+    episode = replace(episode, tools=tools_of(env), group=task.group)
     return Replay(episode, listed, idle, len(actions) - len(steps) - removed, removed)

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from act.config import Settings, split_paths, validate
+from act.config import Mark, Settings, split_paths, validate
 from act.config.settings import Seed
 from act.data.questions.folder import QuestionSet, write_questions
 from act.data.questions.question import BOXED, Question
-from act.data.questions.reading import Columns, label_of, read_questions
-from act.data.records import Split
+from act.data.questions.reading import Columns, label_of, read_with_splits
+from act.data.records import SPLITS, Split
 from act.errors import InputError
 from act.rewards import sorting
 from act.rewards.checkers import load_check
@@ -39,6 +39,8 @@ class QuestionSettings(Settings):
     """What scores a reply. Unset, it is `math`, or `edit` for a generated task."""
     columns: Columns = Columns()
     """The names of a file's columns, as in `columns.question=Goal`."""
+    split_values: Annotated[dict[str, Split], Mark.ADDED] = Field(default_factory=dict)
+    """What the values of a `split` column mean, as in `split_values.canary=dev`."""
     questions: PositiveInt | None = None
     """The most questions in each held-out split."""
     train_questions: PositiveInt | None = None
@@ -78,7 +80,7 @@ def build_questions(out: str | Path, settings: QuestionSettings | Mapping[str, A
         splits[split] = questions[:limit]
         dropped["over_the_limit"] += len(questions) - len(splits[split])
     if not splits["train"]:
-        raise InputError("No question is left to train on. Give --from other ones than --test.")
+        raise InputError("No question is left to train on. Give --from some that are not held out.")
     counts = {split: len(questions) for split, questions in splits.items()}
     manifest = {
         "checker": checker,
@@ -116,30 +118,34 @@ def _generated(settings: QuestionSettings) -> dict[Split, list[Question]]:
 def _read(
     settings: QuestionSettings, checker: str, dropped: Counter[str]
 ) -> dict[Split, list[Question]]:
-    taken: set[tuple[Any, ...]] = set()
-
-    def groups(sources: Sequence[str], hub_split: str) -> list[list[Question]]:
-        """Rows that ask the same stay together, as they may hold different attempts."""
-        found: dict[tuple[Any, ...], list[Question]] = {}
+    """Rows that ask the same stay together, in the most held-out split that any of them names."""
+    rows: dict[tuple[str, ...], list[tuple[Question, Split | None]]] = {}
+    given: list[tuple[Sequence[str], Split | None]]
+    given = [(settings.ood, "ood"), (settings.test, "id"), (settings.sources, None)]
+    for sources, bound in given:
+        how = (
+            checker in BOXED,
+            "test" if bound else "train",
+            None if bound else settings.split_values,
+        )
         for source in sources:
-            for question in read_questions(source, settings.columns, checker in BOXED, hub_split):
+            for question, split in read_with_splits(source, settings.columns, *how):
                 _require_checkable(question, checker, source)
                 key = (" ".join(question.text.casefold().split()), *sorted(question.choices))
-                if key in taken:
-                    dropped["also_held_out"] += 1
-                else:
-                    found.setdefault(key, []).append(question)
-        taken.update(found)
-        return random.Random(settings.seed).sample(list(found.values()), len(found))
-
-    ood, test = groups(settings.ood, "test"), groups(settings.test, "test")
-    rest = groups(settings.sources, "train")
+                rows.setdefault(key, []).append((question, bound or split))
+    groups: dict[Split, list[list[Question]]] = {split: [] for split in SPLITS}
+    for same in rows.values():
+        home = max((split or "train" for _, split in same), key=SPLITS.index)
+        groups[home].append([one for one, split in same if (split or "train") == home])
+        dropped["also_held_out"] += len(same) - len(groups[home][-1])
+    groups = {s: random.Random(settings.seed).sample(g, len(g)) for s, g in groups.items()}
+    rest = groups["train"]
     share = min(round(len(rest) * settings.held_out_share), settings.questions or len(rest))
-    dev, rest = rest[:share], rest[share:]
-    if not settings.test:
-        test, rest = rest[:share], rest[share:]
-    splits: dict[Split, list[list[Question]]] = {"train": rest, "dev": dev, "id": test, "ood": ood}
-    return {split: [one for group in part for one in group] for split, part in splits.items()}
+    for lacking in SPLITS[1:3]:
+        if not groups[lacking]:
+            groups[lacking], rest = rest[:share], rest[share:]
+    groups["train"] = rest
+    return {split: [one for group in part for one in group] for split, part in groups.items()}
 
 
 def _require_checkable(question: Question, checker: str, source: str) -> None:

@@ -166,6 +166,9 @@ def test_a_response_is_the_last_reply(tmp_path, response):
 class Translating:
     system, max_steps = "A house.", 5
 
+    def tasks(self, split):
+        return []
+
     def translate(self, episode):
         return translate_episode(episode, "move")
 

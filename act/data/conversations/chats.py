@@ -11,6 +11,7 @@ from act.data.chats import TAG_INSTRUCTION, paragraphs
 from act.data.conversations import markup, wording
 from act.data.conversations.draft import Draft, first_of
 from act.data.conversations.items import dialect
+from act.data.conversations.marks import is_refusal
 from act.data.conversations.messages import Turn, plain_text, read_tools, read_turns
 from act.data.records import Step
 from act.data.sources.decoding import BrokenRecord
@@ -20,6 +21,7 @@ _ASSENT = re.compile(r"(OK|Okay|Sure|Understood|Got it)\b[^\n]{0,120}", re.I)
 _PROMISE = re.compile(r"OK\. I'll follow your instructions[^\n]*")
 _NEW_TASK = re.compile(r"Here is your task\.|Now,? it's your turn|You are in the middle of a room")
 _TASK = re.compile(r"Your task is|Task Description:|Instruction:")
+_INTERRUPTED = "[Request interrupted by user]"
 
 
 def read_chat(
@@ -123,6 +125,10 @@ def add_steps(draft: Draft, turns: list[Turn], labelled: bool, commands: bool = 
     awaited: list[Any] = []
     only_thought, earlier = False, ""
     for turn in _merged(turns):
+        if turn.role != "assistant" and is_refusal(turn.text):
+            draft.spoil("refused_calls")
+        elif turn.text.startswith(_INTERRUPTED) and not (results or said or only_thought):
+            draft.spoil("cut_off_replies")
         if turn.role == "tool" and draft.tools is not None:
             results.append(turn)
         elif turn.role != "assistant":
@@ -134,6 +140,8 @@ def add_steps(draft: Draft, turns: list[Turn], labelled: bool, commands: bool = 
             seen, thought = "\n".join([*returned, *said]), paragraphs(earlier, step.thought)
             draft.steps.append(replace(step, observation=seen, results=returned, thought=thought))
             said, results, awaited, only_thought, earlier = [], [], turn.ids, False, ""
+            if turn.cut_off:
+                draft.spoil("cut_off_replies")
         else:
             draft.left_out["turns_without_action"] += 1
             only_thought, earlier = True, paragraphs(earlier, wording.thought_in(turn.text))
@@ -151,6 +159,7 @@ def _merged(turns: list[Turn]) -> list[Turn]:
             last.calls += turn.calls
             last.ids += turn.ids
             last.learnt &= turn.learnt
+            last.cut_off |= turn.cut_off
         else:
             merged.append(turn)
     return merged

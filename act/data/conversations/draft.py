@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from act.data.records import Step
@@ -38,8 +38,17 @@ class Draft:
     left_out: Counter[str] = field(default_factory=Counter)
     rejected: tuple[int, str] | None = None
     """A ready-made pair's step and alternative."""
+    spoilt: set[int] = field(default_factory=set)
+    """The steps that were cut off or refused. No other record of them is to be learnt either."""
     only_talk: bool = False
     """A chat with neither calls nor labelled actions, which could belong to either kind of log."""
+
+    def spoil(self, reason: str) -> None:
+        """Keeps the last step as history only."""
+        if self.steps and len(self.steps) - 1 not in self.spoilt:
+            self.spoilt.add(len(self.steps) - 1)
+            self.steps[-1] = replace(self.steps[-1], masked=True)
+            self.left_out[reason] += 1
 
 
 def decoded(value: Any, subject: str) -> Any:

@@ -5,8 +5,9 @@ from typing import Any
 
 from act.data.chats import Message
 from act.data.conversations.draft import decoded, expect, first_of
+from act.data.conversations.marks import DENIED
 from act.data.sources.decoding import BrokenRecord
-from act.data.sources.fields import folded, with_folded_keys
+from act.data.sources.fields import folded, nested, with_folded_keys
 
 _RESPONSES_CALLS = ("function_call", "custom_tool_call", "local_shell_call", "shell_call")
 _RESPONSES_RESULTS = tuple(f"{kind}_output" for kind in _RESPONSES_CALLS)
@@ -141,7 +142,9 @@ def _with_results(item: dict[str, Any]) -> Iterator[Message]:
     }
     for call in calls:
         result = call.get("result")
-        if isinstance(result, list) and not _is_data({"role": "tool"}, result):
+        if call.get("status") == "cancelled" and not result:
+            yield _result(call.get("id"), DENIED)
+        elif isinstance(result, list) and not _is_data({"role": "tool"}, result):
             yield from _by_turn({"role": "user"}, result)
         elif "result" in call:
             yield _result(call.get("id"), result)
@@ -195,6 +198,9 @@ def _part(part: dict[str, Any]) -> tuple[Any, Message | None]:
 
 def _vercel(part: dict[str, Any], kind: str) -> tuple[Any, Message | None]:
     output = first_of(part, "output", "result", "errorText", "error")
+    if part.get("state") == "output-denied" or nested(output, "type") == "execution-denied":
+        reason = nested(part, "approval.reason") or nested(output, "reason")
+        output = f"{DENIED} {reason or ''}".strip()
     if kind in ("tool-result", "tool-error"):
         typed = isinstance(output, dict) and output.keys() == {"type", "value"}
         return None, _result(part.get("toolCallId"), output["value"] if typed else output)

@@ -9,7 +9,7 @@ from typing import Any
 from act.data.chats import paragraphs
 from act.data.conversations.draft import decoded, expect, first_of
 from act.data.conversations.items import TOOL_ROLES, is_message, standard
-from act.data.conversations.outcomes import is_to_be_learnt
+from act.data.conversations.marks import is_cut_off, is_to_be_learnt
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded
 from act.data.tool_calls import Call
@@ -42,6 +42,7 @@ class Turn:
     """Those of an assistant's calls, or the one that a tool's result answers."""
     learnt: bool = True
     thought: str = ""
+    cut_off: bool = False
 
 
 def is_chat(value: Any) -> bool:
@@ -82,7 +83,7 @@ def _turns(message: dict[str, Any], left_out: Counter[str]) -> list[Turn]:
     if turn.role == "tool":
         return [Turn("tool", _result(content, left_out), ids=[message.get("tool_call_id")])]
     if turn.role == "assistant":
-        turn.learnt = is_to_be_learnt(message)
+        turn.learnt, turn.cut_off = is_to_be_learnt(message), is_cut_off(message)
         _add_thought(
             turn, first_of(message, "reasoning_content", "reasoning", "thinking"), left_out
         )

@@ -1,63 +1,121 @@
-"""Whether a logged episode succeeded, and whether a record or a message is to be learnt."""
+"""Whether a logged episode succeeded.
+
+Fields are recognised by the words in their names. One whose name and place are plainly about the
+episode is read. Any other that may say that the episode failed is an error, and never a success.
+"""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
-from act.data.conversations.draft import first_of
+from act.data.conversations.marks import is_false
 from act.data.sources.decoding import BrokenRecord
-from act.data.sources.fields import UnknownValue, folded, meaning, truth, with_folded_keys
+from act.data.sources.fields import (
+    UnknownValue,
+    folded,
+    meaning,
+    nested,
+    truth,
+    with_folded_keys,
+    words_in,
+)
 from act.errors import InputError
 
+Kind = Literal["bad", "trouble", "good", "score", "status", "hint"]
+
+# A name is of the first kind that it has a word of. The words after the bar never settle anything.
+_WORDS: dict[Kind, str] = {
+    "bad": "failed fail failure lost unsuccessful unsolved unresolved incorrect | failures wrong",
+    "trouble": "error errored exception crashed timeout timed aborted cancelled canceled truncated "
+    "| errors gave",
+    "good": "success issuccess successful succeeded won win resolved solved passed pass correct "
+    "| successes successfully achieved accomplished correctness",
+    "score": "reward score | rewards scores accuracy",
+    "status": "status outcome verdict termination end exit stop finish "
+    "| grade rating judgement judgment feedback",
+    "hint": "| result results eval evaluation evaluations checks completed complete finished done "
+    "ok return",
+}
+_SURE = {word for words in _WORDS.values() for word in words.partition("|")[0].split()}
+# These name a status only beside one of `_REASONS`, since `end` alone is as often a time.
+_ENDS, _REASONS = {"end", "exit", "stop", "finish"}, {"reason", "type", "code"}
+_OF_THE_EPISODE = """is was has flag out task episode run rollout trajectory env goal final total
+    overall test tests eval evaluation result results report metrics stats summary verifier info
+    meta metadata extra message msg reason type"""
+_NEUTRAL = _SURE | set(_OF_THE_EPISODE.split())
+_OF_SOMETHING_ELSE = """max min threshold limit on expected target gold criteria id at time date ms
+    seconds duration tokens"""
+_UNRELATED = set(_OF_SOMETHING_ELSE.split())
+_CONTENT = """request config settings params parameters args kwargs tools
+    functions answer goal instruction question prompt text content task_type"""
+_PASSED_OVER = set(_CONTENT.split())
+# The statuses and errors in these are those of one call of a model.
+_OF_A_CALL = ("response", "attributes")
 # These may as well hold a count or an answer, so they are flags only if they are true or false.
-_MAYBE_FLAGS = ("solved", "passed", "correct")
-FLAGS = ("success", "is_success", "issuccess", "successful", "won", "resolved", *_MAYBE_FLAGS)
-SCORES = ("reward", "final_reward", "score")
-STATUSES = ("status", "outcome")
-_LEARN = (
-    "train",
-    "training",
-    "trainable",
-    "loss",
-    "weight",
-    "label",
-    "loss_mask",
-    "step_loss_mask",
-)
-MARKS = (*_LEARN, "mask", "masked")
+_MAYBE_FLAGS = {"solved", "passed", "pass", "correct"}
+_FLAGS = ("success", "is_success", "issuccess", "successful", "won", "resolved")
+_SCORES = ("reward", "final_reward", "score")
+_ALWAYS_OUTCOMES = {*_FLAGS, *_SCORES, "status", "outcome"}
+
 _SUCCESSES = "success succeeded successful pass passed won win solved resolved correct true yes 1"
+_PLAIN_FAILURES = (
+    "failure failed fail errored crashed timed_out aborted unsuccessful unresolved unsolved "
+    "incorrect max_steps max_turns step_limit too_many_errors gave_up give_up"
+)
 _FAILURES = (
-    "failure failed fail error errored exception crashed timeout timed_out aborted cancelled "
-    "canceled killed interrupted incomplete unsuccessful unresolved unsolved incorrect lost loss "
-    "rejected truncated max_steps step_limit gave_up false no 0"
+    f"{_PLAIN_FAILURES} error exception timeout cancelled canceled killed interrupted incomplete "
+    "lost loss rejected truncated false no 0"
 )
 # These say that the run ended, and not that it went well.
-_ENDINGS = "completed complete done finished ended ok submitted 200"
+_ENDINGS = (
+    "completed complete done finished ended ok submitted 200 stop user_stop agent_stop give_answer "
+    "end_turn stop_sequence tool_calls tool_use length max_tokens"
+)
 _OUTCOMES = {
     **dict.fromkeys([*_SUCCESSES.split(), "1.0"], "success"),
     **dict.fromkeys([*_FAILURES.split(), "0.0"], "failure"),
     **dict.fromkeys(_ENDINGS.split(), "unknown"),
 }
 _SUCCEEDED = {"success": True, "failure": False, "unknown": None}
+_FAILED = set(_PLAIN_FAILURES.split())
+_BLANK = ("", "none", "null", "n/a", "[]", "{}")
 # Rewards that are sums of fractions miss 1 by rounding.
 _ROUNDING = 1e-9
+_DEEPEST = 6
+
+
+class _Field(NamedTuple):
+    """A `sure` field is about the episode. A `strict` one must also have a value that act knows."""
+
+    path: str
+    value: Any
+    kind: Kind
+    sure: bool = False
+    strict: bool = False
 
 
 def judge(
-    fields: Mapping[str, Any], min_score: float | None, where: str, own: Mapping[str, str]
+    fields: Mapping[str, Any],
+    min_score: float | None,
+    where: str,
+    own: Mapping[str, str],
+    named: Sequence[str] = (),
 ) -> tuple[bool | None, float]:
     """Success, or None if the log does not say, and the score from 0 to 1.
 
-    `own` is the user's table of outcomes.
+    `own` is the user's table of outcomes, and `named` are the only fields to read, if any.
     """
     fields = with_metadata(fields)
-    if _is_false(fields.get("label")):
+    if is_false(fields.get("label")):
         return False, 0.0
-    flag, score = _outcome(fields, FLAGS, own), _score(fields)
-    status = _outcome(fields, STATUSES, own) if flag is None else None
+    found = list(_named(fields, named) if named else _found(fields))
+    flag, score = _outcome(found, ("good", "bad"), own), _score(found)
+    status = _outcome(found, ("status", "trouble"), own) if flag is None else None
+    is_settled = flag is not None or score is not None
     if score is None:
-        return status if flag is None else flag, 1.0
-    if min_score is not None:
+        flag = status if flag is None else flag
+    elif min_score is not None:
         flag = score >= min_score - _ROUNDING
     elif status is False:
         flag = False
@@ -68,61 +126,148 @@ def judge(
         )
     elif flag is None:
         flag = score >= 1 - _ROUNDING
-    return flag, score if 0 <= score <= 1 else 1.0
+    if flag is not False:
+        _require_no_doubt(found, is_settled, own)
+    return flag, score if score is not None and 0 <= score <= 1 else 1.0
+
+
+def has_outcome(fields: Mapping[str, Any]) -> bool:
+    return any(one.sure for one in _found(with_metadata(fields)))
 
 
 def with_metadata(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A record's fields, over those of its `metadata` and the flags of its `info`."""
-    if isinstance(metadata := fields.get("metadata"), dict):
-        fields = {**with_folded_keys(metadata), **fields}
-    if isinstance(info := fields.get("info"), dict):
-        fields = {**{k: v for k, v in with_folded_keys(info).items() if k in FLAGS}, **fields}
-    return fields
+    """A record's fields, over those of its `metadata`."""
+    metadata = fields.get("metadata")
+    return {**with_folded_keys(metadata), **fields} if isinstance(metadata, dict) else fields
 
 
-def is_to_be_learnt(fields: Mapping[str, Any]) -> bool:
-    """False for a record, message or step that says "do not learn this" in any usual spelling."""
-    if fields.keys().isdisjoint(MARKS):
-        return True
-    if (mask := fields.get("mask")) is not None and folded(mask) in ("0", "1", "0.0", "1.0"):
-        raise BrokenRecord(
-            f"'mask' is {mask!r}, which some tools use to hide a turn and others to learn it. "
-            "Write true to hide it, or rename it to 'loss_mask' if 1 means learn"
-        )
-    hidden = truth(mask) or truth(fields.get("masked"))
-    return not (hidden or any(_is_false(fields.get(key)) for key in _LEARN))
+@lru_cache(4096)
+def kind_of(key: str) -> tuple[Kind | None, bool]:
+    """What a name says of its value, and whether it can only be about the episode."""
+    words = [folded(key)] if folded(key) in _SURE else words_in(key)
+    if _UNRELATED.intersection(words) or words[-1:] == ["answer"]:
+        return None, False
+    meant = set(words) if _REASONS.intersection(words) else set(words) - _ENDS
+    for kind, known in _WORDS.items():
+        if not meant.isdisjoint(known.split()) and (kind != "hint" or words[-1] in known.split()):
+            return kind, _NEUTRAL.issuperset(words)
+    return None, bool(words) and _NEUTRAL.issuperset(words)
 
 
-def _is_false(value: Any) -> bool:
-    return truth(value) is False or folded(value) in ("bad", "undesirable", "rejected")
+def _named(fields: Mapping[str, Any], paths: Sequence[str]) -> Iterator[_Field]:
+    for path in paths:
+        if folded(value := nested(fields, path)) not in _BLANK:
+            kind = kind_of(path.rpartition(".")[2])[0]
+            if kind not in ("bad", "trouble"):
+                is_number = not isinstance(value, bool) and _number(value) is not None
+                kind = "score" if is_number else "status" if kind == "status" else "good"
+            yield _Field(path, value, kind, sure=True, strict=True)
 
 
-def _outcome(
-    fields: Mapping[str, Any], keys: tuple[str, ...], own: Mapping[str, str]
-) -> bool | None:
-    """If several of the fields are there, a failure in any of them counts."""
-    found = set()
-    for key in keys:
-        if (value := fields.get(key)) is None or not folded(value):
+def _found(
+    holder: Mapping[str, Any], path: str = "", sure: bool = True, outer: Kind | None = None
+) -> Iterator[_Field]:
+    """Every field that may be an outcome. `outer` is the kind of the object that holds them."""
+    for key, value in holder.items():
+        if value is None or key in _PASSED_OVER or path.count(".") >= _DEEPEST:
             continue
-        if key in _MAYBE_FLAGS and folded(value) not in ("true", "false"):
-            continue
+        (kind, is_plain), place = kind_of(key), path + key
+        if isinstance(value, dict | list) and kind not in ("bad", "trouble"):
+            if isinstance(value, dict):
+                inner = _found(value, f"{place}.", sure and is_plain, kind)
+                judged = (one for one in inner if one.kind in ("good", "bad", "score"))
+                yield from judged if key in _OF_A_CALL else inner
+            elif kind:
+                yield from _found(
+                    {str(i): v for i, v in enumerate(value)}, f"{place}.", False, kind
+                )
+            elif place == "steps" and value and isinstance(value[-1], dict):
+                last = {k: v for k, v in value[-1].items() if kind_of(k)[0]}
+                yield from _found(last, "steps.-1.", False)
+        elif kind is None:
+            # Of an object such as `result`, most fields are no outcome.
+            is_part = outer and (outer != "hint" or value is False or key == "value")
+            if is_part or (isinstance(value, str) and len(value) < 20 and folded(value) in _FAILED):
+                yield _Field(place, value, "hint")
+        elif (text := folded(value)) not in _BLANK:
+            is_sure = sure and is_plain and kind != "hint"
+            if _MAYBE_FLAGS.intersection(words_in(key)):
+                is_sure &= text in ("true", "false")
+            if not ("timeout" in key.lower() and _number(value) and value is not True):
+                yield _Field(place, value, kind, is_sure, place in _ALWAYS_OUTCOMES)
+
+
+def _says(one: _Field, own: Mapping[str, str]) -> bool | None:
+    """Whether a field says success, or None if it says neither. `KeyError` if it cannot be read."""
+    value, is_number = one.value, not isinstance(one.value, bool) and _number(one.value) is not None
+    if one.kind in ("bad", "trouble"):
+        if truth(value) is not None:
+            return False if truth(value) else None
+        if _OUTCOMES.get(folded(value), "failure") != "failure":
+            return None
+        if one.strict or not (is_number or one.kind == "bad"):
+            return False
+        raise KeyError(value)
+    # An exit status of 0 is good, and a rating of 1 is not.
+    is_code = one.kind == "status" and is_number and not one.strict
+    return _SUCCEEDED[meaning(value, {"200": "unknown"} if is_code else _OUTCOMES, own)]
+
+
+def _outcome(found: list[_Field], kinds: Sequence[Kind], own: Mapping[str, str]) -> bool | None:
+    """If several fields speak, a failure in any of them counts."""
+    said = set()
+    for one in (one for one in found if one.sure and one.kind in kinds):
         try:
-            found.add(_SUCCEEDED[meaning(value, _OUTCOMES, own)])
+            said.add(_says(one, own))
         except KeyError:
-            meanings = "success, failure or unknown"
-            raise UnknownValue(key, value, "outcome_values", meanings) from None
-    return False if False in found else True if True in found else None
+            if one.strict:
+                raise _unknown(one) from None
+    return False if False in said else True if True in said else None
 
 
-def _score(fields: Mapping[str, Any]) -> float | None:
-    value = first_of(fields, *SCORES)
-    if value is None:
-        return None
+def _score(found: list[_Field]) -> float | None:
+    """The record's own reward or score, or else the lowest of those that are nearest to the top."""
+    scores = [one for one in found if one.sure and one.kind == "score"]
+    for one in scores:
+        if one.strict and _number(one.value) is None:
+            raise BrokenRecord(f"the episode's {one.path} is {repr(one.value)[:40]}, not a number")
+    ranked = (
+        (_SCORES.index(one.path) if one.path in _SCORES else 3 + one.path.count("."), number)
+        for one in scores
+        if (number := _number(one.value)) is not None
+    )
+    return min(ranked, default=(0, None))[1]
+
+
+def _require_no_doubt(found: list[_Field], is_settled: bool, own: Mapping[str, str]) -> None:
+    """Beside a flag or a score that was read, only a plain contradiction leaves a doubt."""
+    for one in found:
+        is_text = isinstance(one.value, str) and _number(one.value) is None
+        try:
+            doubts = _says(one, own) is False and not one.sure
+        except KeyError:
+            if one.sure and one.kind in ("good", "status") and is_text and not is_settled:
+                raise _unknown(one) from None
+            # Prose, as in `success_criteria`, is an outcome only where a status belongs.
+            doubts = not is_settled and (one.sure or not is_text or one.kind in ("status", "bad"))
+        if is_settled:
+            is_stated = is_text or isinstance(one.value, bool)
+            doubts &= is_stated and one.kind in ("good", "bad", "status")
+        if doubts:
+            raise BrokenRecord(
+                f"{one.path[:80]} is {repr(one.value)[:40]}, which may mean that the episode "
+                "failed. Name the fields that say how an episode ended, as in --set "
+                f"outcome_fields={one.path[:80]}, or say that none does with outcome_fields=none"
+            )
+
+
+def _unknown(one: _Field) -> UnknownValue:
+    return UnknownValue(one.path, one.value, "outcome_values", "success, failure or unknown")
+
+
+def _number(value: Any) -> float | None:
     try:
-        score = float(value)
+        number = float(value)
     except (TypeError, ValueError, OverflowError):
-        score = math.nan
-    if not math.isfinite(score):
-        raise BrokenRecord(f"the episode's reward or score is {repr(value)[:40]}, not a number")
-    return score
+        return None
+    return number if math.isfinite(number) else None

@@ -14,9 +14,11 @@ from typing import Any
 
 from act.config import Settings
 from act.data.questions.question import Question, last_boxed
+from act.data.records import Split
 from act.data.sources.decoding import BrokenRecord, parse_json
-from act.data.sources.fields import folded
+from act.data.sources.fields import UnknownValue, folded
 from act.data.sources.reader import HUB_NAME, Reader, read_data_set
+from act.data.sources.split_names import named_split
 from act.errors import InputError
 from act.runtime.console import notice
 
@@ -25,11 +27,14 @@ _WRONG_ANSWER = re.compile(r"incorrect_answer_\d+")
 _OPTION_PREFIXES = ("option", "choice", "option_", "choice_", "answer_", "")
 _USED = re.compile(
     "question|problem|answer|correct_answer|choices|options|subject|category|solution|attempt|"
-    f"critique|{_WRONG_ANSWER.pattern}"
+    f"critique|split|fold|{_WRONG_ANSWER.pattern}"
 )
 _TOTAL = re.compile(r"(grand_|sub_?)?totals?:?|sum:?|average:?")
 _THOUSANDS = re.compile(r"[^\d,(\[{]{0,20}[1-9]\d{0,2}(,\d{3})+(\.\d+)?[^\d,]{0,40}")
 _NAMES_LISTED = 20
+
+Keys = dict[str, list[str]]
+"""The letters that an answer names, for each way to read it: as a letter, a text or an index."""
 
 
 class Columns(Settings):
@@ -42,6 +47,7 @@ class Columns(Settings):
     solution: str | None = None
     attempt: str | None = None
     critique: str | None = None
+    split: str | None = None
 
 
 def label_of(source: str) -> str:
@@ -55,8 +61,20 @@ def read_questions(
 
     With `maths`, an answer may come after `####`, or in a box in the solution.
     """
+    return [question for question, _ in read_with_splits(source, columns, maths, hub_split, None)]
+
+
+def read_with_splits(
+    source: str,
+    columns: Columns | None,
+    maths: bool,
+    hub_split: str,
+    split_values: Mapping[str, Split] | None,
+) -> list[tuple[Question, Split | None]]:
+    """Each question with the split that it names, which is not read if `split_values` is None."""
     named = {k: folded(name) for k, name in (columns or Columns()) if name is not None}
-    questions, totals = [], 0
+    read: list[tuple[str, Question, Keys]] = []
+    splits, totals = [], 0
     unused: dict[str, None] = {}
     rows = _rows(source, hub_split, {"question", "problem", "answer", *named.values()})
     for number, (place, row) in enumerate(rows, start=1):
@@ -79,7 +97,12 @@ def read_questions(
         known = {*named.values(), *options}
         unused |= dict.fromkeys(k for k in filled if not (_USED.fullmatch(k) or k in known))
         try:
-            questions.append(_question(filled, options, maths))
+            read.append((where, *_question(filled, options, maths)))
+            splits.append(None if split_values is None else named_split(filled, split_values))
+        except UnknownValue as error:
+            raise InputError(
+                f"{where}: {error}. Give its meaning, as in --set split_values.{error.value}=train."
+            ) from None
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{where}: {error}. Correct it. Its columns are {', '.join(map(repr, row))}."
@@ -89,11 +112,32 @@ def read_questions(
     if unused:
         listed = ", ".join(repr(name[:40]) for name in list(unused)[:_NAMES_LISTED])
         notice(f"Columns of {source} that were not used: {listed}.")
-    if not questions:
+    if not (questions := _keyed(read)):
         raise InputError(f"{source} holds no questions. Name another file.")
     # A subject goes by its first spelling.
     subjects = {folded(one.subject): one.subject for one in reversed(questions)}
-    return [replace(one, subject=subjects[folded(one.subject)]) for one in questions]
+    questions = [replace(one, subject=subjects[folded(one.subject)]) for one in questions]
+    return list(zip(questions, splits, strict=True))
+
+
+def _keyed(read: list[tuple[str, Question, Keys]]) -> list[Question]:
+    """An answer that could name two choices is read in the one way that fits the whole file."""
+    ways = [set(keys) for _, _, keys in read if keys]
+    usual = set.intersection(*ways) if ways else set()
+    questions = []
+    for where, question, keys in read:
+        meant = {letter for way in usual or keys for letter in keys.get(way, "")}
+        if len(meant) > 1:
+            choices = (
+                f"({one}) {question.choices[ascii_uppercase.index(one)]!r:.40}"
+                for one in sorted(meant)
+            )
+            raise InputError(
+                f"{where}: its 'answer' is ambiguous, and could mean {' or '.join(choices)}. Write "
+                f"the right letter in brackets, as in ({min(meant)})."
+            )
+        questions.append(replace(question, answer=meant.pop()) if meant else question)
+    return questions
 
 
 def _rows(source: str, hub_split: str, headings: set[str]) -> Iterator[tuple[str, Any]]:
@@ -127,7 +171,7 @@ def _text(fields: Mapping[str, Any], *names: str) -> str:
     return str(fields[name]) if name else ""
 
 
-def _question(fields: Mapping[str, Any], options: list[str], maths: bool) -> Question:
+def _question(fields: Mapping[str, Any], options: list[str], maths: bool) -> tuple[Question, Keys]:
     text, solution = _text(fields, "question", "problem").strip(), _text(fields, "solution")
     if not text:
         raise ValueError("it has no 'question' or 'problem'")
@@ -154,7 +198,7 @@ def _question(fields: Mapping[str, Any], options: list[str], maths: bool) -> Que
             raise ValueError("it needs from 1 to 25 of 'Incorrect Answer 1' and so on")
         # Seeded by the question, so that every model sees one order.
         at = random.Random(text).randrange(len(wrong) + 1)
-        return made(ascii_uppercase[at], (*wrong[:at], right, *wrong[at:]))
+        return made(ascii_uppercase[at], (*wrong[:at], right, *wrong[at:])), {}
     if (listed := fields.get("choices", fields.get("options", lettered))) is not None:
         # A spreadsheet's cell holds the list as text.
         with suppress(json.JSONDecodeError, BrokenRecord):
@@ -162,14 +206,14 @@ def _question(fields: Mapping[str, Any], options: list[str], maths: bool) -> Que
         if not isinstance(listed, list):
             raise ValueError("""its 'choices' must be a list, such as ["red", "blue"]""")
         choices = tuple(map(str, listed))
-        return made(_letter(fields.get("answer"), choices), choices)
+        return made("", choices), _keys(fields.get("answer"), choices)
     answer = _text(fields, "answer").strip() or (last_boxed(solution) if maths else None)
     if not answer:
         raise ValueError("it has no 'answer'" + maths * ", and no 'solution' with a boxed one")
     working, marked, number = answer.rpartition("####")
     if maths and marked:
-        return made(without_thousands(number.strip()), solution=solution or working.strip())
-    return made(answer)
+        return made(without_thousands(number.strip()), solution=solution or working.strip()), {}
+    return made(answer), {}
 
 
 def without_thousands(answer: str) -> str:
@@ -198,19 +242,20 @@ def _option_columns(row: Mapping[str, Any], filled: Mapping[str, Any]) -> list[s
     return []
 
 
-def _letter(answer: Any, choices: tuple[str, ...]) -> str:
+def _keys(answer: Any, choices: tuple[str, ...]) -> Keys:
     letters = ascii_uppercase[: len(choices)]
     if len(letters) < len(choices):
         raise ValueError("it has more than 26 choices")
-    if isinstance(answer, str):
-        meant = {letter for letter in letters if letter == answer.strip().upper()}
-        meant = meant or {
-            letters[i] for i, choice in enumerate(choices) if choice.strip() == answer.strip()
-        }
-        if len(meant) == 1:
-            return meant.pop()
-    elif isinstance(answer, int | float) and answer in range(len(choices)):
-        return letters[int(answer)]
-    raise ValueError(
-        f"its 'answer' is {answer!r}, and must name one choice by letter, text or index from 0"
-    )
+    text, named = str(answer).strip(), dict(zip(letters, map(str.strip, choices), strict=True))
+    keys = {
+        "letter": [one for one in letters if text.upper() in (one, f"({one})")],
+        "text": [one for one in letters if named[one] == text]
+        or [one for one in letters if named[one].casefold() == text.casefold()],
+    }
+    if isinstance(answer, int | float) and answer in range(len(choices)):
+        keys["index"] = [letters[int(answer)]]
+    if answer is None or not any(keys.values()):
+        raise ValueError(
+            f"its 'answer' is {answer!r}, and must name one choice by letter, text or index from 0"
+        )
+    return {way: found for way, found in keys.items() if found}

@@ -1,5 +1,6 @@
 """The one way to read a user's field: case and surrounding space do not matter."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ _TRUTH = {
     **dict.fromkeys(("true", "yes", "y", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "n", "0", "0.0"), False),
 }
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_INDEX = re.compile(r"-?\d{1,9}")
 
 
 class UnknownValue(BrokenRecord):
@@ -25,6 +28,11 @@ class UnknownValue(BrokenRecord):
 def folded(value: object) -> str:
     """`Timed out ` and `timed-out` both become `timed_out`."""
     return "_".join(unicodedata.normalize("NFKC", str(value)).casefold().replace("-", " ").split())
+
+
+def words_in(key: str) -> list[str]:
+    """`taskSuccess` and `TASK_SUCCESS` both become `task` and `success`."""
+    return [word.lower() for word in _WORD.findall(key)]
 
 
 def with_folded_keys(record: dict[str, Any]) -> dict[str, Any]:
@@ -53,12 +61,12 @@ def meaning(value: object, known: Mapping[str, T], own: Mapping[str, T]) -> T:
 
 
 def nested(record: Any, path: str) -> Any:
-    """The value at a path such as `info.task.0`, or None. A key may itself hold dots."""
+    """The value at a path such as `info.task.0` or `steps.-1`, or None. A key may hold dots."""
     if isinstance(record, dict) and path in record:
         return record[path]
     for key in path.split("."):
-        if isinstance(record, list) and key.isdecimal() and int(key) < len(record):
-            record = record[int(key)]
+        if isinstance(record, list) and _INDEX.fullmatch(key):
+            record = record[int(key)] if -len(record) <= int(key) < len(record) else None
         elif isinstance(record, dict):
             record = next((v for k, v in record.items() if folded(k) == folded(key)), None)
         else:

@@ -9,8 +9,9 @@ import re
 import tarfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -45,6 +46,7 @@ class Reader:
     max_file_bytes: int = 1 << 40
     as_typed: bool = False
     headings: Container[str] = ()
+    left_out: Counter[str] = field(default_factory=Counter)
 
     def read(self, source: str) -> Iterator[Item]:
         path = Path(source).expanduser()
@@ -52,7 +54,7 @@ class Reader:
         if (path / "dataset_dict.json").is_file() or any(path.glob("data-*.arrow")):
             yield from read_data_set(source, folder=path)
         elif path.is_dir():
-            for file in _logs_in(path):
+            for file in _logs_in(path, self.left_out):
                 yield from self._file(file)
         elif path.exists():
             yield from self._file(path)
@@ -82,7 +84,7 @@ class Reader:
                         others.append(f"{path}:{member.name}")
                     elif content := archive.extractfile(member):
                         yield from self._stream(f"{path}:{member.name}", content)
-                _passed_over(others)
+                _passed_over(others, self.left_out)
         except _UNREADABLE as error:
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise InputError(
@@ -172,7 +174,7 @@ class Reader:
         return any(not isinstance(self._decode(line)[0], BrokenRecord) for line in lines)
 
 
-def _logs_in(folder: Path) -> list[Path]:
+def _logs_in(folder: Path, left_out: Counter[str]) -> list[Path]:
     if (folder / "manifest.json").is_file() and (folder / "episodes.jsonl").is_file():
         return [folder / "episodes.jsonl"]
     logs: list[Path] = []
@@ -184,12 +186,13 @@ def _logs_in(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} holds no .json, .jsonl, .parquet, .txt or .log file. Name the log itself."
         )
-    _passed_over(others)
+    _passed_over(others, left_out)
     return logs
 
 
-def _passed_over(files: Sequence[object]) -> None:
+def _passed_over(files: Sequence[object], left_out: Counter[str]) -> None:
     if files:
+        left_out["files_not_named_as_logs"] += len(files)
         notice(f"Passed over {len(files):,} files that are not named as logs, such as {files[0]}.")
 
 

@@ -8,49 +8,35 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from act.data.conversations.draft import Draft, Record, first_of
-from act.data.conversations.outcomes import (
-    FLAGS,
-    MARKS,
-    SCORES,
-    STATUSES,
-    is_to_be_learnt,
-    judge,
-    with_metadata,
-)
-from act.data.records import Episode, Pair
+from act.data.conversations.marks import is_mark, is_to_be_learnt
+from act.data.conversations.outcomes import judge, kind_of, with_metadata
+from act.data.records import Episode, Pair, Split
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded, nested
+from act.data.sources.split_names import named_split
 from act.errors import InputError
 from act.runtime.console import notice
-from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
-from act_data_builders.logs.forks import LostRuns, merge_requests
 from act_data_builders.logs.formats import ALFRED, CHATS, read_record
+from act_data_builders.logs.origins import IDS, Origin, Origins, field_value, is_origin
 from act_data_builders.logs.records import records_in, tools_in
+from act_data_builders.logs.requests import Requests
 from act_data_builders.logs.splits import assign, held_out_values, identify, join_prefixes
-from act_data_builders.logs.steps import named_split
 from act_data_builders.settings import PairSettings
 
 _PLACES_LISTED = 20
-_IDS = ("id", "episode_id", "item_id", "idx")
-_TASK_KEYS = (
-    "task_id",
-    "taskid",
-    "instance_id",
-    "problem_id",
-    "question_id",
-    "scenario_id",
-    "task.id",
-)
-# With fewer tasks than this, a split by task would hold nothing out.
-_FEWEST_GROUPS = 3
-_USED = {*_IDS, *_TASK_KEYS, *CHATS, *FLAGS, *SCORES, *STATUSES, *MARKS, *CONVERSATION_KEYS}
-_USED |= {"tools", "functions", "system", "system_prompt", "split", "fold", "task_type", "metadata"}
+_USED = {"tools", "functions", "system", "system_prompt", "split", "fold", "task_type", "metadata"}
 _USED |= {"steps", "goal", "instruction", "prompt", "chosen", "rejected", "request", "response"}
 _USED |= {"transcript", "text", "input", "output", "contents", "content", "attributes", "choices"}
+_USED |= set(CHATS)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ABOUT_ALFRED = (
     "ALFRED's traj_data.json files are plans for a 3-D simulator, with no text observations or "
     "text commands, so they cannot make pairs. Play their text games with --env alfworld."
+)
+_ALL_HELD_OUT = (
+    "Every task that could be trained on is also held out. If different tasks share an id, name "
+    "the fields that tell them apart, as in --group-field split,task_id. Otherwise choose another "
+    "--ood-field, or let act divide the tasks, as with --set split_values.test=train."
 )
 
 
@@ -71,15 +57,23 @@ class Logs:
     group_field: str | None = None
     """The field that named each episode's task, if any did."""
     failed_pairs: list[Pair] = field(default_factory=list)
+    unused_fields: set[str] = field(default_factory=set)
 
 
-def read_logs(settings: PairSettings) -> Logs:
-    """Every usable episode of `settings.sources`. Raises `InputError` if there is none."""
-    reader = _Reader(settings)
+def read_logs(settings: PairSettings, simulated: Mapping[str, Split] | None = None) -> Logs:
+    """Every usable episode of `settings.sources`. Raises `InputError` if there is none.
+
+    `simulated` has the split of each of the simulator's tasks.
+    """
+    reader = _Reader(settings, simulated or {})
     for source in dict.fromkeys(settings.sources):
         reader.read(source)
     logs = reader.logs
     reader.require_known_values()
+    if reader.unseen_outcomes and reader.records:
+        raise InputError(
+            f"No record has the field {min(reader.unseen_outcomes)!r}. Correct outcome_fields."
+        )
     reader.merge()
     if not logs.episodes:
         raise InputError(_why_empty(logs, settings))
@@ -90,18 +84,18 @@ def read_logs(settings: PairSettings) -> Logs:
 
 
 class _Reader:
-    def __init__(self, settings: PairSettings) -> None:
+    def __init__(self, settings: PairSettings, simulated: Mapping[str, Split]) -> None:
         self.settings = settings
         self.logs = Logs()
-        self.declared: dict[str, Any] = {}
+        self.origins = Origins(settings.group_field, simulated)
+        self.origin_of: dict[str, Origin] = {}
+        self.absent: set[Origin] = set()
+        """The origins of records that are left out, which still tie others together."""
         self.names: Counter[str] = Counter()
         self.records = 0
-        self.tools, self.lost = tools_in(settings), LostRuns()
+        self.tools, self.requests = tools_in(settings), Requests()
         self.unknown: list[tuple[str, UnknownValue]] = []
-        self.group_fields: Counter[str] = Counter()
-        self.without_outcome: set[str] = set()
-        self.whole: set[str] = set()
-        """Episodes that are never a request of a longer conversation."""
+        self.unseen_outcomes = set(settings.outcome_fields) - {"none"}
 
     def read(self, source: str) -> None:
         logs = self.logs
@@ -114,7 +108,7 @@ class _Reader:
                 if isinstance(record.fields, BrokenRecord):
                     raise record.fields
                 draft = read_record(record.fields, self.tools, self.settings.role_values)
-                kept = self._add(draft, draft.fields, record.where)
+                kept = self._add(draft, record.where)
             except BrokenRecord as error:
                 self._skip(record, error)
                 continue
@@ -124,7 +118,7 @@ class _Reader:
                 and draft.format != "act episodes"
                 and len(keys) < _PLACES_LISTED
             ):
-                keys |= {folded(key)[:40] for key in record.fields} - _USED
+                keys |= {folded(key)[:40] for key in record.fields if not _is_used(key)}
             if kept and draft.only_talk:
                 only_talk.append(len(logs.episodes) - 1)
         # An agent with tools sometimes needs none, and must not learn action tags from that.
@@ -133,8 +127,14 @@ class _Reader:
                 logs.episodes[index] = replace(logs.episodes[index], tools="[]")
         found = ", ".join(f"{name} ({count:,})" for name, count in formats.most_common())
         notice(f"Recognised in {source}: {found or 'no episodes'}")
-        named = self.settings.group_field, self.settings.ood_field
+        settings = self.settings
+        named = (
+            *(settings.group_field or "").split(","),
+            settings.ood_field,
+            *settings.outcome_fields,
+        )
         if unused := sorted(keys - {folded(name).partition(".")[0] for name in named}):
+            logs.unused_fields.update(unused[:_PLACES_LISTED])
             notice(f"Fields that were not used: {', '.join(unused[:_PLACES_LISTED])}")
 
     def require_known_values(self) -> None:
@@ -149,14 +149,9 @@ class _Reader:
             )
 
     def merge(self) -> None:
-        """A log with a line for each request holds every start of each conversation."""
-        logs, unsure = self.logs, self.without_outcome
-        begun = {e.id for e in logs.episodes if e.id in unsure and self.lost.begin_with(e)}
-        episodes = [episode for episode in logs.episodes if episode.id not in begun]
-        logs.episodes = merge_requests(episodes, self.whole)
-        logs.dropped_episodes += Counter(
-            start_of_a_failed_episode=len(begun), merged_requests=len(episodes) - len(logs.episodes)
-        )
+        logs = self.logs
+        logs.episodes = self.requests.merge(logs.episodes, self.origin_of, logs.dropped_episodes)
+        unsure = self.requests.without_outcome
         logs.noted["episodes_without_outcome"] = sum(e.id in unsure for e in logs.episodes)
         logs.noted["episodes_without_tool_schemas"] = sum(e.tools == "[]" for e in logs.episodes)
 
@@ -177,57 +172,51 @@ class _Reader:
         if len(self.logs.broken) < _PLACES_LISTED:
             self.logs.broken.append(f"{record.where}: {error}")
 
-    def _add(self, draft: Draft, fields: Mapping[str, Any], where: str) -> bool:
+    def _add(self, draft: Draft, where: str) -> bool:
         logs, settings = self.logs, self.settings
-        success, score = judge(
-            draft.outcome or fields, settings.min_score, where, settings.outcome_values
-        )
         if draft.format == ALFRED:
             return self._drop("alfred_plan")
-        fields = with_metadata(fields)
+        fields = with_metadata(draft.fields)
+        named = settings.outcome_fields
+        self.unseen_outcomes -= {name for name in named if nested(fields, name) is not None}
+        stated = draft.fields if named else draft.outcome or draft.fields
+        success, score = judge(stated, settings.min_score, where, settings.outcome_values, named)
         split = named_split(fields, settings.split_values)
-        if success is False:
-            if draft.steps:
-                self.lost.add(self._episode(draft, "", "", score))
-            return self._drop("failed")
-        if not is_to_be_learnt(fields):
-            return self._drop("marked_not_to_learn")
         if not draft.steps:
-            return self._drop("no_action")
+            return self._drop("failed" if success is False else "no_action")
+        origin = self.origins.read(draft, split)
+        self.requests.note_spoilt(draft, origin)
+        if success is False:
+            self.requests.add_lost(self._episode(draft, "", "", score, origin), origin)
+            return self._drop("failed", origin)
+        if not is_to_be_learnt(fields):
+            return self._drop("marked_not_to_learn", origin)
         task = draft.task or str(fields.get("task_type") or "")
         if settings.ood_field:
-            task = _field_value({"task": task or None, **fields}, settings.ood_field, "--ood-field")
+            task = field_value({"task": task or None, **fields}, settings.ood_field, "--ood-field")
         if self._has_long_step(draft, where) and settings.drop_too_long:
-            return self._drop("too_long")
-        episode = self._episode(draft, self._name(first_of(fields, *_IDS)), task, score)
+            return self._drop("too_long", origin)
+        episode = self._episode(draft, self._name(first_of(fields, *IDS)), task, score, origin)
         logs.left_out.update(draft.left_out)
         logs.episodes.append(episode)
-        self.declared[episode.id] = split
+        self.origin_of[episode.id] = origin
         if success is None:
-            self.without_outcome.add(episode.id)
+            self.requests.without_outcome.add(episode.id)
         if draft.rejected:
             logs.rejected[episode.id] = draft.rejected[0], self._mend(draft.rejected[1])
-        # A record that is no request, and says how it ended or where it belongs, is complete.
-        is_judged = (success or split) and fields.keys().isdisjoint(("request", "response"))
-        if draft.rejected or is_judged or draft.format in ("act episodes", "lists of steps"):
-            self.whole.add(episode.id)
+        if draft.rejected or draft.format in ("act episodes", "lists of steps"):
+            self.requests.apart.add(episode.id)
+        elif (success or split) and not is_request(draft):
+            self.requests.whole.add(episode.id)
         return True
 
-    def _group(self, draft: Draft) -> str:
-        name = self.settings.group_field
-        if name is None:
-            keys = ("group",) if draft.format == "act episodes" else _TASK_KEYS
-            name = next((key for key in keys if _single(draft.fields, key)), None)
-        if name is None:
-            return ""
-        self.group_fields[name] += 1
-        return self._mend(_field_value(draft.fields, name, "--group-field"))
-
-    def _episode(self, draft: Draft, name: str, task: str, score: float) -> Episode:
+    def _episode(self, draft: Draft, name: str, task: str, score: float, origin: Origin) -> Episode:
         episode = mended(draft, name, self._mend)
-        return replace(episode, task=self._mend(task), score=score, group=self._group(draft))
+        return replace(episode, task=self._mend(task), score=score, group=origin.task)
 
-    def _drop(self, reason: str) -> bool:
+    def _drop(self, reason: str, origin: Origin | None = None) -> bool:
+        if origin:
+            self.absent.add(origin)
         self.logs.dropped_episodes[reason] += 1
         return False
 
@@ -239,8 +228,8 @@ class _Reader:
 
     def _name(self, given: Any) -> str:
         name = stem = f"log-{self.records}" if given in (None, "") else self._mend(str(given))
-        self.logs.noted["ids_renamed"] += name in self.declared
-        while name in self.declared:
+        self.logs.noted["ids_renamed"] += name in self.origin_of
+        while name in self.origin_of:
             self.names[stem] += 1
             name = f"{stem}#{self.names[stem] + 1}"
         return name
@@ -262,46 +251,66 @@ class _Reader:
                     self.logs.too_long.append(f"{where}, step {index}: {size:,} characters")
         return found
 
+    def _hold_out_by_field(self) -> None:
+        logs = self.logs
+        logs.ood_values = held_out_values({e.task for e in logs.episodes}, self.settings)
+        held_out = set(logs.ood_values)
+        for episode in logs.episodes:
+            origin = self.origin_of[episode.id]
+            if episode.task in held_out:
+                self.origin_of[episode.id] = replace(origin, split="ood", simulated=False)
+            elif origin.split == "ood" and not origin.simulated:
+                self.origin_of[episode.id] = replace(origin, split=None)
+
     def divide(self) -> None:
         logs, settings = self.logs, self.settings
         if settings.ood_field:
-            logs.ood_values = held_out_values({e.task for e in logs.episodes}, settings)
-            held_out = set(logs.ood_values)
-            for episode in logs.episodes:
-                if episode.task in held_out:
-                    self.declared[episode.id] = "ood"
-                elif self.declared[episode.id] == "ood":
-                    self.declared[episode.id] = None
-        identities = [identify(episode, self.declared[episode.id]) for episode in logs.episodes]
+            self._hold_out_by_field()
+        identities = [identify(one, self.origin_of.pop(one.id)) for one in logs.episodes]
         logs.noted["repeated_episodes"] = len(identities) - len({one.whole for one in identities})
         identities, logs.noted["prefixes_of_longer_episodes"] = join_prefixes(identities)
-        groups = {episode.group for episode in logs.episodes} - {""}
-        if settings.group_field or len(groups) >= _FEWEST_GROUPS:
-            logs.group_field = ", ".join(self.group_fields)
-            notice(f"Splitting by task: {len(groups):,} values of {logs.group_field}.")
-        else:
-            identities = [replace(one, task="") for one in identities]
-            why = f"only {len(groups)} tasks are named" if groups else "no field names the task"
-            notice(f"Splitting by episode, since {why}. --group-field names one that does.")
+        fields = self.origins.task_fields or self.origins.conversation_fields
+        logs.group_field = ", ".join(fields) or None
+        absent = sorted({*self.absent, *self.origin_of.values()}, key=repr)
+        places = assign(identities, absent, settings)
         kept: list[Episode] = []
+        groups: list[str] = []
         sizes: Counter[str] = Counter()
-        for episode, split in zip(logs.episodes, assign(identities, settings), strict=True):
-            if split is None:
-                self._drop("twin_in_other_split")
+        for episode, (split, group, reason) in zip(logs.episodes, places, strict=True):
+            if reason:
+                self._drop(reason)
             elif sizes[split] == settings.episodes_for(split):
                 self._drop("beyond_limit")
             else:
                 sizes[split] += 1
                 kept.append(replace(episode, split=split))
-        logs.episodes = kept
-        logs.failed_pairs = self.lost.pairs(kept, settings.failed_pairs)
-        if settings.failed_pairs == "same_state" and logs.group_field:
-            more = len(self.lost.pairs(kept, "same_calls")) - len(logs.failed_pairs)
+                groups.append(group)
+        if logs.dropped_episodes["task_in_other_split"] and not sizes["train"]:
+            raise InputError(_ALL_HELD_OUT)
+        # Lost runs are known by the task that they name, so the other groups are filled in after.
+        logs.episodes = [replace(e, group=group) for e, group in zip(kept, groups, strict=True)]
+        notice(
+            f"Splitting by {logs.group_field or 'opening, since no field names the task'}: "
+            f"{len(set(groups) - {''}) + groups.count(''):,} tasks. --group-field names another."
+        )
+        lost = self.requests.lost
+        logs.failed_pairs = lost.pairs(kept, settings.failed_pairs)
+        if settings.failed_pairs == "same_state" and self.origins.task_fields:
+            more = len(lost.pairs(kept, "same_calls")) - len(logs.failed_pairs)
             if more:
                 notice(
                     f"--set failed_pairs=same_calls would add {more:,} pairs, where a won and a "
                     "lost try had made the same calls, but in other words."
                 )
+
+
+def is_request(draft: Draft) -> bool:
+    return not draft.fields.keys().isdisjoint(("request", "response"))
+
+
+def _is_used(key: str) -> bool:
+    is_outcome = all(kind_of(key))
+    return folded(key) in _USED or is_origin(key) or is_mark(key) or is_outcome
 
 
 def _whole(text: str, counted: bool = True) -> str:
@@ -328,22 +337,6 @@ def mended(draft: Draft, name: str, mend: Callable[..., str] = _whole) -> Episod
     return Episode(name, "train", goal, steps, system=system, tools=tools)
 
 
-def _single(fields: Mapping[str, Any], name: str) -> str | None:
-    """A field of the record, or of its `metadata` or `info`. Dots lead into nested objects."""
-    for holder in (fields, fields.get("metadata"), fields.get("info")):
-        value = nested(holder, name) if holder else None
-        if value is not None and not isinstance(value, dict | list):
-            return str(value).lower() if isinstance(value, bool) else str(value).strip()
-    return None
-
-
-def _field_value(fields: Mapping[str, Any], name: str, flag: str) -> str:
-    if (value := _single(fields, name)) is not None:
-        return value
-    known = ", ".join(key for key in sorted(fields)[:12] if fields[key] is not None)
-    raise BrokenRecord(f"{flag} {name} names no single value of this episode, which has {known}")
-
-
 def _why_empty(logs: Logs, settings: PairSettings) -> str:
     dropped = +logs.dropped_episodes
     remedies = {
@@ -352,6 +345,7 @@ def _why_empty(logs: Logs, settings: PairSettings) -> str:
         "marked_not_to_learn": "Remove the marks from the records to learn.",
         "too_long": "Raise the limit with --set max_step_chars=N.",
         "broken": f"The first broken one is {''.join(logs.broken[:1])}.",
+        "nothing_to_learn": "Their replies were all cut off or refused.",
         "no_action": "An episode needs at least one reply or action of the agent.",
     }
     counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "it is empty"

@@ -2,12 +2,13 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from act.data.records import Episode, Pair, normalise
+from act.data.records import Episode, Pair, Step, normalise
 from act.data.tool_calls import canonical_calls
+from act_data_builders.logs.splits import COMMON
 
 _RULES = ("same_state", "same_calls")
 _MOST_IN_A_STATE = 8
@@ -41,6 +42,41 @@ def merge_requests(episodes: Sequence[Episode], apart: set[str]) -> list[Episode
                 episode = replace(episode, steps=steps)
             kept.append(episode)
     return kept
+
+
+def find_windows(episodes: Sequence[Episode], scopes: Mapping[str, str]) -> dict[str, str]:
+    """Requests that slide over a conversation: for each, the one that ends with its history.
+
+    `scopes` has the conversation of each episode that takes part, or "" where it is unnamed.
+    """
+    episodes = [episode for episode in episodes if episode.id in scopes]
+    waiting: dict[int, list[str]] = defaultdict(list)
+    for one in (one for one in episodes if len(one.steps) > 1):
+        *_, history = _endings(one.steps[:-1], one.group, scopes[one.id])
+        waiting[history].append(one.id)
+    earlier: dict[int, list[str]] = defaultdict(list)
+    for one in episodes:
+        for ending in filter(waiting.__contains__, _endings(one.steps, one.group, scopes[one.id])):
+            earlier[ending].append(one.id)
+    return {
+        name: before
+        for ending, names in earlier.items()
+        for name in waiting[ending]
+        if scopes[name] or len(names) + len(waiting[ending]) <= max(2, COMMON * len(episodes))
+        for before in [other for other in names[:2] if other != name][:1]
+    }
+
+
+def _endings(steps: Sequence[Step], task: str, scope: str) -> Iterator[int]:
+    """A hash of the last step, of the last two, and so on.
+
+    A window may cut its first observation, so that counts only where nothing else could tell.
+    """
+    running = hash((task, scope))
+    for number, step in enumerate(reversed(steps)):
+        acted = hash((running, step.action))
+        running = hash((acted, step.observation))
+        yield acted if number or scope else running
 
 
 def _calls(episode: Episode) -> Iterator[tuple[int, bytes, bytes]]:

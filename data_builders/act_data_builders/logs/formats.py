@@ -6,10 +6,12 @@ from typing import Any
 
 from act.data.conversations.chats import read_chat
 from act.data.conversations.draft import Draft, Record, decoded, expect, first_of
+from act.data.conversations.marks import ends_cut_off
 from act.data.conversations.messages import is_chat
 from act.data.sources.decoding import BrokenRecord
-from act.data.sources.fields import folded, with_folded_keys
+from act.data.sources.fields import folded, nested, with_folded_keys
 from act.data.sources.reader import Item
+from act_data_builders.logs.adapters.branches import live_branches
 from act_data_builders.logs.adapters.documents import adapt, spans_in
 from act_data_builders.logs.adapters.lines import CONVERSATION_KEYS
 from act_data_builders.logs.preferences import read_preference
@@ -35,6 +37,7 @@ _MARKS = {
     "role": "a line for each message",
 }
 _SEARCHED_DEPTH = 3
+_CUT_OFF = "_cut_off"
 
 
 def find_records(item: Item) -> Iterator[Record]:
@@ -77,6 +80,9 @@ def _records(where: str, value: Any, outer: dict[str, Any], may_group: bool) -> 
         yield from _records(where, value["samples"] or [], outer, False)
     elif may_group and not is_episode(value) and (keys := _groups(value)):
         shared = {key: value[key] for key in value.keys() - keys}
+        # τ²-bench keeps its agent's instructions here.
+        if policy := nested(value, "info.environment_info.policy"):
+            shared.setdefault("system", policy)
         for key in keys:
             is_many = isinstance(value[key], list) and not is_chat(value[key])
             named = {"task_type": key} if is_many else {"id": key}
@@ -128,6 +134,10 @@ def read_record(
     is_pair = "chosen" in fields or "rejected" in fields
     name, found = (not is_pair and adapt(fields)) or ("", {})
     own = {**fields, **found}
+    own[_CUT_OFF] = ends_cut_off(own)
+    if "variationIdx" in own and "taskName" in own:
+        own.setdefault("task_id", f"{own['taskName']}/{own['variationIdx']}")
+    kept = {key: own[key] for key in ("request", "response") if key in own}
     if found and name != "Inspect samples":
         own |= {"request": None, "response": None}
     reader = _read_conversation if found else _reader(own)
@@ -138,7 +148,8 @@ def read_record(
     if roles:
         own = {key: _with_roles(value, roles) for key, value in own.items()}
     draft = reader(own)
-    draft.format, draft.fields = name or draft.format, own
+    del own[_CUT_OFF]
+    draft.format, draft.fields = name or draft.format, own | kept
     return draft
 
 
@@ -183,7 +194,13 @@ def _read_conversation(fields: Mapping[str, Any]) -> Draft:
     key = next((key for key in CHATS if is_chat(fields.get(key))), None)
     key = key or next(key for key in CHATS if key in fields)
     messages = expect(decoded(fields[key], repr(key)), list, repr(key))
-    return read_chat([*messages, *_response(fields, messages)], fields)
+    messages = [*messages, *_response(fields, messages)]
+    if messages and all(isinstance(message, dict) for message in messages):
+        if sum(map(len, live_branches(messages, messages))) < len(messages):
+            raise BrokenRecord("its messages branch, as their parents show. Keep one with --reader")
+        if fields.get(_CUT_OFF):
+            messages[-1] = messages[-1] | {"finish_reason": "length"}
+    return read_chat(messages, fields)
 
 
 def _response(fields: Mapping[str, Any], messages: list[Any]) -> list[Any]:
@@ -220,8 +237,12 @@ def _unknown_object(fields: Mapping[str, Any]) -> str:
     )
 
 
+def are_chats(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_chat, value))
+
+
 def _chats_in(value: Any, path: str) -> Iterator[str]:
-    if is_chat(value):
+    if is_chat(value) or are_chats(value):
         yield path[1:]
     elif isinstance(value, Mapping | list) and path.count(".") < _SEARCHED_DEPTH:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value[:1]):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from act.config import import_named
@@ -13,12 +14,13 @@ from act.data.sources.fields import nested
 from act.data.sources.reader import Item, Reader
 from act.errors import InputError
 from act_data_builders.logs.adapters.lines import conversations
-from act_data_builders.logs.formats import find_records, is_episode
+from act_data_builders.logs.formats import are_chats, find_records, is_episode
 from act_data_builders.settings import PairSettings
 
 
 def records_in(source: str, settings: PairSettings, left_out: Counter[str]) -> Iterator[Record]:
-    items = Reader(settings.max_line_bytes, settings.max_file_bytes).read(source)
+    reader = Reader(settings.max_line_bytes, settings.max_file_bytes, left_out=left_out)
+    items = reader.read(source)
     if settings.reader or settings.messages_field:
         items = _converted(items, settings, left_out)
     return conversations(
@@ -77,10 +79,20 @@ def _entries(item: Item) -> Iterator[Item]:
 
 
 def _with_messages(record: Any, path: str) -> Any:
-    """Fields beside the messages, such as `tools`, count as the record's own."""
+    """Fields on the way to the messages, such as `tools`, count as the record's own.
+
+    A list of conversations gives a record for each that does not merely begin the next.
+    """
     messages = nested(record, path)
     if messages is None or not isinstance(record, dict):
         return BrokenRecord(f"it has no {path!r}, which messages_field names")
-    beside = nested(record, path.rpartition(".")[0]) if "." in path else {}
-    fields = (beside if isinstance(beside, dict) else {}) | record
-    return {k: v for k, v in fields.items() if k != path.partition(".")[0]} | {"messages": messages}
+    keys = [path] if path in record else path.split(".")
+    fields: dict[str, Any] = {}
+    for depth, key in enumerate(keys):
+        holder = nested(record, ".".join(keys[:depth])) if depth else record
+        if isinstance(holder, dict):
+            fields = {k: v for k, v in holder.items() if k != key} | fields
+    if not are_chats(messages):
+        return fields | {"messages": messages}
+    chats: Iterator[tuple[list[Any], list[Any]]] = pairwise([*messages, []])
+    return [fields | {"messages": chat} for chat, after in chats if after[: len(chat)] != chat]

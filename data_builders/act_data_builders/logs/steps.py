@@ -5,27 +5,11 @@ from typing import Any
 
 from act.data.conversations import wording
 from act.data.conversations.draft import Draft, decoded, expect, first_of
-from act.data.conversations.outcomes import is_to_be_learnt
+from act.data.conversations.marks import is_cut_off, is_to_be_learnt
 from act.data.pairs import tool_fault
-from act.data.records import SPLITS, Split, Step, normalise
+from act.data.records import SPLITS, Step, normalise
 from act.data.sources.decoding import BrokenRecord
-from act.data.sources.fields import UnknownValue, folded, meaning, with_folded_keys
-
-_FOLDS: dict[str, Split] = {name: name for name in SPLITS}
-_FOLDS["training"] = "train"
-_FOLDS |= dict.fromkeys(("val", "valid", "validation", "development", "eval", "evaluation"), "dev")
-_FOLDS |= dict.fromkeys(("test", "testing", "holdout", "held_out", "heldout"), "id")
-
-
-def named_split(record: Mapping[str, Any], own: Mapping[str, Split]) -> Split | None:
-    """`own` is the user's table of names."""
-    key = "split" if record.get("split") is not None else "fold"
-    if record.get(key) is None or not folded(record[key]):
-        return None
-    try:
-        return meaning(record[key], _FOLDS, own)
-    except KeyError:
-        raise UnknownValue(key, record[key], "split_values", "train, dev, id or ood") from None
+from act.data.sources.fields import with_folded_keys
 
 
 def read_steps(record: Mapping[str, Any]) -> Draft:
@@ -60,6 +44,8 @@ def read_steps(record: Mapping[str, Any]) -> Draft:
         draft.steps.append(
             Step(observation, action, valid, results, masked, thought=thought, said=said)
         )
+        if is_cut_off(step | {"status": None}):
+            draft.spoil("cut_off_replies")
     opening = draft.steps[0].observation if draft.steps else ""
     draft.goal = expect(first_of(record, "goal", "instruction") or opening, str, "'goal'")
     draft.system = expect(record.get("system") or "", str, "'system'")

@@ -6,15 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from act.data.conversations import proposed
-from act.data.conversations.draft import Draft
-from act.data.conversations.outcomes import FLAGS, SCORES, STATUSES, with_metadata
+from act.data.conversations.draft import Draft, first_of
+from act.data.conversations.outcomes import has_outcome
 from act.data.records import Episode
 from act.data.sources.decoding import BrokenRecord
 from act.errors import InputError
 from act.runtime.console import notice
-from act_data_builders.logs.collect import mended
+from act_data_builders.logs.collect import is_request, mended
 from act_data_builders.logs.forks import merge_requests
 from act_data_builders.logs.formats import read_record
+from act_data_builders.logs.origins import IDS, Origins
 from act_data_builders.logs.records import records_in, tools_in
 from act_data_builders.settings import PairSettings
 
@@ -27,7 +28,7 @@ def every_episode(settings: PairSettings) -> dict[int, Episode]:
 def read_whole(settings: PairSettings) -> tuple[dict[int, Episode], set[int]]:
     """`every_episode`, and those of them that could as well be a tool agent's."""
     (source,), tools = settings.sources, tools_in(settings)
-    whole = set()
+    whole, origins = set(), Origins(None, {})
     episodes, only_talk, left_out = {}, [], Counter[str]()
     for number, record in enumerate(records_in(source, settings, Counter())):
         try:
@@ -42,7 +43,13 @@ def read_whole(settings: PairSettings) -> tuple[dict[int, Episode], set[int]]:
             left_out["are broken"] += 1
             continue
         if draft.steps:
-            episodes[number] = mended(draft, str(number))
+            # Only records of one group are merged.
+            origin, own = (
+                origins.read(draft),
+                None if is_request(draft) else first_of(draft.fields, *IDS),
+            )
+            group = origin.conversation or ("" if own is None else str(own))
+            episodes[number] = replace(mended(draft, str(number)), group=group)
             if _is_complete(draft):
                 whole.add(str(number))
             only_talk += [number] * draft.only_talk
@@ -70,7 +77,5 @@ def _read(fields: Mapping[str, Any], tools: str | None, roles: Mapping[str, str]
 
 def _is_complete(draft: Draft) -> bool:
     """A record that is no request, and says how it ended, does not begin another."""
-    keys = with_metadata(draft.fields).keys()
-    has_ended = draft.outcome or keys & {*FLAGS, *SCORES, *STATUSES}
     is_listed = draft.format in ("act episodes", "lists of steps")
-    return is_listed or (bool(has_ended) and keys.isdisjoint(("request", "response")))
+    return is_listed or (bool(draft.outcome or has_outcome(draft.fields)) and not is_request(draft))

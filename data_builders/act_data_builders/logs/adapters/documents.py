@@ -53,6 +53,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 
 def _atif(fields: Fields) -> dict[str, Any]:
     messages: list[Message] = []
+    delegates: list[dict[str, Any]] = []
     for step in _objects(fields.get("steps")):
         calls = [
             {
@@ -71,6 +72,7 @@ def _atif(fields: Fields) -> dict[str, Any]:
             # One screen of a terminal answers all the commands that were typed.
             results = [{}] * (len(calls) - 1) + results
         for result in results:
+            delegates += _objects(result.get("subagent_trajectory_ref"))
             call_id = result.get("source_call_id")
             answers = calls and (call_id is not None or len(results) == len(calls))
             role = "tool" if answers else "user"
@@ -82,6 +84,7 @@ def _atif(fields: Fields) -> dict[str, Any]:
         "messages": messages,
         "tools": agent.get("tool_definitions"),
         "id": fields.get("session_id"),
+        "sub_session_ids": [one.get("session_id") for one in delegates],
     }
 
 
@@ -115,7 +118,10 @@ def _span(span: Fields) -> dict[str, Any]:
     attributes = span["attributes"] or {}
     if isinstance(attributes, list):
         values = ((one.get("key"), one.get("value") or {}) for one in _objects(attributes))
-        attributes = {str(k): expect(v, dict, "a 'value'").get("stringValue") for k, v in values}
+        attributes = {
+            str(key): first_of(expect(value, dict, "a 'value'"), "stringValue", "arrayValue")
+            for key, value in values
+        }
 
     def listed(name: str) -> list[Any]:
         value = decoded(attributes.get(f"gen_ai.{name}") or [], f"gen_ai.{name}")
@@ -137,6 +143,7 @@ def _span(span: Fields) -> dict[str, Any]:
     return {
         "messages": [*system, *listed("input.messages"), *listed("output.messages")[:1]],
         "tools": listed("tool.definitions"),
+        "attributes": attributes,
         "status": "error" if code == 2 or "ERROR" in str(code).upper() else None,
     }
 

@@ -1,15 +1,17 @@
 """Logs with a line for each message, gathered into conversations."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 from act.data.conversations.draft import Record, first_of
-from act.data.conversations.items import TOOL_ROLES, is_message
-from act.data.conversations.outcomes import MARKS
+from act.data.conversations.items import is_message
+from act.data.conversations.marks import ENDINGS, is_mark
 from act.data.sources.decoding import BrokenRecord
-from act.data.sources.fields import folded
+from act.data.sources.fields import nested
+from act_data_builders.logs.adapters.branches import is_result, live_branches
 
 CONVERSATION_KEYS = (
     *("conversation_id", "conversationid", "session_id", "sessionid", "thread_id", "threadid"),
@@ -18,8 +20,14 @@ CONVERSATION_KEYS = (
 _POSITIONS = ("turn_index", "message_index", "position", "sequence", "seq", "turn", "index")
 # On a line, these are about the message, and not about its conversation.
 _OWN = {"role", "content", "message", "payload", "parts", "from", "value", "type", "id", "name"}
-_OWN |= {"status", "response", *MARKS}
+_OWN |= {"response", *ENDINGS}
 _OWN |= {"tool_calls", "tool_call_id", "input", "output", *_POSITIONS}
+# The types of line that tell how a conversation ended.
+_VERDICT = re.compile(
+    r"(?!.*(tool|function|step)).*(result|outcome|eval|score|reward|feedback|_end)"
+)
+_SIDE_LINES = ("summary", "file-history-snapshot", "queue-operation")
+_ROLLED_BACK = "the session was rolled back here, and its earlier lines hold the abandoned turns"
 
 
 def conversations(
@@ -28,7 +36,7 @@ def conversations(
     """Other records pass through. Without an id, a file is one conversation to a system prompt."""
     for _, in_file in groupby(records, lambda record: record.file):
         found: dict[Any, list[Record]] = defaultdict(list)
-        others, unnamed = [], 0
+        others, unnamed, rollbacks = [], 0, []
         for record in in_file:
             fields = record.fields
             if isinstance(fields, BrokenRecord) or is_episode(fields):
@@ -38,17 +46,30 @@ def conversations(
                 if name is None and message.get("role") == "system":
                     unnamed += any(_role(one) != "system" for one in found.get(unnamed, ()))
                 side = bool(fields.get("isSidechain")) and str(fields.get("agentId", "side"))
+                side = side or str(fields.get("parent_tool_use_id") or "")
                 found[unnamed if name is None else (str(name), side)].append(record)
+            elif nested(fields, "payload.type") == "thread_rolled_back":
+                rollbacks.append(record)
             elif isinstance(fields.get("type"), str):
                 others.append(record)
             else:
                 yield record
-        if not found:
-            yield from others
+        if rollbacks:
+            yield Record(rollbacks[0].where, BrokenRecord(_ROLLED_BACK), rollbacks[0].file)
             continue
-        left_out.update(f"other_lines/{_fields(one)['type'][:40]}" for one in others)
+        about: dict[Any, list[dict[str, Any]]] = defaultdict(list)
+        for record in others:
+            fields, name = _fields(record), first_of(_fields(record), *CONVERSATION_KEYS)
+            about[None if name is None else str(name)].append(fields)
+            if found or fields["type"] in _SIDE_LINES:
+                left_out[f"other_lines/{fields['type'][:40]}"] += 1
+            else:
+                yield record
         for name, lines in found.items():
-            yield from map(_joined, _by_id(lines) if isinstance(name, int) else [lines])
+            notes = about[name[0]] if isinstance(name, tuple) else []
+            notes = [*notes, *about[None]] if len(found) == 1 or isinstance(name, int) else notes
+            for some in _by_id(lines) if isinstance(name, int) else [lines]:
+                yield from _branches(some, notes, left_out)
 
 
 def _fields(record: Record) -> dict[str, Any]:
@@ -77,32 +98,74 @@ def _role(record: Record) -> Any:
     return (_message(_fields(record)) or {}).get("role")
 
 
-def _joined(lines: list[Record]) -> Record:
+def _branches(
+    lines: list[Record], notes: list[dict[str, Any]], left_out: Counter[str]
+) -> Iterator[Record]:
+    """`notes` are the conversation's lines that hold no message."""
+    # A session that is resumed may write some of its lines again.
     rows = list(map(_fields, lines))
+    rows = list({(n if "uuid" not in r else ascii(r)): r for n, r in enumerate(rows)}.values())
     for key in _POSITIONS:
         if all(isinstance(row.get(key), int) for row in rows):
             rows.sort(key=lambda row: row[key])
             break
-    messages: list[dict[str, Any]] = []
-    for message in filter(None, map(_message, rows)):
-        last = messages[-1] if messages else {}
-        both = (
-            last.get("content"),
-            last.get("role") == message.get("role") and message.get("content"),
-        )
-        # One reply can be spread over lines that share its id.
-        if (
-            message.get("id")
-            and message["id"] == last.get("id")
-            and all(isinstance(c, list) for c in both)
-        ):
-            messages[-1] = last | {"content": [*last["content"], *message["content"]]}
+    branches = live_branches(rows, [_message(row) or {} for row in rows], notes)
+    left_out["rewound_messages"] += len(rows) - sum(map(len, branches))
+    for number, places in enumerate(branches):
+        live = [rows[place] for place in places]
+        fields = _shared(live, notes) | {"messages": _replies_joined(list(map(_marked, live)))}
+        fields |= {"isSidechain": True} if number else {}
+        yield Record(f"{lines[0].where} and the lines of its conversation", fields, lines[0].file)
+
+
+def _marked(row: dict[str, Any]) -> dict[str, Any]:
+    """A line's message, with what the line says about it."""
+    marks = {key: value for key, value in row.items() if key in ENDINGS or is_mark(key)}
+    failed = {"finish_reason": "error"} if row.get("isApiErrorMessage") else {}
+    return marks | (_message(row) or {}) | failed
+
+
+def _shared(rows: list[dict[str, Any]], notes: list[dict[str, Any]]) -> dict[str, Any]:
+    """The conversation's own fields. On a tool's line, an outcome is that of the call."""
+    spoken = [r for r in rows if not (is_result(_message(r) or {}) or r.get("isApiErrorMessage"))]
+    ending = [*spoken[-1:], *(note for note in notes if _VERDICT.match(str(note.get("type"))))]
+    shared = {
+        key: value
+        for row in [*spoken, *ending]
+        for key, value in row.items()
+        if not (key in _OWN or is_mark(key) or value is None)
+    }
+    shared["status"] = next(filter(None, (row.get("status") for row in ending[::-1])), None)
+    if len(rows) > 1 == len({str(row.get("id")) for row in rows}):
+        shared.setdefault("conversation_id", rows[0].get("id"))
+    shared["id"] = first_of(shared, *CONVERSATION_KEYS)
+    # Codex names a session, and the one that spawned it, in its first line.
+    for header in (note for note in notes[:1] if note.get("type") == "session_meta"):
+        shared["thread_id"] = nested(header, "payload.id")
+        spawn = "payload.source.subagent.thread_spawn"
+        shared["parent_thread_id"] = nested(header, f"{spawn}.parent_thread_id")
+    return shared
+
+
+def _replies_joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One reply can be spread over lines that share its id, with its calls' results between."""
+    others = {str(one.get("id")) for one in messages if one.get("role") != "assistant"}
+    joined: list[dict[str, Any]] = []
+    reply = None
+    for message in messages:
+        name = str(message.get("id"))
+        is_reply = message.get("role") == "assistant" and message.get("id") and name not in others
+        if is_reply and reply is not None and str(joined[reply]["id"]) == name:
+            first = {key: value for key, value in joined[reply].items() if value is not None}
+            lists = ("content", "tool_calls")
+            both = {key: [*_listed(first, key), *_listed(message, key)] for key in lists}
+            joined[reply] = message | first | both
         else:
-            messages.append(message)
-    # On a tool's line, an outcome is that of the call.
-    spoken = (row for row in rows if folded((_message(row) or {}).get("role")) not in TOOL_ROLES)
-    shared = {k: v for row in spoken for k, v in row.items() if k not in _OWN and v is not None}
-    if all(row.get("status") == rows[0].get("status") for row in rows):
-        shared["status"] = rows[0].get("status")
-    fields = shared | {"id": first_of(shared, *CONVERSATION_KEYS), "messages": messages}
-    return Record(f"{lines[0].where} and the lines of its conversation", fields, lines[0].file)
+            reply = len(joined) if is_reply else reply if is_result(message) else None
+            joined.append(message)
+    return joined
+
+
+def _listed(message: dict[str, Any], key: str) -> list[Any]:
+    value = message.get(key) or []
+    return value if isinstance(value, list) else [value]

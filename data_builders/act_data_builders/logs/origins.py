@@ -1,0 +1,137 @@
+"""Which task a logged episode is a try at, and which conversations it is part of."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from act.data.conversations.draft import Draft, first_of
+from act.data.records import Split
+from act.data.sources.decoding import BrokenRecord
+from act.data.sources.fields import nested, words_in
+
+IDS = ("id", "episode_id", "item_id", "idx")
+_TASKS = ("taskid", "instanceid", "problemid", "questionid", "scenarioid")
+_CONVERSATIONS = (
+    *("conversation", "session", "thread", "chat", "dialogue", "dialog", "episode", "trajectory"),
+    # A trace comes last, since some loggers begin a new one for each request.
+    "trace",
+)
+_CONVERSATION = re.compile(f"(parent|root|sub)?(?:genai)?({'|'.join(_CONVERSATIONS)})ids?")
+_HOLDERS = re.compile(r"(info|meta|metadata|request|context|attributes)$")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a record says of where it belongs.
+
+    Each conversation is a kind and an id. One that only its text gives away has no kind.
+    """
+
+    task: str = ""
+    conversations: tuple[tuple[str, str], ...] = ()
+    split: Split | None = None
+    simulated: bool = False
+    """The task is one of the simulator's."""
+    follows: bool = False
+    """It does not begin its conversation, as a sub-agent's episode or a later request does not."""
+
+    @property
+    def conversation(self) -> str:
+        """The id that every request of the conversation has, if there is one."""
+        return next((name for kind, name in self.conversations if kind not in ("trace", "")), "")
+
+
+class Origins:
+    """Reads records' origins. `simulated` has the split of each of the simulator's tasks."""
+
+    def __init__(self, group_field: str | None, simulated: Mapping[str, Split]) -> None:
+        self._named, self._simulated = group_field, simulated
+        self.task_fields: Counter[str] = Counter()
+        self.conversation_fields: Counter[str] = Counter()
+
+    def read(self, draft: Draft, split: Split | None = None) -> Origin:
+        """`split` is the record's own, which counts only for a task that may be trained on."""
+        values = list(_values(draft.fields))
+        task, own = self._task(draft, values), None
+        if self._simulated and (known := self._simulators(task, draft.fields, values)):
+            task, own = known, self._simulated[known]
+        split = split if split and own in (None, "train") else own
+        found, follows = [], any(map(draft.fields.get, ("isSidechain", "parent_tool_use_id")))
+        for key, value in () if self._named else values:
+            if match := _CONVERSATION.fullmatch(_squashed(key)):
+                self.conversation_fields[key] += 1
+                follows |= match[1] == "parent"
+                found.append((bool(match[1]), _CONVERSATIONS.index(match[2]), match[2], value))
+        conversations = tuple(dict.fromkeys(one[2:] for one in sorted(found)))
+        return Origin(task, conversations, split, own is not None, follows)
+
+    def _task(self, draft: Draft, values: list[tuple[str, str]]) -> str:
+        if self._named:
+            self.task_fields[self._named] += 1
+            names = (name.strip() for name in self._named.split(","))
+            return "/".join(field_value(draft.fields, name, "--group-field") for name in names)
+        found = [one for name in _TASKS for one in values if _squashed(one[0]) == name]
+        other = "group" if draft.format == "act episodes" else "task.id"
+        for key, value in [*found, (other, _single(draft.fields, other))]:
+            if value:
+                self.task_fields[key] += 1
+                return value
+        return ""
+
+    def _simulators(
+        self, task: str, fields: Mapping[str, Any], values: list[tuple[str, str]]
+    ) -> str | None:
+        """Any field may hold the simulator's id, but a number is one only where an id belongs."""
+        own = "" if task else _text(first_of(fields, "task", *IDS)) or ""
+        # DAgger names its episodes TASK@NUMBER.
+        names = [task, own, own.rpartition("@")[0], *(v for _, v in values if not v.isdecimal())]
+        return next((name for name in names if name and name in self._simulated), None)
+
+
+def is_origin(key: str) -> bool:
+    return key in IDS or _squashed(key) in _TASKS or bool(_CONVERSATION.fullmatch(_squashed(key)))
+
+
+def field_value(fields: Mapping[str, Any], name: str, flag: str) -> str:
+    if (value := _single(fields, name)) is not None:
+        return value
+    known = ", ".join(key for key in sorted(fields)[:12] if fields[key] is not None)
+    raise BrokenRecord(f"{flag} {name} names no single value of this episode, which has {known}")
+
+
+def _single(fields: Mapping[str, Any], name: str) -> str | None:
+    """A field of the record, or of its `metadata` or `info`. Dots lead into nested objects."""
+    holders = (fields, fields.get("metadata"), fields.get("info"))
+    found = (_text(nested(holder, name)) for holder in holders if holder)
+    return next((value for value in found if value is not None), None)
+
+
+def _values(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The record's single values, and then those of objects such as its `metadata`."""
+    for key, value in fields.items():
+        is_many = isinstance(value, list) and key.endswith("_ids") and is_origin(key)
+        yield from ((key, text) for text in map(_text, value if is_many else [value]) if text)
+    for key, value in fields.items():
+        if isinstance(value, dict) and _HOLDERS.search(_squashed(key)):
+            yield from _values(value)
+
+
+def _text(value: Any) -> str | None:
+    """A table with gaps stores its whole numbers as floats."""
+    if value is None or isinstance(value, dict | list):
+        return None
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
+    return (
+        text
+        if text.isascii()
+        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
+
+
+@lru_cache(4096)
+def _squashed(key: str) -> str:
+    return "".join(words_in(key))
