@@ -126,6 +126,7 @@ def _rows(measured: Measured, settings: EvalSettings, **labels: Any) -> list[dic
             row["env_options"] = settings.env_options
         if row["task"] is None and row["origin"] is None:
             row["seen"] = measured.seen[row["metric"]]
+            row |= {"caveats": measured.caveats} if measured.caveats else {}
     return rows
 
 

@@ -144,6 +144,7 @@ def dry_run(
     The keys are `steps`, `examples`, `tokens`, `seconds`, `peak_bytes`, `measured_steps`, and
     `shortened`, the share of prompts that lose their oldest steps. What the template cannot show
     is said in notices. Loading, checkpoints and measurements on `dev` are not in `seconds`.
+    `fits` has the tokens that a GPU's free memory is enough for, by their use.
     """
     ranks.join_ranks()
     if not isinstance(model, str | PathLike | None):

@@ -94,7 +94,7 @@ def measure_split(
     )
     episodes = data.with_corrections(episodes)
     with ExitStack() as held:
-        generator = held.enter_context(open_generator(target, settings))
+        generator = held.enter_context(open_generator(target, settings, settings.server))
         policy = _policy(generator, settings, episodes)
         if "judgment" in settings.measures:
             measured = _judged(generator, settings, data, episodes, journal)
@@ -113,6 +113,7 @@ def measure_split(
             predicted = episodes if "action" in settings.measures else []
             measured.decisions += decision_rows(agent, predicted, live=False)
             measured.decisions += decision_rows(agent, measured.episodes, live=True)
+        measured.caveats = generator.caveats()
     if not measured.outcomes:
         raise InputError(
             f"The {settings.split} episodes of {data.folder} have nothing to measure "

@@ -30,6 +30,7 @@ class Measured:
 
     An agent that weighs candidates has `decisions`, a row a step, and the `alpha` that it used.
     `seen` says how many episodes or questions each metric leaves out, since they were trained on.
+    `caveats` are sentences on whatever else changes the meaning of the figures.
     """
 
     outcomes: list[Outcome] = field(default_factory=list)
@@ -39,6 +40,7 @@ class Measured:
     alpha: float | None = None
     predictions: list[dict[str, Any]] = field(default_factory=list)
     seen: dict[str, Seen] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)
 
     def leaves_out(self, seen: Seen) -> None:
         """Notes it for the metrics that have no such count yet."""
@@ -54,7 +56,7 @@ class Evaluation:
     def store(self, folder: Path) -> None:
         version = {"format_version": FORMAT_VERSION}
         with new_folder(folder) as partial:
-            found = {"alpha": self.measured.alpha, "seen": self.measured.seen}
+            found = {key: getattr(self.measured, key) for key in ("alpha", "seen", "caveats")}
             write_json(partial / "config.json", version | self.config | found)
             write_json(partial / "summary.json", version | {"rows": self.rows})
             append_jsonl(partial / "outcomes.jsonl", map(asdict, self.measured.outcomes))
@@ -79,13 +81,14 @@ class Stored:
     alpha: float | None = None
     seen: dict[str, Seen] = field(default_factory=dict)
     """By metric. An evaluation of an earlier release has none."""
+    caveats: list[str] = field(default_factory=list)
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
         config = read_versioned(folder / "config.json", FORMAT_VERSION, _REMEDY)
         try:
             where = config["target"], config["env"], config["split"]
-            found = config.get("alpha"), config.get("seen", {})
+            found = config.get("alpha"), config.get("seen", {}), config.get("caveats", [])
             return cls(folder, *where, config["items_digest"], config["settings"], *found)
         except KeyError as error:
             raise InputError(f"{folder / 'config.json'} has no {error}. {_REMEDY}") from None
