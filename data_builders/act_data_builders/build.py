@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from act.agents.decoding import Decoding
 from act.config import validate
 from act.config.settings import RequestSettings
+from act.data.identity import code_content
 from act.data.pairs import PairSet, read_pairs, write_pairs
 from act.data.records import SPLITS, Episode, Pair, Split, normalise
 from act.data.runs import model_stamp
@@ -58,10 +59,9 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | An
     if settings.env == "alfworld" and not settings.sources:
         # The first release's searcher counted upwards, and one data set must not mix the two.
         definition = out.name, definition[1] | {"searcher": 2}, definition[2]
-    with (
-        journal_in(out.parent, definition) as journal,
-        ExitStack() as held,
-    ):
+    code = code_content(settings.env)
+    key = (*definition, code) if code else definition
+    with journal_in(out.parent, key) as journal, ExitStack() as held:
         data = build(out, settings, journal, held)
     _report(data, settings)
     return data
@@ -164,6 +164,8 @@ def _verified(
 def _require_pairs(pairs: Sequence[Pair], dropped: Mapping[str, Counter[str]], remedy: str) -> None:
     if not pairs:
         reasons = _listing(dropped["states"] + dropped["alternatives"])
+        if "mirrored" in reasons:
+            remedy += " `mirrored` needs actions that copy four or more values from their goals."
         raise InputError(f"No state got an alternative ({reasons}). {remedy}")
 
 

@@ -34,7 +34,12 @@ def play_and_correct(
 
 def _tasks(pool: EnvPool, before: PairSet, split: Split, settings: PairSettings) -> dict[str, Task]:
     """An agent seldom errs in a task that it was shown, so those come last."""
-    shown = {episode.id for episode in before.episodes_in("train")}
-    tasks = sorted(pool.envs[0].tasks(split), key=lambda task: task.id in shown)
+    shown = {name for one in before.episodes_in("train") for name in (one.id, one.group)}
+    # Logs can hold out some of the simulator's training tasks.
+    held_out = {one.group for one in before.episodes.values() if one.split != "train"}
+    listed = (
+        task for task in pool.envs[0].tasks(split) if split != "train" or task.id not in held_out
+    )
+    tasks = sorted(listed, key=lambda task: task.id in shown)
     count = settings.episodes_for(split) or len(before.episodes_in(split))
     return {task.id: task for task in tasks[:count]}

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,9 @@ from act.errors import InputError
 from act_data_builders import PairSettings, build_pairs, build_questions
 from act_data_builders.logs import read_logs
 from act_data_builders.logs.whole import read_whole
+from act_data_builders.played import _tasks
 from examples.order_logs import logged
+from examples.orders import Orders
 from tests.logs.samples import build, chat, read, write
 
 ORDERS = "examples.orders:Orders"
@@ -103,6 +106,10 @@ def test_a_log_of_training_tasks_still_gets_held_out_splits(tmp_path):
     data = build_pairs(tmp_path / "p", {"sources": log, "env": ORDERS})
     assert {one.split for one in data.episodes.values()} == {"train", "dev", "id"}
     assert data.manifest["noted"]["episodes_of_no_simulator_task"] == 1
+    pool = SimpleNamespace(envs=[Orders()])
+    played = _tasks(pool, data, "train", PairSettings(episodes=999))
+    held_out = {one.group for one in data.episodes.values() if one.split != "train"} - {"unlisted"}
+    assert played.keys().isdisjoint(held_out) and len(played) == 200 - len(held_out)
 
 
 def test_a_task_that_the_log_puts_on_both_sides_is_held_out(tmp_path):

@@ -25,7 +25,7 @@ from act_cli.commands.options import PATH, gather, setting_options
 @click.option(
     "--alternatives",
     metavar="KIND[,KIND]",
-    help="policy, matched or admissible.  [default: policy with --model, else matched]",
+    help="policy, matched, admissible or mirrored.  [default: policy with --model, else matched]",
 )
 @click.option("--episodes", type=int, metavar="N", help="Expert episodes for each split.")
 @click.option(
