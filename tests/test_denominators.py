@@ -17,6 +17,7 @@ from act.evaluation.stored import Stored
 from act.evaluation.studies import Study
 from act.evaluation.summary import summarise
 from act.evaluation.units import grouped, too_few_tasks
+from act_cli.tables import print_results
 from tests.results import stored
 
 
@@ -120,6 +121,15 @@ def test_seen_items_reach_a_studys_rows_and_its_page(seen, shown, tmp_path):
     assert [row["seen"] for row in (*arm_rows(arm), *differences([arm, control]))] == [shown] * 2
     page = act.report(tmp_path / "1").read_text()
     assert ("5 left out, since" if shown == 5 else "unknown whether the model was trained") in page
+
+
+def test_a_caveat_is_in_the_table_and_in_every_report(tmp_path, capsys):
+    said = "3 of 8 prompts lost their oldest steps"
+    one = stored(tmp_path / "e", [1] * 8, caveats=[said])
+    print_results(list(arm_rows(ArmResults("a", (), {0: [one]}))))
+    assert said in capsys.readouterr().out
+    for name in ("r.html", "r.md", "r.csv"):
+        assert said in act.report(one.folder, tmp_path / name).read_text(encoding="utf-8")
 
 
 def test_the_page_names_the_options_that_keep_two_evaluations_apart(tmp_path):

@@ -37,9 +37,11 @@ def measure_answers(
         replies = in_batches("Answering questions", chats, answer, journal, str, Reply)
         attempts = [Attempt(q, reply.text) for q, reply in zip(questions, replies, strict=True)]
         scores = check_attempts(check, attempts)
+        caveats = generator.caveats()
     flags = [_flag(reply, checker) for reply in replies]
     outcomes = list(answer_outcomes(questions, scores, checker, metric, flags=flags))
-    return Measured(outcomes, replies=reply_rows(questions, [[r.text] for r in replies], scores))
+    rows = reply_rows(questions, [[reply.text] for reply in replies], scores)
+    return Measured(outcomes, replies=rows, caveats=caveats)
 
 
 def _flag(reply: Reply, checker: str) -> str:

@@ -87,6 +87,10 @@ class ArmResults:
         counts = (one.seen.get(measure.metric) for one, _ in self._measured[measure].values())
         return [count for count in counts if count is not None]
 
+    def caveats(self, measure: Measure) -> list[str]:
+        said = (caveat for one, _ in self._measured[measure].values() for caveat in one.caveats)
+        return list(dict.fromkeys(said))
+
     def env_label(self, measure: Measure) -> str:
         """Data sets of one name, such as two files called test.jsonl, are told apart."""
         sources = {
@@ -111,6 +115,8 @@ def arm_rows(arm: ArmResults) -> Iterator[Row]:
             if seed != UNSEEDED
         }
         total |= _seen(arm.seen(measure))
+        if caveats := arm.caveats(measure):
+            total["caveats"] = caveats
         shown = _shown(arm.conditions(measure))
         yield from (row | shown for row in arm.decoding(measure).labelled([total, *parts]))
 

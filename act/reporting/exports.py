@@ -14,7 +14,16 @@ from act.reporting.findings import METRIC_NAMES, Findings
 _COLUMNS = (
     *("arm", "versus", "env", "split", "task", "origin", "metric"),
     *("value", "low", "high", "n", "seeds", "p_value", "verdict", "decoding"),
-    *("tasks", "tasks_needed", "env_options", "seen", *FLAGS, "decoded_freely", "unpaired"),
+    *(
+        "tasks",
+        "tasks_needed",
+        "env_options",
+        "seen",
+        *FLAGS,
+        "decoded_freely",
+        "unpaired",
+        "caveats",
+    ),
 )
 # Markup, and the marks by which renderers find links, mentions and emoji in bare text.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~#&!$@:]|(?<=www)\.")
@@ -59,7 +68,7 @@ def as_markdown(findings: Findings) -> str:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, dict | list):
         return json.dumps(value)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 

@@ -41,6 +41,11 @@ def remarked(findings: Findings) -> list[Table]:
         for row in findings.totals
         if (said := remarks(row))
     ]
+    caveats = dict.fromkeys(
+        (row["arm"], place(row), caveat)
+        for row in findings.totals
+        for caveat in row.get("caveats", ())
+    )
     arms: dict[tuple[str, str], dict[str, None]] = {}
     for row in findings.totals:
         if "env_options" in row:
@@ -49,6 +54,7 @@ def remarked(findings: Findings) -> list[Table]:
     played = [[env, ", ".join(names), options] for (env, options), names in arms.items()]
     tables = [
         Table("Items that need a remark", ["arm", "on", "result", "remark"], qualified),
+        Table("Caveats", ["arm", "on", "caveat"], [list(line) for line in caveats]),
         Table("Options of live play", ["environment", "arms", "options"], played),
     ]
     return [table for table in tables if table.lines]

@@ -41,10 +41,11 @@ def print_results(rows: Sequence[Row]) -> None:
         counts = str(row["n"]), str(row["tasks"])
         lines.append([f"  {part}" if part else row["metric"], _figure(row), *counts])
         notes += [f"{row['metric']}: {one}." for one in remarks(row) if not part]
+        notes += row.get("caveats", ())
     decodings = dict.fromkeys(row["decoding"] for row in rows if "decoding" in row)
     named = (f"Decoding: {one}." for one in decodings)
     _print(title, ["metric", "value", "n", "tasks"], lines, *named)
-    for note in notes:
+    for note in dict.fromkeys(notes):
         click.echo(printable(note))
 
 

@@ -50,6 +50,7 @@ def measure(
             for texts, (critique, attempt) in zip(said, improved, strict=True):
                 texts += [critique, attempt.text]
         scores = check_attempts(check, attempts)
+        measured.caveats = generator.caveats()
     flags = [CUT_OFF if model.cut.intersection(texts) else "" for texts in said]
     measured.outcomes[:0] = answer_outcomes(questions, scores, data.checker, flags=flags)
     measured.replies = reply_rows(questions, said, scores)
