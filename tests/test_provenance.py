@@ -192,6 +192,20 @@ def test_exactly_the_shared_tasks_are_seen_whatever_the_logs_shape(seed):
     assert {int(e.steps[greeting].action[5:]) for e in kept} == {*tested} - {*trained}
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_folders_own_tests_are_held_out_however_its_chats_open(seed, tmp_path):
+    draw, rows = random.Random(seed), []
+    greetings, key = draw.choice([1, 3, 15]), draw.choice(["task_id", "task_id", "note"])
+    for task in range(draw.choice([8, 20, 50])):
+        hello = chat(draw.randrange(greetings), wording="Hi")["messages"][:2]
+        for wording in ("Where is", "Find", "Track")[: draw.randint(1, 3)]:
+            rows.append(
+                {"messages": hello + chat(100 + task, None, wording)["messages"], key: task}
+            )
+    data = build_pairs(tmp_path / "pairs", {"sources": rows, "require_pairs": False})
+    assert [learnt(data).held_out(data, split)[1] for split in ("dev", "id")] == [0, 0]
+
+
 @pytest.mark.parametrize("by_place", [False, True])
 def test_a_simulators_training_task_that_becomes_a_test_is_seen(by_place, tiny_model, tmp_path):
     env = {"env": f"{__name__}:Codes", "alternatives": ["admissible"]}

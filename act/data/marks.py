@@ -7,7 +7,7 @@ Runs store these marks, so how one is made must not change.
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -15,7 +15,8 @@ from act.data.pairs import PairSet
 from act.data.questions.question import Question
 from act.data.records import Episode, normalise
 
-# An opening that more than this share of a folder's tasks have is a greeting, and names no task.
+# An opening that more than this share of a folder's episodes have is a greeting, unless
+# they are all of one task.
 _COMMON = 0.1
 # A field with fewer values than this names no tasks, unless the folder was split by it.
 _FEWEST_NAMES = 3
@@ -150,15 +151,22 @@ class EpisodeMarks:
         return len(self._tasks_with[text]) == 1
 
     def _is_rare(self, start: str) -> bool:
-        return len(self._tasks_with[start]) <= max(1, _COMMON * len(self._tasks_with[None]))
+        return self._is_its_own(start) or self._shares[start] <= _COMMON
 
     @cached_property
-    def _tasks_with(self) -> dict[str | None, set[str]]:
-        """The tasks that have each text, opening and start. None has them all."""
-        found: dict[str | None, set[str]] = defaultdict(set)
+    def _shares(self) -> dict[str, float]:
+        """The share of the distinct episodes that have each opening and start."""
+        distinct = {self._starts[one.id][-1]: one for one in self._episodes}.values()
+        counts = Counter(key for e in distinct for key in (opening_of(e), *self._starts[e.id]))
+        return {key: count / len(distinct) for key, count in counts.items()}
+
+    @cached_property
+    def _tasks_with(self) -> dict[str, set[str]]:
+        """The tasks that have each text, opening and start."""
+        found: dict[str, set[str]] = defaultdict(set)
         for one in self._episodes:
             starts = self._starts[one.id]
-            for key in (None, opening_of(one), *starts, *_texts(one)):
+            for key in (opening_of(one), *starts, *_texts(one)):
                 found[key].add(self.name(one) or starts[-1])
         return found
 
