@@ -14,10 +14,11 @@ from act.agents.rollout import NO_ACTION, play
 from act.config.settings import ModelSettings
 from act.data.records import State, Step
 from act.envs.pool import open_pool
-from act.inference import constrained, kv_cache, local
+from act.inference import constrained, decoder, kv_cache
 from act.inference.loading import open_generator
 from act.inference.local import LocalSampler
 from act.inference.protocol import Constraint, SamplingParams
+from act.inference.replies import Row, answer
 from act.models.tree import Continuation
 from act.runtime.files import read_jsonl
 from tests import tiny
@@ -51,12 +52,10 @@ def scripted(table):
     """A model over five tokens whose next token depends on the reply so far. Also its passes."""
     passes = []
 
-    def logits_of(rows, sequences, counts):
-        passes.append(sequences)
+    def logits_of(asks):
+        passes.append(asks)
         prefixes = [
-            s[1 : len(s) - n]
-            for s, c in zip(sequences, counts, strict=True)
-            for n in range(c)[::-1]
+            tuple(ask.tokens[: len(ask.tokens) - n]) for ask in asks for n in range(ask.count)[::-1]
         ]
         return torch.tensor([table.get(p, [0.01, 0.01, 0.96, 0.01, 0.01]) for p in prefixes]).log()
 
@@ -64,9 +63,17 @@ def scripted(table):
 
 
 def decoded(logits_of, limit, temperature=0, rows=1):
-    asked = [(0,)] * rows, [limit] * rows, SamplingParams(9, temperature=temperature)
-    samples = constrained.decode(logits_of, *asked, tiny.model().chat, torch.Generator())
-    return [sample.tokens for sample in samples]
+    model, sampling = tiny.model(), SamplingParams(9, temperature=temperature)
+    searches = (
+        constrained.search(limit, sampling, model.chat, random.Random(n)) for n in range(rows)
+    )
+    found = [Row((0,), search) for search in searches]
+    while running := [row for row in found if not row.replies]:
+        asks = [row.ask for row in running]
+        answers = answer(model, lambda logits: logits, logits_of(asks), asks, sampling)
+        for row, own in zip(running, answers, strict=True):
+            row.send(own)
+    return [tuple(row.replies[0].tokens) for row in found]
 
 
 def test_a_likely_verb_does_not_force_an_unlikely_object():
@@ -135,30 +142,30 @@ def test_coming_back_to_a_state_bars_the_whole_loop_while_another_action_is_left
     assert rule.allowed(State("", "door", everything, valid)) == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("by_matmuls", [False, True])
+@pytest.mark.parametrize("how", ["alone", "by matmuls", "together"])
 @pytest.mark.parametrize(("kind", "changes"), MODELS[:3])
-def test_episodes_that_come_and_go_are_read_once_and_rightly(
-    kind, changes, by_matmuls, monkeypatch
-):
-    monkeypatch.setattr(kv_cache.matmul_attention, "is_fast_for", lambda _: by_matmuls)
-    monkeypatch.setitem(local._PROMPT_TOKENS_PER_BATCH, "cpu", 10)
-    monkeypatch.setitem(kv_cache._TOKENS_PER_PASS, "cpu", 40)
-    monkeypatch.setitem(kv_cache.QUERIES_PER_BLOCK, "cpu", 7)
-    monkeypatch.setattr(kv_cache, "_SPARE_TOKENS", 3)
+def test_episodes_that_come_and_go_are_read_once_and_rightly(kind, changes, how, monkeypatch):
+    monkeypatch.setattr(kv_cache.matmul_attention, "is_fast_for", lambda _: how == "by matmuls")
+    monkeypatch.setitem(decoder._EPISODES_ATTEND_ALONE, "cpu", how != "together")
+    monkeypatch.setitem(decoder.QUERIES_PER_BLOCK, "cpu", 7)
+    monkeypatch.setattr(decoder, "_CPU_TOKENS_PER_PASS", 40)
+    monkeypatch.setattr(decoder, "_MOST_PADDED", 12)
+    monkeypatch.setattr(decoder, "_SPARE_COLUMNS", 3)
     draw, own = random.Random(0), tiny.module(kind, **changes)
     sampler, firsts = LocalSampler(tiny.model(kind, **changes), 2), iter(range(20, 300))
-    running, spent = [], 0
+    running, added = [], 0
     for turn in range(6):
+        # The last token of a reply, or the first of an episode, is still to be read.
         running += [(next(firsts),) for _ in range(9 - len(running))]
         draw.shuffle(running)
+        added -= sum(len(one) - 1 for one in running)
         running = [(*one, *draw.choices(range(3, 300), k=draw.randint(1, 20))) for one in running]
         groups = sampler.sample(running, SamplingParams(4, seed=turn, live=True))
         assert_scores_match(own, running, groups, 1)
+        added += sum(map(len, running))
         running = [one + group[0].tokens for one, group in zip(running, groups, strict=True)]
-        spent += sum(len(one) - 1 for one in running[:2])
         running = running[2:]
-    assert sampler.prefilled_tokens == spent + sum(len(one) - 1 for one in running)
-    assert len(sampler._episodes.slots) == 9
+    assert sampler.prefilled_tokens == added and len(sampler._lanes) == 9
 
 
 def test_equal_episodes_are_read_once_and_then_part():

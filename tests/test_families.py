@@ -81,7 +81,7 @@ def test_scores_and_gradients_equal_those_of_plain_transformers(name, device, sa
 def test_greedy_batches_equal_generate(name, device, saved, monkeypatch):
     model, own = load_model(saved(name), device, "fp32"), plain(name, saved(name))
     sampler, batches, decode = LocalSampler(model), [], LocalSampler._decode
-    counted = lambda self, decoder, *rest: batches.append(1) or decode(self, decoder, *rest)  # noqa: E731
+    counted = lambda self, *rest: batches.append(1) or decode(self, *rest)  # noqa: E731
     monkeypatch.setattr(local.LocalSampler, "_decode", counted)
     groups = sampler.sample(prompts(), SamplingParams(12, temperature=0))
     assert len(batches) == 1

@@ -1,14 +1,12 @@
-"""FlexAttention and CUDA graphs, against transformers. Their logic also runs on a CPU."""
+"""FlexAttention and sampling on a GPU, against transformers. Their logic also runs on a CPU."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from act.inference import cuda_graphs, decoders
 from act.inference.local import LocalSampler
 from act.inference.protocol import SamplingParams
 from act.models import flex_attention
@@ -17,13 +15,12 @@ from act.models.tree import Continuation, PrefixTree
 from act.training.example import Example
 from act.training.losses import NllLoss
 from tests import tiny
-from tests.test_learner import gradient, reference_gradient, tokens
-from tests.test_sampler import MODELS, assert_scores_match, prompts
+from tests.test_learner import DEVICES, gradient, reference_gradient, tokens
+from tests.test_sampler import prompts
 
 
 @pytest.fixture(autouse=True)
 def switched_on(monkeypatch):
-    monkeypatch.setenv("ACT_CUDA_GRAPHS", "1")
     monkeypatch.setenv("ACT_FLEX_ATTENTION", "1")
 
 
@@ -78,51 +75,9 @@ def test_flex_attention_gives_the_models_own_gradient(dtype, tolerance, changes,
     assert len(calls) >= 4
 
 
-class Replayer:
-    """Stands in for a recorder. A graph would fail if its tensors moved, so this one does too."""
-
-    can_capture, captures = dict.fromkeys(range(16), True), 0
-
-    def capture(self, step):
-        self.captures += 1
-        inner, tokens = step.__self__._inner, step.__self__._tokens
-
-        def held():
-            kept = [
-                tokens,
-                inner._slot_index,
-                inner._step,
-                inner._lengths,
-                *(s for pair in inner._states.values() for s in pair),
-            ]
-            return inner._columns, [(one.data_ptr(), one.shape) for one in kept]
-
-        def replay():
-            assert held() == before and step.__self__._tokens is tokens
-            step()
-
-        before = held()
-        return SimpleNamespace(replay=replay)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("kind", "changes"), MODELS[:3])
-def test_a_static_cache_grows_and_sheds_rows(kind, changes, device, monkeypatch):
-    monkeypatch.setattr(decoders, "_FIRST_STATIC_STEPS", 30)
-    changes = {**changes, "eos_token_id": list(range(2, 14))}
-    sampler = LocalSampler(tiny.model(kind, device=device, **changes))
-    if device == "cpu":
-        sampler._recorder = Replayer()
-    for seed in range(2):
-        groups = sampler.sample(prompts(seed), SamplingParams(100, 3, 0.8, seed=seed))
-        assert_scores_match(tiny.module(kind, **changes), prompts(seed), groups, 0.8)
-    recorder = sampler._recorder
-    assert recorder.captures > 3 if device == "cpu" else recorder._last is not None
-
-
-@pytest.mark.gpu
-def test_graphs_follow_an_adapter_that_changes_under_autocast(monkeypatch):
-    model = tiny.model("qwen3", Tuning(4), torch.bfloat16, "cuda", eos_token_id=0)
+@pytest.mark.parametrize("device", DEVICES)
+def test_samples_follow_an_adapter_that_changes_under_autocast(device):
+    model = tiny.model("qwen3", Tuning(4), torch.bfloat16, device, eos_token_id=0)
     sampler, asked = LocalSampler(model), prompts()
     for _ in range(3):
         groups = sampler.sample(asked, SamplingParams(20, 2))
@@ -133,9 +88,6 @@ def test_graphs_follow_an_adapter_that_changes_under_autocast(monkeypatch):
         for weight in (w for w in model.module.parameters() if w.requires_grad):
             weight.data.normal_(0, 0.05)
         model.version += 1
-    assert sampler._recorder._last is not None
-    monkeypatch.setenv("ACT_CUDA_GRAPHS", "0")
-    assert cuda_graphs.Recorder.of(model) is None
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("3,5", "353"), ("", "010")])

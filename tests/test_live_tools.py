@@ -175,14 +175,11 @@ def tool_state():
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "mistral_medium_3_5", "smollm2"])
 def test_the_grammar_allows_right_replies_and_no_wrong_call(name):
-    import torch
-
     made, state = Renderer(renderer(name).chat.with_tools(), 10**6), tool_state()
 
     def allows(action):
         mask, tokens = GrammarMask(made.grammar(state), made.chat), list(made.answer(state, action))
-        even = torch.zeros(len(made.chat.tokenizer) + 7)
-        return all(mask.applied(tokens[:i], even)[token] == 0 for i, token in enumerate(tokens))
+        return all(mask.allowed(tokens[:i])[t // 8] >> t % 8 & 1 for i, t in enumerate(tokens))
 
     assert allows("Which <tea>?") and allows('add({"item": "jam", "copy": 2})')
     assert allows('add({"item": "tea"})\nadd({"item": "jam"})')

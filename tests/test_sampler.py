@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from act.inference import local
+from act.inference.decoder import CachedDecoder
 from act.inference.local import LocalSampler
 from act.inference.protocol import Sample, SamplingParams
 from act.models.loading import Tuning, load_model
@@ -37,12 +38,8 @@ def assert_scores_match(own, asked, groups, temperature):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("check_every", [1, 8])
 @pytest.mark.parametrize(("kind", "changes"), MODELS)
-def test_samples_follow_the_models_forward_as_rows_retire(
-    kind, changes, check_every, device, monkeypatch
-):
-    monkeypatch.setitem(local._STEPS_BETWEEN_CHECKS, device, check_every)
+def test_samples_follow_the_models_forward_as_rows_retire(kind, changes, device):
     changes = {**changes, "eos_token_id": list(range(2, 18))}
     model = tiny.model(kind, device=device, **changes)
     groups = LocalSampler(model).sample(prompts(), SamplingParams(70, count=3, temperature=0.8))
@@ -79,18 +76,15 @@ def test_a_later_prompt_saves_decoding_and_changes_no_reply(agreed, limit, stop,
     ((alone,),) = LocalSampler(model).sample([first], sampling)
     later = (*first, *alone.tokens[:agreed], 5, 6, 7)
     ((after,),) = LocalSampler(model).sample([later], sampling)
-    rows, advance = [], local.SharedDecoder.advance
-
-    def counted(self, tokens):
-        rows.append(len(tokens))
-        advance(self, tokens)
-
-    monkeypatch.setattr(local.SharedDecoder, "advance", counted)
+    rows, read = [], CachedDecoder.read
+    monkeypatch.setattr(
+        CachedDecoder, "read", lambda self, some: rows.append(len(some)) or read(self, some)
+    )
     groups = LocalSampler(model).sample([later, first], sampling)
     for (found,), expected in zip(groups, (after, alone), strict=True):
         assert (found.tokens, found.truncated) == (expected.tokens, expected.truncated)
         assert found.logprobs == pytest.approx(expected.logprobs, abs=2e-4)
-    assert sum(rows) == max(len(after.tokens) - 2, 0) + max(len(alone.tokens) - agreed - 2, 0)
+    assert sum(rows[1:]) == max(len(after.tokens) - 2, 0) + max(len(alone.tokens) - agreed - 2, 0)
 
 
 def test_a_prompt_is_read_once_and_kept_until_the_weights_change():
@@ -127,9 +121,7 @@ def test_the_seed_decides_the_samples():
 def scripted(model, script, sampling):
     remaining = iter(script)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            local, "draw", lambda *_: (torch.tensor([next(remaining)]), torch.tensor([-1.0]))
-        )
+        patch.setattr(local, "answer", lambda *_: [[(next(remaining), -1.0)]])
         return LocalSampler(model).sample([(3, 4)], sampling)[0][0]
 
 

@@ -4,8 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from act.errors import InputError
 from act.models.chat import ChatEncoder
@@ -21,8 +20,8 @@ class GrammarMask:
         self._matcher = LLMatcher(_vocabulary(chat), grammar, log_level=0)
         self._read: list[int] = []
 
-    def applied(self, tokens: list[int], scores: Tensor) -> Tensor:
-        """The `scores` of the token after `tokens`, with -inf for those that are not allowed."""
+    def allowed(self, tokens: list[int]) -> NDArray[np.uint8]:
+        """One bit for each token that might follow `tokens`, lowest first."""
         if tokens[: len(self._read)] != self._read:
             self._matcher.reset()
             self._read = []
@@ -34,9 +33,7 @@ class GrammarMask:
             raise InputError(
                 f"The tools' schemas cannot be enforced: {reason}. Use --decoding free."
             )
-        # A model may have more outputs than its tokenizer has tokens.
-        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").astype(bool)
-        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
+        return bits
 
 
 @lru_cache(4)

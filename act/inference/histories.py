@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from act.inference.prefill import Prefill, prefill
-from act.models.language_model import LanguageModel
-from act.models.memory import memory_advice
+from act.models import memory
+from act.models.language_model import SHORTER, LanguageModel
 from act.models.tree import Continuation, Tokens, common_prefix
 
 _MOST_BYTES = 2 << 30
@@ -23,12 +23,20 @@ class HistoryCache:
         self._model = model
         self._entries: list[Prefill] = []
         self.computed_tokens = 0
+        memory.caches.add(self)
+
+    def free_caches(self) -> None:
+        self._entries = []
 
     @torch.no_grad()
-    @memory_advice("scoring", "Lower tokens_per_microbatch")
+    @memory.memory_advice("scoring", SHORTER)
     def totals(self, replies: Sequence[Continuation], tokens: int) -> list[float]:
         """Each reply's log-probability, in passes of at most `tokens`."""
         found: dict[int, float] = {}
+        if self._model.scoring_tokens(tokens) < tokens:
+            # A policy's episodes may have filled the GPU.
+            memory.free_caches()
+            tokens = self._model.scoring_tokens(tokens)
         for rows in _by_episode(replies):
             for members in self._model.microbatches([[replies[row]] for row in rows], tokens):
                 own = [rows[member] for member in members]
@@ -41,7 +49,8 @@ class HistoryCache:
             read = prefill(model, [one.inputs for one in replies], self._take(replies[0]), lengths)
         self.computed_tokens += read.computed_tokens
         self._entries.append(read)
-        while len(self._entries) > 1 and sum(map(_size, self._entries)) > _MOST_BYTES:
+        most = min(_MOST_BYTES, model.free_bytes())
+        while len(self._entries) > 1 and sum(map(_size, self._entries)) > most:
             del self._entries[0]
         targets = model.tensor(np.concatenate([one.tokens for one in replies]))
         scores = model.head.score(read.last_hidden, targets, 1.0).logprobs

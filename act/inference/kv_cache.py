@@ -1,185 +1,229 @@
-"""A KV cache for each running episode, so that live play computes each token once."""
+"""The keys and values of running sequences, and attention over them.
 
-from collections import defaultdict
-from collections.abc import Sequence
+A *lane* is a row of columns, each of which holds one token's keys and values. The sequences in a
+lane share the columns of their common tokens, and a column that none of them uses is free. A
+*shelf* holds lanes side by side, so that one attention call serves them all.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from act.models import matmul_attention
-from act.models.attention import QUERIES_PER_BLOCK, Layer, additive, attend
+from act.models.attention import Layer, additive, attend
 from act.models.language_model import LanguageModel
-from act.models.tree import Tokens, common_prefix
+from act.models.recurrence import Recurrence
+from act.models.tree import Indices
 
-_TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16_384}
-_SPARE_TOKENS = 64
-_SHORTEST_OPENING = 64
+# Fused attention copies a mask whose rows are not aligned.
+_ALIGNMENT = 8
+_UNSEEN = 2**30
+
+
+def aligned(columns: int) -> int:
+    return columns + -columns % _ALIGNMENT
 
 
 @dataclass(eq=False)
-class Slot:
-    """One sequence's tokens. A layer's keys and values are (heads, `room`, head size)."""
+class Lane:
+    shelf: "Shelf"
+    index: int
+    """Its place on the shelf, or that of the lane which it is about to be copied from."""
+    paths: list["Path"] = field(default_factory=list)
 
-    tokens: Tokens = ()
-    room: int = 0
-    states: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    def add(self, tokens: list[int], columns: Indices) -> "Path":
+        self.paths.append(Path(self, tokens, columns))
+        return self.paths[-1]
 
-    def hold(self, tokens: Tokens) -> None:
-        """Makes room for `tokens`, and gives back most of what a longer episode had taken."""
-        self.tokens, spare = tokens, max(len(tokens) // 16, _SPARE_TOKENS)
-        if not len(tokens) <= self.room <= len(tokens) + 3 * spare:
-            self.room = (len(tokens) // spare + 2) * spare
+    def free_columns(self, count: int) -> Indices:
+        """The lowest that no path uses. The shelf may have to grow for them."""
+        used = np.zeros(self.width + count, bool)
+        for path in self.paths:
+            used[path.columns] = True
+        return np.flatnonzero(~used)[:count]
 
-    def copy_from(self, other: "Slot") -> None:
-        self.tokens, self.room = other.tokens, other.room
-        self.states = {module: (k.clone(), v.clone()) for module, (k, v) in other.states.items()}
-
-    def write(self, layer: Layer, start: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores the states of the tokens from `start` on, and returns the layer's whole room."""
-        old = self.states.get(layer.module)
-        if old is None or old[0].shape[1] != self.room:
-            keys, values = (
-                new.new_zeros(len(new), self.room, new.shape[2]) for new in (key, value)
-            )
-            if _by_matmuls(layer, key):
-                keys = keys.view(len(key), -1, self.room).mT
-            if old is not None:
-                keys[:, :start], values[:, :start] = old[0][:, :start], old[1][:, :start]
-            self.states[layer.module] = keys, values
-        keys, values = self.states[layer.module]
-        stop = start + key.shape[1]
-        keys[:, start:stop], values[:, start:stop] = key, value
-        return keys, values
+    @property
+    def width(self) -> int:
+        return max((int(path.columns.max(initial=-1)) + 1 for path in self.paths), default=0)
 
 
-def _by_matmuls(layer: Layer, states: Tensor) -> bool:
-    """Such matmuls are twice as fast on a whole room, with its keys stored transposed."""
-    return layer.softcap is None and not layer.has_sinks and matmul_attention.is_fast_for(states)
+@dataclass(eq=False)
+class Path:
+    """The tokens of one sequence that a lane holds, and the column of each."""
+
+    lane: Lane
+    tokens: list[int]
+    columns: Indices
+
+    def cut(self, length: int) -> None:
+        del self.tokens[length:]
+        self.columns = self.columns[:length]
 
 
-@dataclass
-class _Span:
-    """Tokens of one slot that attend together. Hidden states are wanted from `wanted_from` on."""
+class Shelf:
+    """A layer's keys and values are (lanes, heads, `room`, head size).
 
-    slot: Slot
+    With `solo` it has one lane, as suits a CPU where lanes differ much in length.
+    """
+
+    def __init__(self, solo: bool) -> None:
+        self.solo, self.size, self.room = solo, 0, 0
+        self.states: dict[torch.nn.Module, list[Tensor]] = {}
+
+    def copy(self) -> "Shelf":
+        other = Shelf(self.solo)
+        other.size, other.room = self.size, self.room
+        other.states = {module: [t.clone() for t in pair] for module, pair in self.states.items()}
+        return other
+
+    def arrange(self, model: LanguageModel, lanes: Sequence[Lane], room: int) -> None:
+        """Holds those lanes, in that order. A layer at a time moves, so little is held twice."""
+        sources, kept = [lane.index for lane in lanes], min(room, self.room)
+        index = slice(None) if sources == list(range(self.size)) else model.tensor(sources)
+        if isinstance(index, slice) and room == self.room:
+            return
+        self.size, self.room = len(lanes), room
+        for place, lane in enumerate(lanes):
+            lane.index = place
+        for pair in self.states.values():
+            for which in range(2):
+                old = pair[which][index, :, :kept]
+                pair[which] = self._blank(old, is_key=which == 0)
+                pair[which][:, :, :kept] = old
+
+    def write(
+        self, module: torch.nn.Module, place: Any, key: Tensor, value: Tensor
+    ) -> list[Tensor]:
+        """Stores (tokens, heads, size) states at `place`, which is their lanes and columns."""
+        if module not in self.states:
+            self.states[module] = [self._blank(key, True), self._blank(value, False)]
+        for held, new in zip(self.states[module], (key, value), strict=True):
+            held.transpose(1, 2)[place] = new
+        return self.states[module]
+
+    def fill(self, model: LanguageModel, states: Mapping[Any, Any], places: Indices) -> None:
+        """Copies from a tree's `states`. The rows of `places` are lanes, columns and nodes."""
+        lanes, columns, nodes = model.tensor(places)
+        for module, pair in states.items():
+            key, value = (one.transpose(0, 1).index_select(0, nodes) for one in pair)
+            self.write(module, (lanes, columns), key, value)
+
+    def by_matmuls(self, states: Tensor) -> bool:
+        """Such matmuls are twice as fast on a whole room, with its keys stored transposed."""
+        return self.solo and matmul_attention.is_fast_for(states)
+
+    def _blank(self, like: Tensor, is_key: bool) -> Tensor:
+        shape = self.size, like.shape[1]
+        if is_key and self.by_matmuls(like):
+            return like.new_zeros(*shape, like.shape[-1], self.room).mT
+        return like.new_zeros(*shape, self.room, like.shape[-1])
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens of a path from `start` to `stop`, whose columns are yet to be written."""
+
+    path: Path
     start: int
     stop: int
-    wanted_from: int
-    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.slot.write(layer, self.start, key, value)
-        by_matmuls = _by_matmuls(layer, key)
-        width = self.slot.room if by_matmuls and 2 * self.stop > self.slot.room else self.stop
-        keys, values = keys[:, :width], values[:, :width]
-        # The heads that share keys are laid along the query axis.
-        sharing = len(query) // len(key)
-        if (layer.window, sharing) not in self.masks:
-            columns = torch.arange(width, device=query.device)
-            distance = columns[self.start : self.stop, None] - columns
-            visible = (distance >= 0) & (distance < (layer.window or self.stop))
-            self.masks[layer.window, sharing] = additive(visible.repeat(sharing, 1), value.dtype)
-        mask = self.masks[layer.window, sharing]
-        queries = query.reshape(len(key), sharing * len(self), -1)
-        if by_matmuls:
-            output = matmul_attention.weights(queries, keys, mask, layer.scale) @ values
+
+class _Call:
+    """One attention call a layer, for spans of one shelf that are in the order of their lanes.
+
+    Each lane's queries are padded to the same number. A padding query repeats the first one.
+    """
+
+    def __init__(self, model: LanguageModel, spans: Sequence[Span]) -> None:
+        self._shelf, sizes = spans[0].path.lane.shelf, [len(span) for span in spans]
+        self.tokens = sum(sizes)
+        lanes = np.repeat([span.path.lane.index for span in spans], sizes)
+        columns = np.concatenate([span.path.columns[span.start : span.stop] for span in spans])
+        self._lanes = slice(int(lanes[0]), int(lanes[-1]) + 1)
+        self._is_one_lane = lanes[0] == lanes[-1]
+        self._place: Any
+        if self._is_one_lane and (np.diff(columns) == 1).all():
+            self._place = int(lanes[0]), slice(int(columns[0]), int(columns[-1]) + 1)
         else:
-            output = attend(layer, queries[None], keys[None], values[None], mask)
-        return output.reshape(len(query), len(self), -1)
+            self._place = model.tensor(lanes), model.tensor(columns)
+
+        self._width = aligned(max(int(span.path.columns[: span.stop].max()) for span in spans) + 1)
+        positions = np.full((len(spans), self._shelf.room), _UNSEEN, np.int32)
+        for own, span in zip(positions, spans, strict=True):
+            own[span.path.columns[: span.stop]] = np.arange(span.stop)
+        self._positions = model.tensor(positions, np.int32)
+        slots = np.arange(self.tokens) - np.searchsorted(lanes, lanes)
+        queries = np.zeros((lanes[-1] - lanes[0] + 1, slots.max() + 1), np.int64)
+        queries[lanes - lanes[0], slots] = np.arange(self.tokens)
+        self._span_of = model.tensor(np.repeat(np.arange(len(spans)), sizes)[queries])
+        self._position_of = model.tensor(_positions(spans)[queries][..., None], np.int32)
+        self._is_padded = queries.size > self.tokens
+        if self._is_padded:
+            self._queries = model.tensor(queries.ravel())
+            self._back = model.tensor(lanes - lanes[0]), model.tensor(slots)
+        self._masks: dict[tuple[int | None, int, int], Tensor] = {}
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Takes and gives (tokens, heads, size)."""
+        shelf, heads = self._shelf, key.shape[1]
+        held = shelf.write(layer.module, self._place, key, value)
+        by_matmuls = layer.softcap is None and not layer.has_sinks and shelf.by_matmuls(key)
+        width = shelf.room if by_matmuls and 2 * self._width > shelf.room else self._width
+        keys, values = (states[self._lanes, :, :width] for states in held)
+        # The heads that share keys are laid along the query axis.
+        sharing = query.shape[1] // heads
+        if (kind := (layer.window, sharing, width)) not in self._masks:
+            self._masks[kind] = self._mask(*kind, value.dtype)
+        mask = self._masks[kind]
+        query = query.index_select(0, self._queries) if self._is_padded else query
+        query = query.view(len(keys), -1, heads, sharing, query.shape[-1])
+        query = query.transpose(1, 2).flatten(2, 3)
+        if by_matmuls:
+            output = (
+                matmul_attention.weights(query[0], keys[0], mask[0, 0], layer.scale) @ values[0]
+            )
+            output = output[None]
+        else:
+            output = attend(layer, query, keys, values, mask[0, 0] if shelf.solo else mask)
+        output = output.unflatten(2, (-1, sharing)).transpose(1, 2)
+        return (output[self._back] if self._is_padded else output.flatten(0, 1)).flatten(1, 2)
+
+    def _mask(self, window: int | None, sharing: int, width: int, dtype: torch.dtype) -> Tensor:
+        """(lanes, 1, queries, columns)"""
+        positions = self._positions[:, :width][self._span_of]
+        visible = positions <= self._position_of
+        if window is not None:
+            visible &= positions > self._position_of - window
+        mask = additive(visible, dtype)[:, :, None].expand(-1, -1, sharing, -1)
+        return mask.flatten(1, 2).contiguous()[:, None]
 
 
-class EpisodeCache:
-    """Recognises an episode by its tokens: its next prompt goes on from what its slot holds."""
-
-    def __init__(self) -> None:
-        self.slots: list[Slot] = []
-        self._version = -1
-
-    def assign(self, model: LanguageModel, prompts: Sequence[Tokens]) -> list[Slot]:
-        """A slot for the prompt of every running episode. The slots of ended ones are freed.
-
-        A new episode takes over an ended one's slot, with the opening tokens that they share.
-        """
-        held = self.slots if self._version == model.version else []
-        matches = [
-            (common_prefix(slot.tokens, prompt), row, index)
-            for row, prompt in enumerate(prompts)
-            for index, slot in enumerate(held)
-        ]
-        found: dict[int, Slot] = {}
-        taken = set()
-        for _, row, index in sorted(matches, key=lambda match: -match[0]):
-            if row not in found and index not in taken:
-                found[row] = held[index]
-                taken.add(index)
-        self.slots = [found.get(row) or Slot() for row in range(len(prompts))]
-        self._version = model.version
-        return self.slots
-
-    def read(
-        self,
-        model: LanguageModel,
-        slots: Sequence[Slot],
-        sequences: Sequence[Tokens],
-        counts: Sequence[int],
-    ) -> tuple[Tensor, int]:
-        """The hidden states of each sequence's last `count` tokens, and the tokens computed."""
-        asked = list(zip(sequences, counts, strict=True))
-        shared = self._share_opening(model, slots, [one[: len(one) - n] for one, n in asked])
-        first: dict[tuple[Tokens, int], Slot] = {}
-        spans, block = [], QUERIES_PER_BLOCK[model.device.type]
-        for slot, (sequence, count) in zip(slots, asked, strict=True):
-            if first.setdefault((sequence, count), slot) is slot:
-                # Hidden states are not kept, so those tokens are read even if they are known.
-                end = len(sequence)
-                starts = range(min(common_prefix(slot.tokens, sequence), end - count), end, block)
-                spans += [_Span(slot, at, min(at + block, end), end - count) for at in starts]
-                slot.hold(sequence)
-        computed, found = sum(map(len, spans)), defaultdict(list)
-        # Until every pass has run, the slots claim tokens whose states they lack.
-        version, self._version = self._version, -1
-        while spans:
-            size = taken = 0
-            while taken < len(spans) and size < _TOKENS_PER_PASS[model.device.type]:
-                size, taken = size + len(spans[taken]), taken + 1
-            batch, spans = spans[:taken], spans[taken:]
-            for span, hidden in zip(batch, _forward(model, batch), strict=True):
-                found[span.slot].append(hidden[max(span.wanted_from - span.start, 0) :].clone())
-        self._version = version
-        for slot, key in zip(slots, asked, strict=True):
-            if first[key] is not slot:
-                slot.copy_from(first[key])
-        return torch.cat([part for key in asked for part in found[first[key]]]), shared + computed
-
-    def _share_opening(
-        self, model: LanguageModel, slots: Sequence[Slot], sequences: Sequence[Tokens]
-    ) -> int:
-        """New episodes read their system prompt and tools once between them. Returns the cost."""
-        new = [(slot, one) for slot, one in zip(slots, sequences, strict=True) if not slot.tokens]
-        texts = [one for _, one in new]
-        length = common_prefix(min(texts), max(texts)) if len(set(texts)) > 1 else 0
-        if length < _SHORTEST_OPENING:
-            return 0
-        (first, text), *others = new
-        _, computed = self.read(model, [first], [text[:length]], [1])
-        for slot, _ in others:
-            slot.copy_from(first)
-        return computed
-
-
-def _forward(model: LanguageModel, spans: Sequence[_Span]) -> Sequence[Tensor]:
-    """The hidden states of each span."""
-    sizes = [len(span) for span in spans]
+def forward(
+    model: LanguageModel, spans: Sequence[Span], together: bool, recurrence: Recurrence | None
+) -> Tensor:
+    """The spans' hidden states. Unless `together`, each span has an attention call of its own."""
+    runs = groupby(spans, lambda span: span.path.lane.shelf if together else id(span))
+    calls = [_Call(model, list(run)) for _, run in runs]
+    sizes = [call.tokens for call in calls]
 
     def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        parts = zip(*(states.split(sizes, 1) for states in (query, key, value)), strict=True)
-        outputs = [span.attend(layer, *part) for span, part in zip(spans, parts, strict=True)]
-        return torch.cat(outputs, 1).transpose(0, 1).contiguous()
+        parts = zip(*(one.transpose(0, 1).split(sizes) for one in (query, key, value)), strict=True)
+        outputs = [call(layer, *part) for call, part in zip(calls, parts, strict=True)]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
-    tokens = [token for span in spans for token in span.slot.tokens[span.start : span.stop]]
-    positions = [place for span in spans for place in range(span.start, span.stop)]
-    return model.hidden(model.tensor(tokens), model.tensor(positions), attention).split(sizes)
+    tokens = [token for span in spans for token in span.path.tokens[span.start : span.stop]]
+    return model.hidden(
+        model.tensor(tokens), model.tensor(_positions(spans)), attention, recurrence
+    )
+
+
+def _positions(spans: Sequence[Span]) -> Indices:
+    return np.concatenate([np.arange(span.start, span.stop) for span in spans])

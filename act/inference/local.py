@@ -1,170 +1,168 @@
 """Samples from the model in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from random import Random
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from act.inference import constrained
-from act.inference.cuda_graphs import GraphDecoder, Recorder
-from act.inference.decoders import Decoder, PlainDecoder, SharedDecoder, ignores_padding
+from act.errors import InputError
+from act.inference.constrained import search
+from act.inference.decoder import CachedDecoder
 from act.inference.drafts import drafts
-from act.inference.kv_cache import EpisodeCache
-from act.inference.prefill import Prefill, prefill
+from act.inference.kv_cache import Lane
+from act.inference.plain_decoders import PlainDecoder, Rereader, ignores_padding
+from act.inference.prefill import Reader
 from act.inference.protocol import Constraint, Sample, SamplingParams
-from act.inference.replies import PartialReply, draw, on_host
-from act.models.language_model import LanguageModel
-from act.models.memory import memory_advice
-from act.models.tree import Tokens, pack
+from act.inference.replies import Ask, Row, answer
+from act.inference.room import Room
+from act.models import memory
+from act.models.language_model import SHORTER, LanguageModel
+from act.models.tree import Continuation, Tokens, pack
 
-# Looking for finished replies makes the host wait for a GPU, so there it is done less often.
-_STEPS_BETWEEN_CHECKS = {"cpu": 1, "cuda": 8}
-_PROMPT_TOKENS_PER_BATCH = {"cpu": 16_384, "cuda": 65_536}
-_HEAD_ROWS = 128
+# With their padding. On a GPU, only the free memory limits a batch.
+_PROMPT_TOKENS_PER_BATCH = {"cpu": 16_384, "cuda": 2**40}
+
+
+class Decoder(Protocol):
+    def read(self, rows: list[Row]) -> tuple[list[Row], Tensor]:
+        """The rows that it goes on with, and a state for each position that they ask about."""
+
+    def logits(self, states: Tensor) -> Tensor: ...
 
 
 class LocalSampler:
     """Draws from the plain softmax: a checkpoint's generation defaults play no part.
 
-    The last batch's prompts stay cached until the weights change. In live play every episode
-    has a cache of its own instead, so that its next step reads only its new tokens.
+    Each reply has a seed of its own, so batches and free memory change it only by rounding. The
+    last prompts stay cached until the weights change. In live play every episode stays cached, as
+    far as memory allows, so that its next step reads only its new tokens.
     """
 
     def __init__(self, model: LanguageModel, samples_per_batch: int = 64) -> None:
         self.model = model
-        self._rng = torch.Generator(model.device)
         self.samples_per_batch = samples_per_batch
-        self.prefilled_tokens = 0
-        self._prefill: Prefill | None = None
-        self._episodes = EpisodeCache()
-        self._recorder = Recorder.of(model)
+        self._reader = Reader(model)
+        self._lanes: list[Lane] = []
+        self._version = -1
+        memory.caches.add(self)
 
-    @torch.no_grad()
-    @memory_advice(
-        "sampling", "Lower samples_per_batch (in live play, simulators), or else max_reply_tokens"
-    )
+    @property
+    def prefilled_tokens(self) -> int:
+        """The tokens that it has read before a batch's first step."""
+        return self._reader.computed_tokens
+
+    @memory.memory_advice("sampling one reply", SHORTER)
     def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:
-        count = sampling.count
-        self._rng.manual_seed(sampling.seed)
-        if sampling.live and self.model.uses_tree and self.model.share and not self.model.mixers:
-            with self.model.precision():
-                samples = self._live(prompts, sampling)
-            return [samples[at : at + count] for at in range(0, len(samples), count)]
-        self._episodes = EpisodeCache()
-        size = max(self.samples_per_batch // count, 1) if self._takes_batches else 1
-        budget = _PROMPT_TOKENS_PER_BATCH[self.model.device.type]
-        groups: dict[int, list[Sample]] = {}
-        with self.model.precision():
-            for members in pack([[prompt] for prompt in prompts], budget, share=False):
-                for start in range(0, len(members), size):
-                    batch = members[start : start + size]
-                    asked, own = [prompts[i] for i in batch], sampling.of(batch)
-                    if own.constraints:
-                        samples = self._stepwise(self._logits_of, asked, own)
-                    else:
-                        samples = self._batch(asked, own)
-                    for row, index in enumerate(batch):
-                        groups[index] = samples[row * count : (row + 1) * count]
-        return [groups[index] for index in range(len(prompts))]
+        model, count = self.model, sampling.count
+        self._reader.model = model
+        live = sampling.live and model.uses_tree and model.share and not model.mixers
+        sampling = replace(sampling, live=live)
+        if not live or self._version != model.version:
+            self._lanes, self._version = [], model.version
+        if not prompts:
+            return []
+        self._require_room(max(map(len, prompts)), sampling.max_tokens)
+        limits = sampling.constraints or [Constraint()] * len(prompts)
+        found: dict[int, list[Sample]] = {}
+        with model.sampling():
+            for batch in self._batches(prompts, sampling):
+                seeds = [
+                    (i, Random(f"{sampling.seed}/{i}/{n}")) for i in batch for n in range(count)
+                ]
+                rows = [
+                    Row(prompts[i], search(limits[i], sampling, model.chat, draws))
+                    for i, draws in seeds
+                ]
+                self._finish(rows, sampling)
+                for (i, _), row in zip(seeds, rows, strict=True):
+                    best = row.replies[: limits[i].ranked]
+                    ranking = tuple((tuple(one.tokens), sum(one.logprobs)) for one in best)
+                    sample = replace(row.replies[0].sample(model.chat), ranking=ranking)
+                    found.setdefault(i, []).append(sample)
+        return [found[index] for index in range(len(prompts))]
 
     def free_caches(self) -> None:
-        self._prefill, self._episodes = None, EpisodeCache()
+        self._reader.last, self._lanes = None, []
+
+    def _room(self, longest: int) -> Room:
+        held = sum(lane.shelf.room for lane in self._lanes) + self._reader.held_tokens
+        return Room.of(self.model, longest, held)
+
+    def _require_room(self, prompt: int, reply: int) -> None:
+        if self._room(prompt + reply).cached < prompt + reply:
+            memory.free_caches()
+            if (fit := self._room(prompt + reply).cached) < prompt + reply:
+                raise InputError(
+                    f"A prompt of {prompt:,} tokens may get a reply of {reply:,}, and the GPU's "
+                    f"free memory is enough to sample with {int(fit):,} in all. {SHORTER}."
+                )
+
+    def _batches(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> Iterator[list[int]]:
+        if sampling.live:
+            yield list(range(len(prompts)))
+            return
+        size = max(self.samples_per_batch // sampling.count, 1) if self._takes_batches else 1
+        budget = _PROMPT_TOKENS_PER_BATCH[self.model.device.type]
+        for members in pack([[prompt] for prompt in prompts], budget, share=False):
+            yield from (members[start : start + size] for start in range(0, len(members), size))
 
     @cached_property
     def _takes_batches(self) -> bool:
-        with self.model.precision():
-            return self.model.uses_tree or ignores_padding(self.model)
+        return self.model.uses_tree or ignores_padding(self.model)
 
-    def _batch(self, prompts: list[Tokens], sampling: SamplingParams) -> list[Sample]:
-        model, count = self.model, sampling.count
-        replies = [PartialReply() for _ in range(len(prompts) * count)]
-        if not model.uses_tree:
-            self.prefilled_tokens += len(prompts) * max(map(len, prompts))
-            self._decode(PlainDecoder(model, prompts, count), replies, sampling)
-        elif count > 1 and model.share:
-            self._decode(SharedDecoder(model, self._read_in(prompts), count), replies, sampling)
+    def _finish(self, rows: list[Row], sampling: SamplingParams) -> None:
+        """Rows that memory is short for wait for the next round, and keep their tokens."""
+        most = len(rows)
+        while waiting := [row for row in rows if not row.replies][:most]:
+            try:
+                self._decode(waiting, sampling)
+                continue
+            except (MemoryError, RuntimeError) as error:
+                if not memory.is_out_of_memory(error) or len(waiting) == 1:
+                    raise
+            most = len(waiting) // 2
+            memory.recover()
+
+    def _decode(self, rows: list[Row], sampling: SamplingParams) -> None:
+        model, longest = self.model, max(len(row.prompt) for row in rows) + sampling.max_tokens
+        room = self._room(longest)
+        # Until the batch ends well, its lanes claim tokens whose states they may lack.
+        decoder: Decoder
+        if model.uses_tree and not (model.mixers and sampling.constraints):
+            decoder, self._lanes = CachedDecoder(self._reader, sampling, room, self._lanes), []
+            self._follow_drafts(rows, sampling, room)
         else:
-            prompts = [prompt for prompt in prompts for _ in range(count)]
-            if sampling.temperature == 0 and model.share and not model.mixers:
-                self._follow_drafts(prompts, replies, sampling)
-            read = self._read_in([(*p, *r.tokens) for p, r in zip(prompts, replies, strict=True)])
-            if rows := [row for row, reply in enumerate(replies) if not reply.is_over(sampling)]:
-                decoder = SharedDecoder(model, read.of(rows), 1)
-                self._decode(decoder, [replies[row] for row in rows], sampling)
-        return [reply.sample(model.chat) for reply in replies]
+            decoder = (Rereader if sampling.constraints else PlainDecoder)(self._reader)
+            sizes = model.footprint
+            each = longest * (1 + sizes.passing / sizes.cached)
+            rows = rows[: int(min(max(room.cached / each, 1), len(rows)))]
+        while rows := [row for row in rows if not row.replies]:
+            rows, states = decoder.read(rows)
+            answers = answer(model, decoder.logits, states, [row.ask for row in rows], sampling)
+            for row, own in zip(rows, answers, strict=True):
+                row.send(own)
+        if sampling.live and isinstance(decoder, CachedDecoder):
+            self._reader.last, self._lanes = None, decoder.lanes
 
-    def _live(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[Sample]:
-        self._prefill = None
-        slots = self._episodes.assign(
-            self.model, [p for p in prompts for _ in range(sampling.count)]
-        )
-
-        def logits_of(rows: list[int], sequences: list[Tokens], counts: list[int]) -> Tensor:
-            own = [slots[row] for row in rows]
-            hidden, computed = self._episodes.read(self.model, own, sequences, counts)
-            self.prefilled_tokens += computed
-            return self.model.head.logits(hidden)
-
-        return self._stepwise(logits_of, prompts, sampling)
-
-    def _logits_of(self, _: list[int], sequences: list[Tokens], counts: list[int]) -> Tensor:
-        model, asked = self.model, list(zip(sequences, counts, strict=True))
-        if model.uses_tree:
-            return model.head.logits(self._read_in(sequences, counts).last_hidden)
-        self.prefilled_tokens += sum(map(len, sequences))
-        return torch.cat([model.last_logits(one, count) for one, count in asked])
-
-    def _stepwise(
-        self, logits_of: constrained.Logits, prompts: Sequence[Tokens], sampling: SamplingParams
-    ) -> list[Sample]:
-        limits = sampling.constraints or [Constraint()] * len(prompts)
-        rows = [row for row in range(len(prompts)) for _ in range(sampling.count)]
-        asked = [prompts[row] for row in rows], [limits[row] for row in rows]
-        return constrained.decode(logits_of, *asked, sampling, self.model.chat, self._rng)
-
-    def _read_in(self, prompts: list[Tokens], counts: list[int] | None = None) -> Prefill:
-        earlier, self._prefill = self._prefill, None
-        self._prefill = prefill(self.model, prompts, earlier, counts)
-        self.prefilled_tokens += self._prefill.computed_tokens
-        return self._prefill
-
-    def _follow_drafts(
-        self, prompts: list[Tokens], replies: list[PartialReply], sampling: SamplingParams
-    ) -> None:
+    def _follow_drafts(self, rows: list[Row], sampling: SamplingParams, room: Room) -> None:
         """Begins each reply with as much of its draft as the model picks, and one token more."""
-        guessed = drafts(prompts, self.model.chat.stop_ids, sampling.max_tokens)
-        if not any(guessed):
+        model, prompts = self.model, [row.prompt for row in rows]
+        free = not (sampling.temperature or sampling.live or sampling.constraints)
+        if not (free and model.share) or model.mixers or any(row.ask.tokens for row in rows):
             return
-        places = [(row, n) for row, draft in enumerate(guessed) for n in range(len(draft) + 1)]
-        hidden = self._read_in([prompts[row] + guessed[row][:n] for row, n in places]).last_hidden
-        logits = map(self.model.head.logits, hidden.split(_HEAD_ROWS))
-        picks = [draw(part, 0, self._rng) for part in logits]
-        tokens, scores = on_host(*map(torch.cat, zip(*picks, strict=True)))
-        for (row, n), token, score in zip(places, tokens, scores, strict=True):
-            if tuple(replies[row].tokens) == guessed[row][:n]:
-                replies[row].extend([token], [score], sampling, self.model.chat)
-
-    def _decode(
-        self, decoder: Decoder, running: list[PartialReply], sampling: SamplingParams
-    ) -> None:
-        if self._recorder and isinstance(decoder, SharedDecoder):
-            decoder = GraphDecoder(decoder, self._recorder, sampling.max_tokens - 1)
-        unread: list[tuple[Tensor, Tensor]] = []
-        for step in range(1, sampling.max_tokens + 1):
-            tokens, scores = draw(decoder.logits, sampling.temperature, self._rng, sampling)
-            unread.append((tokens, scores))
-            last = step == sampling.max_tokens
-            if last or len(unread) == _STEPS_BETWEEN_CHECKS[self.model.device.type]:
-                drawn = on_host(*(torch.stack(part, 1) for part in zip(*unread, strict=True)))
-                for reply, new, new_scores in zip(running, *drawn, strict=True):
-                    reply.extend(new, new_scores, sampling, self.model.chat)
-                unread.clear()
-                rows = [row for row, reply in enumerate(running) if not reply.is_over(sampling)]
-                if not rows:
-                    return
-                if len(rows) < len(running):
-                    running = [running[row] for row in rows]
-                    tokens = tokens[self.model.tensor(rows)]
-                    decoder.keep(rows)
-            decoder.advance(tokens)
+        guessed = drafts(prompts, model.chat.stop_ids, sampling.max_tokens)
+        if not any(guessed) or model.cost([Continuation(p, (0,)) for p in prompts]) > room.passing:
+            return
+        places = [
+            (row, draft[:n])
+            for row, draft in zip(rows, guessed, strict=True)
+            for n in range(len(draft) + 1)
+        ]
+        hidden = self._reader.read([row.prompt + begun for row, begun in places]).last_hidden
+        answers = answer(model, model.head.logits, hidden, [Ask(())] * len(places), sampling)
+        for (row, begun), own in zip(places, answers, strict=True):
+            if not row.replies and tuple(row.ask.tokens) == begun:
+                row.send(own)

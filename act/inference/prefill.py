@@ -1,7 +1,7 @@
 """Reads prompts once: shared tokens through the tree, and earlier ones from the previous call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -27,10 +27,24 @@ class Prefill:
     recurrent: States
     """The states after each prompt's last node, and after the node that it went on from."""
 
-    def of(self, rows: Sequence[int]) -> "Prefill":
-        """Only those prompts, over the same nodes."""
-        prompts, paths = [self.prompts[row] for row in rows], [self.paths[row] for row in rows]
-        return replace(self, prompts=prompts, paths=paths, last_hidden=self.last_hidden[list(rows)])
+
+class Reader:
+    """Keeps its last prefill for the next, and counts the tokens that decoders read."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self.last: Prefill | None = None
+        self.computed_tokens = 0
+
+    @property
+    def held_tokens(self) -> int:
+        return max(int(path[-1]) + 1 for path in self.last.paths) if self.last else 0
+
+    def read(self, prompts: Sequence[Tokens], counts: Sequence[int] | None = None) -> Prefill:
+        earlier, self.last = self.last, None
+        self.last = prefill(self.model, prompts, earlier, counts)
+        self.computed_tokens += self.last.computed_tokens
+        return self.last
 
 
 def prefill(
@@ -77,7 +91,8 @@ def prefill(
         if old := kept.pop(layer.module, None):
             key = old[0].index_select(1, sources).index_copy_(1, fresh, key)
             value = old[1].index_select(1, sources).index_copy_(1, fresh, value)
-        states[layer.module] = key, value
+        # A view would keep the whole output of a fused projection.
+        states[layer.module] = key, value = key.contiguous(), value.contiguous()
         return over_tree(layer, query, key, value)
 
     tokens, positions = model.tensor(tree.tokens[queries]), model.tensor(tree.depths[queries])

@@ -1,18 +1,25 @@
-"""A reply while it is being drawn, and how its next token is picked."""
+"""What a reply asks of the model as it is drawn, and how a batch is answered in one read."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from act.errors import ActError
 from act.inference.protocol import Sample, SamplingParams
 from act.models.chat import ChatEncoder
+from act.models.language_model import LanguageModel
+from act.models.tree import Tokens
 
-NOT_FINITE = "The model's logits are not finite. If it was trained, it has diverged."
+_NOT_FINITE = "The model's logits are not finite. If it was trained, it has diverged."
+# The logits of so many positions are held at once.
+_HEAD_ROWS = 128
 
 
 @dataclass
@@ -47,38 +54,138 @@ class PartialReply:
         return Sample(chat.decode(tokens), tokens, tuple(self.logprobs), not self.finished)
 
 
-def likeliest(scores: Tensor, sampling: SamplingParams) -> Tensor:
-    """The `scores` at the temperature, with -inf for the tokens outside `top_k` and `top_p`."""
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """Has the model read `tokens` after the prompt, and score its last `count` positions.
+
+    The answer is the `wanted` tokens, each named with its place among those positions. If there are
+    none, it is a token drawn at the last position, and then the `runners_up` likeliest there.
+    """
+
+    tokens: Sequence[int]
+    count: int = 1
+    wanted: Sequence[tuple[int, int]] = ()
+    point: float = 0.0
+    """The uniform number that draws the token, so that no batch has a say in it."""
+    allowed: NDArray[np.uint8] | None = None
+    """One bit a token, lowest first."""
+    runners_up: int = 0
+
+
+Answer = list[tuple[int, float]]
+"""Tokens with their log-probabilities."""
+Search = Generator[Ask, Answer, list[PartialReply]]
+
+
+class Row:
+    """A reply that is being searched for. `replies` is empty until it is found.
+
+    All its state is on the host, so any batch can take it up.
+    """
+
+    def __init__(self, prompt: Tokens, search: Search) -> None:
+        self.prompt, self._search = prompt, search
+        self.ask = next(search)
+        self.replies: list[PartialReply] = []
+
+    @property
+    def sequence(self) -> Tokens:
+        return (*self.prompt, *self.ask.tokens)
+
+    def send(self, answer: Answer) -> None:
+        try:
+            self.ask = self._search.send(answer)
+        except StopIteration as ended:
+            self.replies = ended.value
+
+
+def answer(
+    model: LanguageModel,
+    logits_of: Callable[[Tensor], Tensor],
+    states: Tensor,
+    asks: Sequence[Ask],
+    sampling: SamplingParams,
+) -> list[Answer]:
+    """`states` has a row for each position that is asked about. The device is read once."""
+    parts, sizes = list(_parts(asks)), []
+    found = []
+    for part, own in zip(
+        parts, states.split([sum(ask.count for ask in part) for part in parts]), strict=True
+    ):
+        logits, temperature = logits_of(own), sampling.temperature
+        scores = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+        found += _looked_up(model, scores, part) + _drawn(model, scores, part, sampling)
+        sizes.append(1 + min(max(ask.runners_up for ask in part), scores.shape[1]))
+    values = on_host(torch.cat(found))
+    if any(map(math.isnan, values)):
+        raise ActError(_NOT_FINITE)
+    answers, remaining = [], iter(values)
+    for part, size in zip(parts, sizes, strict=True):
+        listed = [[(token, next(remaining)) for _, token in ask.wanted] for ask in part]
+        for ask, pairs in zip(part, listed, strict=True):
+            if not ask.wanted:
+                tokens, logprobs = ([*islice(remaining, size)] for _ in range(2))
+                pairs = [*zip(map(int, tokens), logprobs, strict=True)][: 1 + ask.runners_up]
+            answers.append(pairs)
+    return answers
+
+
+def on_host(values: Tensor) -> list[float]:
+    return values.tolist()
+
+
+def _parts(asks: Sequence[Ask]) -> Iterator[list[Ask]]:
+    part: list[Ask] = []
+    positions = 0
+    for ask in asks:
+        if part and positions + ask.count > _HEAD_ROWS:
+            yield part
+            part, positions = [], 0
+        part.append(ask)
+        positions += ask.count
+    yield part
+
+
+def _looked_up(model: LanguageModel, scores: Tensor, asks: Sequence[Ask]) -> list[Tensor]:
+    starts = np.cumsum([0, *(ask.count for ask in asks)])
+    places = [
+        (start + place) * scores.shape[1] + token
+        for start, ask in zip(starts, asks, strict=False)
+        for place, token in ask.wanted
+    ]
+    return [scores.flatten().index_select(0, model.tensor(places))] if places else []
+
+
+def _drawn(
+    model: LanguageModel, scores: Tensor, asks: Sequence[Ask], sampling: SamplingParams
+) -> list[Tensor]:
+    """For each ask that draws: its tokens, which float32 holds exactly, and then their scores."""
+    ends = np.cumsum([ask.count for ask in asks]) - 1
+    drawing = [index for index, ask in enumerate(asks) if not ask.wanted]
+    if not drawing:
+        return []
+    if len(drawing) < len(scores):
+        scores = scores.index_select(0, model.tensor(ends[drawing]))
+    width, own = scores.shape[1], [asks[index] for index in drawing]
+    if any(ask.allowed is not None for ask in own):
+        barred = np.zeros(scores.shape, bool)
+        for row, ask in enumerate(own):
+            if ask.allowed is not None:
+                # A model may have more outputs than its tokenizer has tokens.
+                barred[row] = np.unpackbits(ask.allowed, count=width, bitorder="little") == 0
+        scores = scores.masked_fill(model.tensor(barred, bool), -torch.inf)
+    if sampling.temperature == 0:
+        tokens = scores.argmax(-1, keepdim=True)
+    else:
+        mass = _likeliest(scores, sampling).softmax(-1).cumsum(-1, dtype=torch.float64)
+        points = model.tensor([[ask.point] for ask in own], np.float64)
+        tokens = torch.searchsorted(mass, points * mass[:, -1:], right=True).clamp_(max=width - 1)
+    if most := min(max(ask.runners_up for ask in asks), width):
+        tokens = torch.cat([tokens, scores.topk(most).indices], 1)
+    return [torch.cat([tokens.float(), scores.gather(1, tokens)], 1).flatten()]
+
+
+def _likeliest(scores: Tensor, sampling: SamplingParams) -> Tensor:
     if sampling.top_k:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
     return TopPLogitsWarper(sampling.top_p)(None, scores) if sampling.top_p < 1 else scores
-
-
-def draw(
-    logits: Tensor,
-    temperature: float,
-    generator: torch.Generator,
-    sampling: SamplingParams | None = None,
-) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-probability."""
-    scores = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
-    if temperature == 0:
-        tokens = scores.argmax(-1, keepdim=True)
-    else:
-        # One uniform number a row, where `multinomial` draws one for each word.
-        mass = (
-            (likeliest(scores, sampling) if sampling else scores)
-            .exp()
-            .cumsum(-1, dtype=torch.float64)
-        )
-        point = torch.rand(len(mass), 1, generator=generator, device=mass.device, dtype=mass.dtype)
-        tokens = torch.searchsorted(mass, point * mass[:, -1:], right=True)
-        tokens.clamp_(max=mass.shape[1] - 1)
-    return tokens[:, 0], scores.gather(1, tokens)[:, 0]
-
-
-def on_host(tokens: Tensor, scores: Tensor) -> tuple[list[Any], list[Any]]:
-    scores = scores.cpu()
-    if scores.isnan().any():
-        raise ActError(NOT_FINITE)
-    return tokens.tolist(), scores.tolist()

@@ -5,6 +5,7 @@ merged: bfloat16 would round most of it away, and the sampler would no longer be
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -112,7 +113,7 @@ def _one_linear(layers: Sequence[torch.nn.Linear]) -> torch.nn.Linear:
     """Moves the weights next to each other, once, so that the joined one is no second copy."""
     weights, first = [layer.weight for layer in layers], layers[0]
     sizes = [len(weight) for weight in weights]
-    if any(weight.untyped_storage() is not first.weight.untyped_storage() for weight in weights):
+    if not all(_follows(*pair) for pair in pairwise(weights)):
         for weight, part in zip(weights, torch.cat(weights).split(sizes), strict=True):
             weight.data = part
     shape = sum(sizes), first.in_features
@@ -122,3 +123,8 @@ def _one_linear(layers: Sequence[torch.nn.Linear]) -> torch.nn.Linear:
     biases = None if first.bias is None else torch.cat([layer.bias for layer in layers])
     joined.register_buffer("bias", biases)
     return joined
+
+
+def _follows(first: Tensor, second: Tensor) -> bool:
+    adjacent = first.storage_offset() + first.numel() == second.storage_offset()
+    return adjacent and first.untyped_storage() is second.untyped_storage()

@@ -74,8 +74,10 @@ class Footprint:
                 keys.append(sum(m.out_features for k, m in named if k.endswith(".k_proj")))
         cached = 2 * size * (max(keys, default=0) or hidden) * max(len(keys), 1)
         passing = size * max(widths)
+        # Between layers, a token has the precision of the embeddings, which the head shares.
+        checkpoint = hidden * max(size, head.weight.element_size())
         return cls(
-            cached, passing, passing * 3 // 2, 4 * hidden, 4 * _HEAD_ROWS * head.out_features
+            cached, passing, passing * 3 // 2, checkpoint, 4 * _HEAD_ROWS * head.out_features
         )
 
 

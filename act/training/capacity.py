@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from act.models.language_model import LanguageModel
 
 # The backward pass of one layer holds its gradients beside its activations.
-_LAYERS_IN_USE = 2
+_LAYERS_IN_USE = 1.5
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Capacity:
             (n for n in range(layers) if tokens * self._token_bytes(n) <= self.free), layers
         )
 
-    def _token_bytes(self, recomputed: int) -> int:
+    def _token_bytes(self, recomputed: int) -> float:
         model, sizes = self.model, self.model.footprint
         recomputed *= model.causal_lm.supports_gradient_checkpointing
         kept = max(len(model.trained_layers), 1) - recomputed + _LAYERS_IN_USE

@@ -1,5 +1,6 @@
 """What a stage will cost, from a few of its steps."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 
+from act.inference.room import Room
+from act.models import memory
 from act.runtime.console import progress
 from act.training.learner import Learner
 from act.training.stage import Stage
@@ -64,7 +67,20 @@ def estimate(stage: Stage, learners: Mapping[str, Learner], any_order: bool) -> 
         "seconds": seconds + tokens * rate * (1 - repeated),
         "peak_bytes": peak_bytes(next(iter(learners.values())).model.device),
         "measured_steps": count,
+        "fits": _fits(next(iter(learners.values()))),
     }
+
+
+def _fits(learner: Learner) -> dict[str, int]:
+    """The tokens that a GPU's free memory is enough for. It is empty on a CPU."""
+    memory.free_caches()
+    capacity = learner.capacity()
+    tokens = {
+        "a micro-batch": capacity.tokens(recomputing=False),
+        "a micro-batch, with checkpointing": capacity.tokens(recomputing=True),
+        "the sampler's cache": Room.of(learner.model, learner.tokens_per_microbatch).cached,
+    }
+    return {name: int(count) for name, count in tokens.items() if math.isfinite(count)}
 
 
 def _take(stage: Stage, learners: Mapping[str, Learner], step: int) -> _Step:

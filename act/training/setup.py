@@ -39,14 +39,14 @@ def set_up(
         sampler = exit_stack.enter_context(closing(server))
         server.publish()
     value_learner = load_learner(source, settings, values=True)[1] if values else None
-    _require_room(learner, settings)
+    require_room(learner, settings)
     renderer = renderer_for(learner.model, settings)
     return settings, TrainContext(
         dataset, learner, sampler, renderer, exit_stack, out, value_learner
     )
 
 
-def _require_room(learner: Learner, settings: TrainSettings) -> None:
+def require_room(learner: Learner, settings: TrainSettings) -> None:
     """Refuses now what would otherwise fail at the run's longest example."""
     longest = settings.max_prompt_tokens + getattr(settings, "max_reply_tokens", 0)
     longest = min(longest, learner.model.context_tokens or longest)

@@ -1,0 +1,288 @@
+"""The decoder of batches and of live play: it reads what each row has added since its last step."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from act.inference import kv_cache
+from act.inference.kv_cache import Lane, Path, Shelf, Span, aligned
+from act.inference.prefill import Reader
+from act.inference.protocol import SamplingParams
+from act.inference.replies import Row
+from act.inference.room import Room, by_opening, by_prompt
+from act.models.attention import QUERIES_PER_BLOCK
+from act.models.recurrence import State, advance
+from act.models.tree import PrefixTree, Tokens, common_prefix, longest_match, pack
+
+# A CPU is fastest while a pass's activations stay in its caches.
+_CPU_TOKENS_PER_PASS = 1024
+# A row with more new tokens than this attends alone, so that the others are not padded to it.
+_MOST_PADDED = 128
+_SPARE_COLUMNS = 64
+# Padding episodes to the longest would cost a CPU more than a call for each. A GPU waits for calls.
+_EPISODES_ATTEND_ALONE = {"cpu": True, "cuda": False}
+Recurrent = dict[torch.nn.Module, State]
+
+
+class CachedDecoder:
+    """Decodes one batch. In live play, `held` are the lanes that the last batch left.
+
+    Where the cache would outgrow its `room`, the last rows are put off to a later batch. A model
+    with recurrent layers can neither go back nor be live.
+    """
+
+    def __init__(
+        self, reader: Reader, sampling: SamplingParams, room: Room, held: Sequence[Lane] = ()
+    ) -> None:
+        self.model, self._reader, self._sampling, self._room = reader.model, reader, sampling, room
+        self.lanes = list(held)
+        self._paths: dict[Row, Path] = {}
+        self._recurrent: Recurrent = {}
+        self._passing = room.passing
+        if self.model.device.type == "cpu":
+            self._passing = min(room.passing, _CPU_TOKENS_PER_PASS)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.head.logits(states)
+
+    def read(self, rows: list[Row]) -> tuple[list[Row], Tensor]:
+        """The rows that it has room for, and the hidden states that they ask about."""
+        if not self._paths:
+            return self._start(rows)
+        before = list(self._paths)
+        self._retire(rows)
+        rows, spans = self._claim(rows)
+        if self._recurrent and len(rows) < len(before):
+            places = {row: place for place, row in enumerate(before)}
+            index = self.model.tensor([places[row] for row in rows])
+            self._recurrent = {mixer: state.of(index) for mixer, state in self._recurrent.items()}
+        return rows, self._compute(spans, [row.ask.count for row in rows])
+
+    def _start(self, rows: list[Row]) -> tuple[list[Row], Tensor]:
+        sampling, is_new = self._sampling, not self.lanes
+        if not self.model.share:
+            groups = [[row] for row in rows]
+        else:
+            groups = by_prompt(rows) if sampling.live else by_opening(rows, sampling.max_tokens)
+        groups = self._open(groups) if is_new else self._take_over(groups)
+        # Rows of a lane that ask about the same tokens are read once.
+        leader: dict[Row, Row] = {}
+        for group in groups:
+            firsts: dict[tuple[Tokens, int], Row] = {}
+            leader |= {row: firsts.setdefault((row.sequence, row.ask.count), row) for row in group}
+        leaders = [row for row in leader if leader[row] is row]
+        self._retire(leaders, for_good=True)
+        if is_new:
+            self._arrange()
+            found, states = self._prefill(leaders)
+            self._recurrent = {
+                mixer: State.joined([states[first][mixer] for first in leader.values()])
+                for mixer in states[leaders[0]]
+            }
+            unread, spans = self._left_by_prefill([row for row in leaders if row not in found])
+        else:
+            found, (unread, spans) = {}, self._claim(leaders)
+            leader = {row: first for row, first in leader.items() if first in self._paths}
+        if counts := [row.ask.count for row in unread]:
+            self._reader.computed_tokens += sum(map(len, spans))
+            hidden = self._compute(spans, counts, in_order=is_new)
+            found |= zip(unread, hidden.split(counts), strict=True)
+        paths, self._paths = self._paths, {}
+        for row, first in leader.items():
+            path = paths[first]
+            self._paths[row] = path if row is first else path.lane.add([*path.tokens], path.columns)
+        return list(leader), torch.cat([found[first] for first in leader.values()])
+
+    def _open(self, groups: list[list[Row]]) -> list[list[Row]]:
+        """Gives each group an empty lane, in which its sequences lie as a prefix tree."""
+        groups = self._room.admitted(groups, self._sampling.max_tokens)
+        solo = self._sampling.live and _EPISODES_ATTEND_ALONE[self.model.device.type]
+        shared = Shelf(solo)
+        for group in groups:
+            self.lanes.append(lane := Lane(Shelf(solo) if solo else shared, 0))
+            sequences = [row.sequence for row in group]
+            paths = PrefixTree.build(sequences).paths
+            for row, sequence, columns in zip(group, sequences, paths, strict=True):
+                self._paths[row] = lane.add(list(sequence), columns)
+        return groups
+
+    def _take_over(self, groups: list[list[Row]]) -> list[list[Row]]:
+        """Gives each group the lane that has most of its prompt, or a copy if that is taken.
+
+        So an episode goes on in its own lane, and a new one begins with the opening that it shares.
+        """
+        held = sorted((path for lane in self.lanes for path in lane.paths), key=lambda p: p.tokens)
+        texts = [tuple(path.tokens) for path in held]
+        matches = {group[0]: longest_match(texts, group[0].prompt) for group in groups}
+        groups = sorted(groups, key=lambda group: -matches[group[0]][0])
+        groups = self._room.admitted(groups, self._sampling.max_tokens)
+        order = {lane: place for place, lane in enumerate(self.lanes)}
+        groups.sort(key=lambda group: order[held[matches[group[0]][1]].lane])
+        self.lanes, taken = [], set()
+        for group in groups:
+            length, index = matches[group[0]]
+            source = held[index]
+            shelf = source.lane.shelf
+            shelf = shelf.copy() if shelf.solo and shelf in taken else shelf
+            taken.add(shelf)
+            self.lanes.append(lane := Lane(shelf, source.lane.index))
+            for row in group:
+                self._paths[row] = lane.add(source.tokens[:length], source.columns[:length])
+        return groups
+
+    def _prefill(self, rows: list[Row]) -> tuple[dict[Row, Tensor], dict[Row, Recurrent]]:
+        """Fills new lanes by the prefix tree, which computes what lanes share only once.
+
+        It gives the hidden states of the rows that it read to their end, and the recurrent states.
+        """
+        model, found, recurrent = self.model, {}, {}
+        sequences = [row.sequence[: self._prefilled(row)] for row in rows]
+        written = {lane: np.zeros(lane.shelf.room, bool) for lane in self.lanes}
+        most = self._passing if self._sampling.live else self._room.passing
+        for part in pack([[one] for one in sequences], most, model.share):
+            own = [rows[i] for i in part]
+            counts = [min(rows[i].ask.count, len(sequences[i])) for i in part]
+            read = self._reader.read([sequences[i] for i in part], counts)
+            copies = []
+            for row, nodes, hidden in zip(
+                own, read.paths, read.last_hidden.split(counts), strict=True
+            ):
+                path = self._paths[row]
+                columns = path.columns[: len(nodes)]
+                new = ~written[path.lane][columns]
+                written[path.lane][columns] = True
+                places = np.full(new.sum(), path.lane.index), columns[new], nodes[new]
+                copies.append((path.lane.shelf, np.stack(places)))
+                if len(nodes) == len(path.tokens):
+                    found[row] = hidden
+                recurrent[row] = {m: after[nodes[-1]] for m, after in read.recurrent.items()}
+            for shelf, some in groupby(copies, lambda copy: copy[0]):
+                shelf.fill(model, read.states, np.concatenate([one for _, one in some], 1))
+        return found, recurrent
+
+    def _prefilled(self, row: Row) -> int:
+        """The tree reads a sequence in one pass, so the rest of a long one is read in its lane."""
+        length = len(row.prompt) + len(row.ask.tokens)
+        return length if self.model.mixers else min(length, self._room.passing)
+
+    def _left_by_prefill(self, rows: list[Row]) -> tuple[list[Row], list[Span]]:
+        """Each row's span follows what it shares with the one before it in its lane."""
+        rows = sorted(rows, key=lambda row: self._paths[row].tokens)
+        spans, latest = [], dict[Lane, list[int]]()
+        for row in rows:
+            path = self._paths[row]
+            known = max(common_prefix(latest.get(path.lane, []), path.tokens), self._room.passing)
+            spans.append(Span(path, min(known, len(path.tokens) - row.ask.count), len(path.tokens)))
+            latest[path.lane] = path.tokens
+        return rows, spans
+
+    def _retire(self, rows: Sequence[Row], for_good: bool = False) -> None:
+        """Forgets the other rows. In live play their tokens stay, for the episode's next step."""
+        running = {row: self._paths[row] for row in rows}
+        if len(running) < len(self._paths) and (for_good or not self._sampling.live):
+            kept = set(running.values())
+            for lane in self.lanes:
+                lane.paths = [path for path in lane.paths if path in kept]
+        self._paths = running
+
+    def _claim(self, rows: list[Row]) -> tuple[list[Row], list[Span]]:
+        """Gives columns to the new tokens of as many rows as fit."""
+        spans = []
+        for lane, some in groupby(rows, lambda row: self._paths[row].lane):
+            added = [(self._paths[row], self._new_tokens(row)) for row in some]
+            free = lane.free_columns(sum(len(tokens) for _, tokens in added))
+            for path, tokens in added:
+                spans.append(Span(path, len(path.tokens), len(path.tokens) + len(tokens)))
+                path.tokens += tokens
+                path.columns = np.concatenate([path.columns, free[: len(tokens)]])
+                free = free[len(tokens) :]
+        rows = self._shed(rows)
+        self._arrange()
+        return rows, spans[: len(rows)]
+
+    def _new_tokens(self, row: Row) -> list[int]:
+        """Hidden states are not kept, so the positions asked about are read even if known."""
+        path, opening, reply = self._paths[row], len(row.prompt), row.ask.tokens
+        known = len(path.tokens)
+        if self._sampling.constraints and known > opening:
+            known = opening + common_prefix(path.tokens[opening:], list(reply))
+        path.cut(start := min(known, opening + len(reply) - row.ask.count))
+        return [*row.prompt[start:], *reply[max(start - opening, 0) :]]
+
+    def _shed(self, rows: list[Row]) -> list[Row]:
+        """Gives up idle lanes, and then the last rows, until the cache fits."""
+        busy = {self._paths[row].lane for row in rows}
+        if not self._sampling.live and 2 * len(busy) <= len(self.lanes):
+            self.lanes = [lane for lane in self.lanes if lane in busy]
+        while len(self.lanes) * max(lane.width for lane in self.lanes) > self._room.cached:
+            if len(busy) == len(self.lanes):
+                if len(rows) == 1:
+                    break
+                last = self._paths[rows[-1]].lane
+                others = [row for row in rows if self._paths[row].lane is not last]
+                rows = others or rows[:-1]
+                self._retire(rows, for_good=True)
+                busy = {self._paths[row].lane for row in rows}
+            self.lanes = [lane for lane in self.lanes if lane in busy]
+        return rows
+
+    def _arrange(self) -> None:
+        """Grows each shelf as its lanes need, and gives back most of what they no longer do."""
+        for shelf, some in groupby(self.lanes, lambda lane: lane.shelf):
+            lanes = list(some)
+            width, room = aligned(max(lane.width for lane in lanes)), shelf.room
+            spare = max(width // 16, _SPARE_COLUMNS)
+            if not shelf.solo:
+                steps = min(self._sampling.max_tokens, _SPARE_COLUMNS)
+                spare = max(width // 8, steps * max(len(lane.paths) for lane in lanes))
+            most = max(self._room.cached / len(self.lanes), width)
+            if not width <= room <= min(width + 3 * spare, most + 7):
+                room = aligned(int(min((width // spare + 2) * spare, most)))
+            shelf.arrange(self.model, lanes, room)
+
+    def _compute(self, spans: list[Span], counts: list[int], in_order: bool = False) -> Tensor:
+        """The hidden states of each span's last `count` tokens. `in_order`, one needs another."""
+        wanted = {span.path: span.stop - count for span, count in zip(spans, counts, strict=True)}
+        recurrence = self._recur if self._recurrent else None
+        found: dict[Path, list[Tensor]] = {span.path: [] for span in spans}
+        for some, together in self._passes(spans, 0 if in_order else _MOST_PADDED):
+            hidden = kv_cache.forward(self.model, some, together, recurrence)
+            if some == spans and len(hidden) == sum(counts):
+                return hidden
+            starts = np.cumsum([0, *map(len, some)])
+            kept = [
+                np.arange(start + max(wanted[span.path] - span.start, 0), start + len(span))
+                for span, start in zip(some, starts, strict=False)
+            ]
+            hidden = hidden.index_select(0, self.model.tensor(np.concatenate(kept)))
+            for span, own in zip(some, hidden.split([*map(len, kept)]), strict=True):
+                found[span.path].append(own)
+        return torch.cat([part for parts in found.values() for part in parts])
+
+    def _passes(self, spans: list[Span], most_padded: int) -> Iterator[tuple[list[Span], bool]]:
+        """Each pass's spans, and whether they attend together."""
+        block = min(QUERIES_PER_BLOCK[self.model.device.type], self._passing)
+        short = [span for span in spans if len(span) <= most_padded]
+        blocks = [
+            Span(span.path, start, min(start + block, span.stop))
+            for span in spans
+            if len(span) > most_padded
+            for start in range(span.start, span.stop, block)
+        ]
+        for waiting, together in ((short, True), (blocks, False)):
+            some: list[Span] = []
+            size = 0
+            for span in waiting:
+                if some and size + len(span) > self._passing and not self._recurrent:
+                    yield some, together
+                    some, size = [], 0
+                some.append(span)
+                size += len(span)
+            if some:
+                yield some, together
+
+    def _recur(self, mixer: torch.nn.Module, hidden: Tensor) -> Tensor:
+        return advance(mixer, hidden[:, None], self._recurrent[mixer])[:, 0]

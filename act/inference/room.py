@@ -1,0 +1,84 @@
+"""How much a batch may hold, and which of its rows share a lane."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from act.inference.replies import Row
+from act.models.language_model import LanguageModel
+from act.models.tree import common_prefix
+
+_MOST_TOKENS_PER_PASS, _FEWEST_TOKENS_PER_PASS = 16_384, 256
+# What a query takes for each column, while its mask is made.
+_MASK_BYTES = 16
+# A shelf that grows holds one layer twice, and a step's masks follow its size.
+_FOR_THE_CACHE = 0.92
+# A row is let in if it has room for so many more tokens. Most replies end long before their limit.
+_HEADROOM = 256
+# How much wider than the widest prompt's own a lane of several prompts may be.
+_WIDEST = 1.5
+
+
+@dataclass(frozen=True)
+class Room:
+    """The most tokens in the cache, with its padding, and in one forward pass."""
+
+    cached: float
+    passing: int
+
+    @classmethod
+    def of(cls, model: LanguageModel, longest: int, held: int = 0) -> "Room":
+        """For sequences of up to `longest` tokens. The `held` ones count as free."""
+        sizes = model.footprint
+        free = model.free_bytes() + held * sizes.cached
+        if math.isinf(free):
+            return cls(free, _MOST_TOKENS_PER_PASS)
+        each = sizes.cached + sizes.passing + _MASK_BYTES * longest
+        passing = min(max(int(free / 4 / each), _FEWEST_TOKENS_PER_PASS), _MOST_TOKENS_PER_PASS)
+        return cls(max(free - passing * each, 0) * _FOR_THE_CACHE // sizes.cached, passing)
+
+    def admitted(self, lanes: Sequence[list[Row]], max_tokens: int) -> list[list[Row]]:
+        """The first lanes, as far as they fit. The very first may lose rows, all but one."""
+        if math.isinf(self.cached):
+            return list(lanes)
+        first, headroom = lanes[0], min(max_tokens, _HEADROOM)
+        while len(first) > 1 and _width(first, headroom) > self.cached:
+            first = first[: len(first) * 3 // 4]
+        taken, widest = [first], _width(first, headroom)
+        for rows in lanes[1:]:
+            widest = max(widest, _width(rows, headroom))
+            if widest * (len(taken) + 1) > self.cached:
+                break
+            taken.append(rows)
+        return taken
+
+
+def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
+    """Equal prompts share a lane."""
+    ordered = sorted(rows, key=lambda row: row.prompt)
+    return [list(some) for _, some in groupby(ordered, lambda row: row.prompt)]
+
+
+def by_opening(rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+    """Prompts that mostly agree share a lane too, where that halves the cache and pads little."""
+    apart = by_prompt(rows)
+    widths = [len(some[0].prompt) + len(some) * max_tokens for some in apart]
+    lanes, joined, widest = [list(apart[0])], [widths[0]], max(widths)
+    for (before, some), width in zip(pairwise(apart), widths[1:], strict=True):
+        added = width - common_prefix(before[0].prompt, some[0].prompt)
+        if 2 * added <= width and joined[-1] + added <= _WIDEST * widest:
+            lanes[-1] += some
+            joined[-1] += added
+        else:
+            lanes.append(list(some))
+            joined.append(width)
+    halves = 2 * len(lanes) * max(joined) <= len(apart) * widest
+    return lanes if halves and len(lanes) * max(map(len, lanes)) <= 2 * len(rows) else apart
+
+
+def _width(rows: Sequence[Row], headroom: int) -> int:
+    ordered = [(), *sorted(row.sequence for row in rows)]
+    return sum(
+        len(one) - common_prefix(before, one) + headroom for before, one in pairwise(ordered)
+    )
