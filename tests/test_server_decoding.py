@@ -143,3 +143,16 @@ def test_only_the_model_that_was_named_is_measured(tiny_model, adapter, server, 
         server.adapters = dict.fromkeys(server.adapters, server.whole)
         with pytest.raises(act.InputError, match="ignores the adapter"):
             ignored.act([state], SamplingParams(9, 1, 0), False)
+
+
+@pytest.mark.parametrize("decoding", [{}, {"decoding": "valid", "avoid_loops": True}])
+def test_an_evaluation_on_a_server_plays_the_same_episodes(
+    decoding, adapter, server, toy_pairs, tmp_path
+):
+    settings = {"measures": ["live"], "episodes": 2, "dtype": "fp32", "max_action_tokens": 4}
+    settings |= decoding | {"env_options": {"max_steps": 2}, "concurrent_requests": 1}
+    for name, url in {"local": None, "served": server.url}.items():
+        act.evaluate(adapter, toy_pairs, settings=settings | {"server": url}, out=tmp_path / name)
+    local, served = (next(tmp_path.glob(f"{n}/*/episodes.jsonl")) for n in ("local", "served"))
+    assert served.read_text() == local.read_text()
+    assert sum(path == "/v1/completions" for path, *_ in server.requests) > 2
