@@ -222,6 +222,7 @@ def test_mirrors_teach_what_the_same_demonstrations_do_not(mirrored, tiny_model,
         ("critic", {"judge": "direct"}),
         ("critic", {"judge": "pointwise"}),
         ("critic", {"format_steps": 1, "max_reply_tokens": 4, "kl_beta": 0.1}),
+        ("critic", {"rationales": "mirrored", "warm_start_steps": 2, "max_reply_tokens": 4}),
         ("self-imitation", {"steps_per_round": 2, "episodes_per_round": 4, "retry_losses": True}),
     ],
 )
@@ -232,6 +233,16 @@ def test_mirrors_are_fresh_and_resume_exactly(stage, own, mirrored, novice, tmp_
     shown = read_pairs(mirrored).episodes_in("train")
     openings = {re.search(r"\w+ the \w+ door\.\s+You see[^.]+\.", text)[0] for text, _ in seen}
     assert len(openings) > 2 * len(shown)
+
+
+def test_a_warm_start_quotes_the_value_of_the_twin(mirrored, novice, tmp_path):
+    settings = {"rationales": "mirrored", "warm_start_steps": 2, "steps": 1, "max_reply_tokens": 2}
+    with trained_texts() as seen:
+        act.train("critic", mirrored, tmp_path / "r", init=novice, settings=settings)
+    thoughts = [(prompt, reply) for prompt, reply in seen if "The task needs" in reply]
+    assert len(thoughts) > 5
+    for prompt, reply in thoughts:
+        assert re.search(r'needs "(\w+)"', reply)[1] == re.search(r"the (\w+) door\.", prompt)[1]
 
 
 def test_the_judge_learns_from_the_agents_own_mistakes(mirrored, novice, agent, tmp_path):

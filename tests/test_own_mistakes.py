@@ -267,8 +267,9 @@ def test_improve_says_what_it_used_and_whether_it_helped(tiny_model, tmp_path, c
     print_findings(tmp_path / "s")
     printed = capsys.readouterr().out
     assert "On the id split, dagger is better than imitation" in printed
+    costs = printed.partition("expert labels")[2].splitlines()
     # The five demonstrations have 2, 3, 2, 3 and 2 steps.
-    assert next(line for line in printed.splitlines() if " imitation " in line).split()[3:5] == [
+    assert next(line for line in costs if " imitation " in line).split()[3:5] == [
         "12",
         "0",
     ]

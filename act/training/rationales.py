@@ -1,8 +1,9 @@
-"""Reasons why the expert's action is the better one, from a simulator or from a teacher model."""
+"""Reasons why the expert's action is the better one, from a mirror, a simulator or a teacher."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from functools import partial
 
 from act.data.chats import after_thought
@@ -56,6 +57,14 @@ def foresight(state: State, candidates: Sequence[tuple[str, str]]) -> str:
         recalled = "Tried before." if normalise(action) in taken else "New."
         lines.append(f"{number}. {' '.join(sentence.split()[:_MOST_WORDS])} {recalled}")
     return "\n".join(lines)
+
+
+def named_value(pair: Pair) -> str:
+    """A thought on a mirrored pair, which quotes the value that the alternative gets wrong."""
+    right, wrong = (re.findall(r"\w+", action) for action in (pair.expert, pair.alternative))
+    changes = SequenceMatcher(a=right, b=wrong, autojunk=False).get_opcodes()
+    spans = [right[start:stop] for kind, start, stop, *_ in changes if kind != "equal"]
+    return f'The task needs "{" ".join(next(filter(None, spans), right))}".'
 
 
 def explanations(

@@ -20,10 +20,11 @@ class CriticSettings(SampledSettings, MirrorSettings):
     format_steps: NonNegativeInt | None = Field(None, le=1_000_000)
     """Supervised steps that teach the reply format first. Unset, there are 8 if needed."""
 
-    rationales: Annotated[Literal["none", "simulator", "teacher"], Mark.ADDED] = "none"
-    """Where the thoughts come from that the reasoned judge learns by SFT before GRPO. `simulator`
-    has it foresee what each candidate really leads to, and recall whether it was tried before.
-    `teacher` has a model explain each pair."""
+    rationales: Annotated[Literal["none", "mirrored", "simulator", "teacher"], Mark.ADDED] = "none"
+    """Where the thoughts come from that the reasoned judge learns by SFT before GRPO. `mirrored`
+    has it quote the value that tells a mirrored pair's actions apart. `simulator` has it foresee
+    what each candidate really leads to, and recall whether it was tried before. `teacher` has a
+    model explain each pair."""
     warm_start_steps: Annotated[PositiveInt | None, Mark.ADDED] = Field(None, le=10**8)
     """How many steps train on the rationales. Unset, it is one pass over the pairs."""
     warm_start_learning_rate: Annotated[PositiveFloat, Mark.ADDED] = 1e-4

@@ -1,10 +1,12 @@
 """Teaches the reasoned judge to reason, before GRPO."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 
+from act.data.mirrors import MIRRORED, Exchange
 from act.data.records import Pair
+from act.errors import InputError
 from act.inference.loading import open_generator
 from act.methods.critic.settings import CriticSettings
 from act.models.tree import Continuation, common_prefix
@@ -14,7 +16,7 @@ from act.training.example import Example
 from act.training.losses import NllLoss
 from act.training.method import TrainContext, plan_pairs
 from act.training.mirroring import Mirroring
-from act.training.rationales import Consequences, explanations, foresight
+from act.training.rationales import Consequences, explanations, foresight, named_value
 from act.training.schedule import learning_rate
 from act.training.stage import Update
 
@@ -33,7 +35,13 @@ class WarmStart:
         own = {"steps": settings.warm_start_steps, "epochs": 1, "states_per_episode": window}
         self._batches, self.steps = plan_pairs(settings.model_copy(update=own), context)
         self._consequences = None
-        if settings.rationales == "simulator" or context.data.manifest.get("simulated"):
+        if settings.rationales == "mirrored":
+            if all(pair.origin != MIRRORED for pair in context.data.pairs_in("train")):
+                raise InputError(
+                    f"rationales=mirrored needs mirrored pairs, and {context.data.folder} has none "
+                    "in train. Build it with --alternatives mirrored."
+                )
+        elif settings.rationales == "simulator" or context.data.manifest.get("simulated"):
             pool = context.simulators(2, "rationales=simulator")
             self._consequences = Consequences(context.data, pool)
         self._explained: dict[Pair, str] | None = None
@@ -42,13 +50,13 @@ class WarmStart:
         settings, data, renderer = self._settings, self._context.data, self._context.renderer
         pairs, examples = self._batches.at(step), []
         draws = random.Random(f"{settings.seed}/warm/{step}")
-        thoughts = self._thoughts(pairs)
-        twins = self._mirroring.twins((data.episodes[pair.episode_id] for pair in thoughts), step)
-        for (stored, either), (twin, exchange) in zip(thoughts.items(), twins, strict=True):
+        twins = self._mirroring.twins((data.episodes[pair.episode_id] for pair in pairs), step)
+        mirrored = dict(zip(pairs, twins, strict=True))
+        thoughts = self._thoughts({pair: exchange for pair, (_, exchange) in mirrored.items()})
+        for stored, either in thoughts.items():
+            twin, exchange = mirrored[stored]
             pair = exchange.pair(stored)
-            order, thought = draws.choice(
-                [*zip(both_orders(pair), map(exchange, either), strict=True)]
-            )
+            order, thought = draws.choice([*zip(both_orders(pair), either, strict=True)])
             prompt = renderer.judging(twin.state(pair.step), order, "reasoned")
             reply = renderer.reasoned_answer(thought, pair.expert)
             # Otherwise the few tokens that make the choice would be lost in the thought's.
@@ -64,19 +72,26 @@ class WarmStart:
             examples, metrics=metrics, learning_rate=learning_rate(step, self.steps, *peak)
         )
 
-    def _thoughts(self, pairs: Sequence[Pair]) -> dict[Pair, tuple[str, str]]:
-        """A thought for each order of the candidates."""
-        if self._settings.rationales == "simulator":
+    def _thoughts(self, exchanges: Mapping[Pair, Exchange]) -> dict[Pair, list[str]]:
+        """For each pair that has one, a thought on its mirror in each order of the candidates."""
+        thoughts = {}
+        if self._settings.rationales == "mirrored":
+            for pair, exchange in exchanges.items():
+                if pair.origin == MIRRORED:
+                    thoughts[pair] = [named_value(exchange.pair(pair))] * 2
+        elif self._settings.rationales == "simulator":
             assert self._consequences is not None
-            thoughts = {}
-            for pair, seen in self._consequences.of(pairs).items():
+            for pair, seen in self._consequences.of([*exchanges]).items():
                 state = self._context.data.state(pair)
                 both = list(zip((pair.expert, pair.alternative), seen, strict=True))
-                thoughts[pair] = foresight(state, both), foresight(state, both[::-1])
-            return thoughts
-        if self._explained is None:
-            self._explained = self._explain()
-        return {pair: (text, text) for pair in pairs if (text := self._explained.get(pair))}
+                thoughts[pair] = [exchanges[pair](foresight(state, o)) for o in (both, both[::-1])]
+        else:
+            if self._explained is None:
+                self._explained = self._explain()
+            for pair, exchange in exchanges.items():
+                if text := self._explained.get(pair):
+                    thoughts[pair] = [exchange(text)] * 2
+        return thoughts
 
     def _explain(self) -> dict[Pair, str]:
         """All at once and into the run's cache, so that a resumed run learns the same."""
