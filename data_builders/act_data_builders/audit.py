@@ -219,7 +219,7 @@ def _seen_tasks(audit: Audit, data: PairSet, seed: int) -> None:
         audit.warn(
             "leak",
             f"{seen:,} held-out episodes are tries at a task that is also in train.",
-            "Remove the log's own splits, so that act can split it by task.",
+            "Build the pairs again, which keeps each task in one split.",
         )
     if alike and not data.manifest.get("simulated"):
         audit.warn(

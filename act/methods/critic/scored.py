@@ -28,7 +28,7 @@ class PointwiseCritic(Stateless):
         data, renderer = self._context.data, self._context.renderer
         places = self._batches.at(step)
         twins = self._mirroring.twins((episode for episode, _ in places), step)
-        answers = []
+        answers: list[tuple[Continuation, Continuation]] = []
         for (episode, index), (twin, exchange) in zip(places, twins, strict=True):
             labels = {exchange(one): right for one, right in data.labels(episode, index).items()}
             answers += approvals(renderer, twin.state(index), labels)
