@@ -1,6 +1,8 @@
 """Work follows the free memory, and its results do not. A CPU is told how much is free."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -18,7 +20,15 @@ from act.training.learner import Learner
 from tests import tiny
 from tests.run_folders import metrics, weights
 from tests.test_decoding import listed_replies
-from tests.test_learner import LORA, assert_same, gradient, mixed_examples, saved_bytes, tokens
+from tests.test_learner import (
+    DEVICES,
+    LORA,
+    assert_same,
+    gradient,
+    mixed_examples,
+    saved_bytes,
+    tokens,
+)
 from tests.test_sampler import MODELS, assert_scores_match, prompts
 
 
@@ -213,11 +223,29 @@ def test_finished_replies_leave_the_cache_and_shared_tokens_are_in_it_once(monke
     assert_scores_match(tiny.module(), asked[:3], groups[:3], 1)
 
 
-def test_an_update_frees_every_samplers_cache():
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("count", [1, 3])
+def test_episodes_that_attend_together_follow_the_models_forward(count, device, monkeypatch):
+    monkeypatch.setitem(decoder._EPISODES_ATTEND_ALONE, "cpu", False)
+    sampler, asked = LocalSampler(tiny.model("qwen3", device=device)), prompts()
+    for turn in range(3):
+        groups = sampler.sample(asked, SamplingParams(6, count, seed=turn, live=True))
+        assert_scores_match(tiny.module("qwen3"), asked, groups, 1)
+        added = (tokens(random.Random(row), 1 + 50 * row) for row in range(len(asked)))
+        asked = [
+            p + group[0].tokens + new for p, group, new in zip(asked, groups, added, strict=True)
+        ]
+
+
+def test_an_update_frees_every_samplers_cache_at_once():
     frozen, learner = LocalSampler(tiny.model()), Learner(tiny.model(tuning=LORA), 1000)
     own = LocalSampler(learner.model)
     frozen.sample(prompts(), SamplingParams(2))
     own.sample(prompts(), SamplingParams(2, live=True))
-    assert frozen._reader.last and own._lanes
-    learner.update(mixed_examples()[:1], 1e-3)
-    assert not (frozen._reader.last or own._lanes)
+    held = [weakref.ref(one) for one in (frozen._reader.last, own._lanes[0].shelf)]
+    gc.disable()
+    try:
+        learner.update(mixed_examples()[:1], 1e-3)
+        assert [one() for one in held] == [None, None]
+    finally:
+        gc.enable()

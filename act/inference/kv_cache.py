@@ -8,7 +8,8 @@ lane share the columns of their common tokens, and a column that none of them us
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
+from weakref import ref
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ class Lane:
     paths: list["Path"] = field(default_factory=list)
 
     def add(self, tokens: list[int], columns: Indices) -> "Path":
-        self.paths.append(Path(self, tokens, columns))
+        self.paths.append(Path(ref(self), tokens, columns))
         return self.paths[-1]
 
     def free_columns(self, count: int) -> Indices:
@@ -56,9 +57,14 @@ class Lane:
 class Path:
     """The tokens of one sequence that a lane holds, and the column of each."""
 
-    lane: Lane
+    # In a cycle with its lane, it would keep the shelf's memory until the next garbage collection.
+    _lane: ref[Lane]
     tokens: list[int]
     columns: Indices
+
+    @property
+    def lane(self) -> Lane:
+        return cast(Lane, self._lane())
 
     def cut(self, length: int) -> None:
         del self.tokens[length:]
@@ -148,9 +154,8 @@ class _Call:
         lanes = np.repeat([span.path.lane.index for span in spans], sizes)
         columns = np.concatenate([span.path.columns[span.start : span.stop] for span in spans])
         self._lanes = slice(int(lanes[0]), int(lanes[-1]) + 1)
-        self._is_one_lane = lanes[0] == lanes[-1]
         self._place: Any
-        if self._is_one_lane and (np.diff(columns) == 1).all():
+        if lanes[0] == lanes[-1] and (np.diff(columns) == 1).all():
             self._place = int(lanes[0]), slice(int(columns[0]), int(columns[-1]) + 1)
         else:
             self._place = model.tensor(lanes), model.tensor(columns)
@@ -177,33 +182,35 @@ class _Call:
         held = shelf.write(layer.module, self._place, key, value)
         by_matmuls = layer.softcap is None and not layer.has_sinks and shelf.by_matmuls(key)
         width = shelf.room if by_matmuls and 2 * self._width > shelf.room else self._width
-        keys, values = (states[self._lanes, :, :width] for states in held)
+        keys, values = held[0][self._lanes, :, :width], held[1][self._lanes, :, :width]
         # The heads that share keys are laid along the query axis.
         sharing = query.shape[1] // heads
         if (kind := (layer.window, sharing, width)) not in self._masks:
-            self._masks[kind] = self._mask(*kind, value.dtype)
+            mask = self._mask(*kind, value.dtype)
+            self._masks[kind] = mask[0] if shelf.solo else mask[:, None]
         mask = self._masks[kind]
+        lanes, each = self._span_of.shape
         query = query.index_select(0, self._queries) if self._is_padded else query
-        query = query.view(len(keys), -1, heads, sharing, query.shape[-1])
-        query = query.transpose(1, 2).flatten(2, 3)
+        if each > 1:
+            query = query.view(lanes, each, heads, sharing, -1).transpose(1, 2)
+        query = query.reshape(lanes, heads, each * sharing, -1)
         if by_matmuls:
-            output = (
-                matmul_attention.weights(query[0], keys[0], mask[0, 0], layer.scale) @ values[0]
-            )
-            output = output[None]
+            output = matmul_attention.weights(query[0], keys[0], mask, layer.scale) @ values[0]
         else:
-            output = attend(layer, query, keys, values, mask[0, 0] if shelf.solo else mask)
-        output = output.unflatten(2, (-1, sharing)).transpose(1, 2)
-        return (output[self._back] if self._is_padded else output.flatten(0, 1)).flatten(1, 2)
+            output = attend(layer, query, keys, values, mask)
+        if each > 1 or self._is_padded:
+            output = output.reshape(lanes, heads, each, sharing, -1).transpose(1, 2)
+            output = output[self._back] if self._is_padded else output
+        return output.reshape(self.tokens, heads * sharing, -1)
 
     def _mask(self, window: int | None, sharing: int, width: int, dtype: torch.dtype) -> Tensor:
-        """(lanes, 1, queries, columns)"""
+        """(lanes, queries, columns)"""
         positions = self._positions[:, :width][self._span_of]
         visible = positions <= self._position_of
         if window is not None:
             visible &= positions > self._position_of - window
         mask = additive(visible, dtype)[:, :, None].expand(-1, -1, sharing, -1)
-        return mask.flatten(1, 2).contiguous()[:, None]
+        return mask.flatten(1, 2).contiguous()
 
 
 def forward(
