@@ -8,7 +8,6 @@ from typing import Any
 
 from act.agents.decoding import Decoding
 from act.agents.reranking.agent import open_judged
-from act.agents.reranking.tournament import endpoint_judge
 from act.config import Mark, merge, validate
 from act.config.evaluation import QUESTIONS, EvalSettings
 from act.data.folders import Data, read_data
@@ -27,6 +26,7 @@ from act.evaluation.stored import Evaluation, Measured
 from act.evaluation.summary import summarise
 from act.evaluation.units import LIVE_METRICS
 from act.inference.loading import with_prompt_limit
+from act.judges import endpoint_judge
 from act.methods import eval_settings, measures_of, part_of
 from act.recipes import folder_name
 from act.runtime import ranks

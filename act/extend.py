@@ -1,9 +1,12 @@
-"""The public types for a method or a reward of your own. Importing them imports PyTorch."""
+"""The public types for a method, judge or reward of your own. Importing them imports PyTorch."""
 
 from act.config.settings import TrainSettings
 from act.data.questions.question import Question
 from act.data.records import Episode, Pair
 from act.inference.protocol import Sample
+from act.judges.direct import DirectJudge
+from act.judges.pointwise import PointwiseJudge
+from act.judges.reasoned import ReasonedJudge
 from act.models.tree import Continuation
 from act.rewards.custom import Completion
 from act.training.example import Example
@@ -22,11 +25,14 @@ from act.training.stage import Stateless, Update
 __all__ = [
     "Completion",
     "Continuation",
+    "DirectJudge",
     "Episode",
     "Example",
     "Method",
     "Pair",
+    "PointwiseJudge",
     "Question",
+    "ReasonedJudge",
     "Sample",
     "Stateless",
     "TrainContext",

@@ -14,6 +14,7 @@ from act.data.chats import paragraphs, turns
 from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
 from act.inference.protocol import Sample
+from act.judges import reasoned
 from act.prompts.messages import tagged
 from act.training import group_sampler as attempts
 from act.training.losses import Shaped
@@ -160,10 +161,10 @@ def test_an_agents_failed_groups_are_rescued(stage, tmp_path):
     pairs = build_pairs(tmp_path / "p", built)
 
     def lessons(renderer):
-        from act.prompts.messages import both_orders, question_about
+        from act.prompts.messages import both_orders
 
         for pair in pairs.pairs_in("train"):
-            asked = [question_about(order, "reasoned") for order in both_orders(pair)]
+            asked = [reasoned.JUDGE.ask(*order) for order in both_orders(pair)]
             for request in asked if stage == "critic" else [""]:
                 told = attempts._TEMPLATES["answer"].format(pair.expert)
                 later = attempts._EARLIER.format(tagged("red")), told, attempts._AGAIN

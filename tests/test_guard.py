@@ -51,8 +51,11 @@ def test_an_agent_judges_by_likelihood_and_a_listed_prompt_is_noticed(
     agent, toy_pairs, cases, tmp_path, capsys
 ):
     chat, action, _ = cases[1]
-    with act.Critic.load(agent) as plain, act.Critic(agent, settings={"judge": "likelihood"}) as c:
-        assert plain.score(chat, action) == pytest.approx(c.score(chat, action))
+    with act.Critic(agent, settings={"judge": "likelihood"}) as named:
+        expected = named.score(chat, action)
+    for load in (act.Critic, act.Critic.load):
+        with load(agent) as plain:
+            assert plain.score(chat, action) == pytest.approx(expected)
     assert "show_admissible" not in capsys.readouterr().err
     settings = {"steps": 1, "show_admissible": True}
     listed = act.train("imitation", toy_pairs, tmp_path / "r", init=agent, settings=settings)

@@ -6,12 +6,13 @@ from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
 from act.data.records import Episode, Step
 from act.errors import InputError
+from act.judges import direct
 from act.models.loading import Tuning, load_model
 from act.models.tree import Continuation
 from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.learner import Learner
-from act.training.losses import ClippedPolicyLoss, ExpectedReward, NllLoss, WithKl
+from act.training.losses import ClippedPolicyLoss, NllLoss, WithKl
 from tests import tiny
 
 LORA, FULL = Tuning(rank=4), Tuning(rank=0)
@@ -33,7 +34,7 @@ def mixed_examples(device="cpu"):
         examples += [
             Example((replies[0],), NllLoss(), weight=len(replies[0].tokens)),
             Example((replies[1],), WithKl(ClippedPolicyLoss(old, -0.7), old, 0.1)),
-            Example(tuple(replies[2:]), ExpectedReward(), weight=0.5),
+            Example(tuple(replies[2:]), direct.JUDGE.example_loss, weight=0.5),
         ]
     return examples
 

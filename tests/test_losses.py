@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from act.judges import direct
 from act.rewards.actions import action_reward
 from act.training.advantages import group_advantages
-from act.training.losses import ClippedPolicyLoss, ExpectedReward, NllLoss, WithKl
+from act.training.losses import ClippedPolicyLoss, NllLoss, WithKl
 from act.training.schedule import Batches, learning_rate
 
 
@@ -33,7 +34,7 @@ def test_kl_by_hand():
 
 def test_direct_loss_has_the_gradient_of_an_infinite_group():
     scores = [leaf(-1.0, -0.5), leaf(-3.0), leaf(-2.0), leaf(-1.0, -1.7)]
-    ExpectedReward()(scores).backward()
+    direct.JUDGE.example_loss(scores).backward()
     margin = torch.tensor((1.5 + 0.7) / 2, requires_grad=True)
     wins = round(100_000 * margin.sigmoid().item())
     advantages = group_advantages([1.0] * wins + [0.0] * (100_000 - wins))
@@ -47,7 +48,7 @@ def test_direct_loss_has_the_gradient_of_an_infinite_group():
 @pytest.mark.parametrize("margin", [-200.0, 200.0])
 def test_direct_loss_is_finite_at_certainty(margin):
     score = leaf(margin)
-    loss = ExpectedReward()([score, leaf(0.0)])
+    loss = direct.JUDGE.example_loss([score, leaf(0.0)])
     loss.backward()
     assert loss.isfinite() and score.grad.isfinite()
 

@@ -6,6 +6,7 @@ from act.data.records import Episode, Pair, State, Step
 from act.errors import InputError
 from act.inference.local import LocalSampler
 from act.inference.protocol import SamplingParams
+from act.judges import direct, reasoned
 from act.models.chat import ChatEncoder
 from act.models.loading import Tuning
 from act.models.tree import Continuation
@@ -84,8 +85,8 @@ def test_only_the_reasoned_judge_thinks():
     made, state = renderer(template=tiny.THINKING), episode(1).state(0)
     off = "<think>\n\n</think>\n\n"
     assert made.chat.decode(made.acting(state)).endswith(off)
-    assert made.chat.decode(made.judging(state, ("a", "b"), "direct")).endswith(off)
-    assert made.chat.decode(made.judging(state, ("a", "b"), "reasoned")).endswith("assistant\n")
+    assert made.chat.decode(direct.JUDGE.prompt(made, state, "ab")).endswith(off)
+    assert made.chat.decode(reasoned.JUDGE.prompt(made, state, "ab")).endswith("assistant\n")
 
 
 def test_special_tokens_in_text_stay_text():
@@ -107,7 +108,7 @@ def test_a_template_without_a_system_role_still_gets_the_instructions():
 def test_verdicts_show_both_orders_and_run_through_the_closing_tag():
     made = renderer()
     pair = Pair("e", 0, "train", "go", "go on", "matched")
-    verdicts = made.verdicts(episode(1).state(0), pair)
+    verdicts = direct.JUDGE.answers(made, episode(1).state(0), pair)
     assert [made.chat.decode(v.tokens) for v in verdicts] == [tagged("go"), tagged("go on")] * 2
     assert "1. go\n2. go on" in made.chat.decode(verdicts[0].prompt)
     assert "1. go on\n2. go" in made.chat.decode(verdicts[2].prompt)

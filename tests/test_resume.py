@@ -9,9 +9,9 @@ import time
 import pytest
 
 import act
-from act.agents.judges import DirectJudge
 from act.agents.policy import PolicyAgent
 from act.errors import InputError, SimulatorError
+from act.judges.direct import DirectJudge
 from act.recipes import DEFAULT_MODEL, load_recipe
 from act_cli.study import run_recipe
 from act_data_builders import PairSettings, build_pairs

@@ -13,6 +13,7 @@ from act.data.pairs import read_pairs
 from act.data.records import State
 from act.errors import InputError
 from act.inference.generators import LocalGenerator
+from act.judges.reasoned import JUDGE
 from act.methods.critic import CriticSettings, ReasonedCritic
 from act.methods.imitation import Imitation
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
@@ -57,7 +58,7 @@ def test_the_format_warmup_starts_by_itself_and_leaks_no_label(tiny_model, toy_p
     seen = []
     for pairs in (data, replace(data, pairs=swapped)):
         settings = CriticSettings(steps=3, max_reply_tokens=8)
-        stage = ReasonedCritic(*set_up(tiny_model, settings, pairs, toy_pairs, ExitStack()))
+        stage = ReasonedCritic(*set_up(tiny_model, settings, pairs, toy_pairs, ExitStack()), JUDGE)
         assert stage.steps == 8 + 3
         (update,) = stage.updates(0)
         seen.append(sorted((e.continuations[0].inputs, e.weight) for e in update.examples))

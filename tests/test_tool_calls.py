@@ -10,6 +10,7 @@ import pytest
 from act.data.records import Episode, Step, normalise
 from act.data.tool_calls import format_calls, parse_calls
 from act.errors import InputError
+from act.judges import reasoned
 from act.models.chat import ChatEncoder
 from act.prompts.call_forms import ANY_JSON, FORMS, HERMES, read_reply
 from act.prompts.renderer import Renderer
@@ -68,7 +69,7 @@ def test_training_text_is_what_the_users_agent_would_send_and_receive(name):
 def test_qwen3s_own_template_thinks_only_for_the_reasoned_judge():
     made, state = real_renderer("qwen3"), Episode("e", "id", "Go", (Step("a", "b"),)).state(0)
     assert made.chat.decode(made.acting(state)).endswith("<think>\n\n</think>\n\n")
-    assert made.chat.decode(made.judging(state, ("a", "b"), "reasoned")).endswith("assistant\n")
+    assert made.chat.decode(reasoned.JUDGE.prompt(made, state, "ab")).endswith("assistant\n")
 
 
 def test_a_thought_that_the_template_opened_must_be_closed():

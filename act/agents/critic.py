@@ -8,15 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 from scipy.special import logit
 
 from act.agents.calibration import AT_CHANCE, Calibration, labelled
-from act.agents.judges import AnyJudge, PointwiseJudge, make_judge
 from act.agents.policy import PolicyAgent
 from act.agents.reranking.decision import Candidate, Options
 from act.agents.reranking.proposals import Proposer
-from act.agents.reranking.tournament import MOST_CANDIDATES, Tournament, endpoint_judge
+from act.agents.reranking.tournament import MOST_CANDIDATES, Tournament
 from act.config import Mark
 from act.config.settings import ModelSettings
 from act.data.conversations.proposed import is_malformed, proposed_episode
@@ -28,6 +27,8 @@ from act.data.runs import Run, inherit, kind_of
 from act.data.tool_calls import parse_calls
 from act.errors import InputError
 from act.inference.loading import open_generator
+from act.judges import LIKELIHOOD, check_judge_name, endpoint_judge, judge_for
+from act.judges.pointwise import PointwiseJudge
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.runtime.console import notice, progress
 
@@ -37,36 +38,41 @@ _SUREST = 1e-6
 
 
 class CriticSettings(ModelSettings):
-    judge: Annotated[AnyJudge, Mark.INHERITED] = "direct"
+    judge: Annotated[str, Mark.INHERITED] = "direct"
     max_reply_tokens: Annotated[PositiveInt, Mark.INHERITED] = 2048
     dev_episodes: PositiveInt = 64
     """The most `dev` episodes that the critic is calibrated on."""
     mistake_rate: float | None = Field(None, gt=0, lt=1)
     """The share of your agent's actions that are mistakes. Unset, it is their share on `dev`."""
 
+    @field_validator("judge")
+    @classmethod
+    def _names_a_judge(cls, name: str) -> str:
+        return name if name == LIKELIHOOD else check_judge_name(name)
+
 
 class Critic(ExitStack):
-    """Loads a `critic` run, to guard your own agent. Use it in a `with` block, or `close` it."""
+    """Loads a `critic` run, to guard your own agent. Use it in a `with` block, or `close` it.
+
+    A run that never learnt to judge gets the `likelihood` judge, unless you name another.
+    """
 
     def __init__(self, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         given = {**endpoint_judge(run), **(settings or {})}
+        if "judge" not in given and _only_acts(run):
+            notice(f"{run} trained no critic, so it doubts the actions that it would not take.")
+            given["judge"] = LIKELIHOOD
         chosen = self._settings = inherit(CriticSettings, run, given, "the critic")
-        self._run = run
+        self._run, self._judge = run, judge_for(chosen.judge)
         require_same_base(run)
         self._generator = self.enter_context(open_generator(run, chosen)).remembering()
-        judging = self._generator, chosen.judge, chosen.max_reply_tokens, chosen
-        self._tournament, self._judge = Tournament(*judging), make_judge(*judging)
+        self._tournament = Tournament(self._generator, chosen)
+        self._judging = self._judge.prepare(self._generator, chosen), chosen
 
     @classmethod
     def load(cls, run: str | Path, *, settings: Mapping[str, Any] | None = None) -> Self:
-        """Also calibrates it now, where that has not been done, and not at the first `score`.
-
-        A run that never learnt to judge gets the `likelihood` judge, unless you name another.
-        """
-        if "judge" not in (settings or {}) and _only_acts(run):
-            notice(f"{run} trained no critic, so it doubts the actions that it would not take.")
-            settings = {**(settings or {}), "judge": "likelihood"}
+        """Loads a critic and calibrates it at once, so that the first `score` does not wait."""
         critic = cls(run, settings=settings)
         with ExitStack() as undo:
             undo.callback(critic.close)
@@ -133,7 +139,7 @@ class Critic(ExitStack):
         # A chat lists no valid actions, so calibration must not see them either.
         cases = [(replace(state, admissible=None), action) for state, action in cases]
         if isinstance(self._judge, PointwiseJudge):
-            return [-odds for odds in self._judge.log_odds(cases)]
+            return [-odds for odds in self._judge.log_odds(cases, *self._judging)]
         asked = {}
         proposed = self._proposer.propose([state for state, _ in cases])
         for index, ((state, action), options) in enumerate(zip(cases, proposed, strict=True)):
@@ -142,9 +148,8 @@ class Critic(ExitStack):
             )
             if rival := next(rivals, None):
                 asked[index] = state, Pair("", 0, "id", rival, action, "policy")
-        judged = dict(
-            zip(asked, self._judge.judge([*asked.values()]) if asked else (), strict=True)
-        )
+        judgments = self._judge.judge([*asked.values()], *self._judging) if asked else []
+        judged = dict(zip(asked, judgments, strict=True))
         chances = (judged[i].chance if i in judged else 0 for i in range(len(cases)))
         return [float(logit(min(max(chance, _SUREST), 1 - _SUREST))) for chance in chances]
 
@@ -163,7 +168,8 @@ class Critic(ExitStack):
                 "with `act train --stage critic --judge pointwise`."
             )
         run, judge = Run.open(Path(self._run)), self._settings.judge
-        path = run.folder / f"calibration-{judge}.json"
+        # Windows allows no colon in a file's name.
+        path = run.folder / f"calibration-{judge.replace(':', '.')}.json"
         stored = Calibration.open(path) if path.exists() else None
         if stored and (stored.seen is not None or kind_of(run.data) != "pairs"):
             return stored

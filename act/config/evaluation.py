@@ -32,10 +32,8 @@ class EvalSettings(ModelSettings, ServerSettings, CheckSettings, DecodingSetting
     """The most episodes or questions. Unset, it is all that the data folder has."""
     live_episodes: Annotated[PositiveInt | None, Mark.SCOPE] = None
     """How many episodes are played live. Unset, it is `episodes`."""
-    judge: Annotated[
-        Literal["reasoned", "direct", "pointwise"], Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC
-    ] = "direct"
-    """How pairs are judged."""
+    judge: Annotated[str, Mark.EVALUATED_AS_TRAINED, Mark.FROM_CRITIC] = "direct"
+    """How pairs are judged. It takes the same values as in the `critic` stage."""
     think: Annotated[bool, Mark.EVALUATED_AS_TRAINED] = False
     """The model reasons before it acts. On questions, the default is true."""
     questions: Annotated[str | None, Mark.SCOPE] = None

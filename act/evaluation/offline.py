@@ -5,16 +5,16 @@ from math import exp
 from statistics import fmean
 from typing import Any, TypeVar
 
-from act.agents.judges import Judgment, PairJudge, Verdicts
 from act.agents.policy import Agent
 from act.data.pairs import PairSet
-from act.data.records import Episode, Pair
+from act.data.records import Episode, Pair, State
 from act.data.tool_calls import parse_calls
 from act.evaluation.blind import blind_outcomes
 from act.evaluation.predictions import Prediction
 from act.evaluation.summary import UNANSWERED, Outcome
 from act.inference.generators import LocalGenerator
 from act.inference.split import total_logprobs
+from act.judges.base import Judgment, Verdicts
 from act.runtime import ranks
 from act.runtime.console import progress
 from act.runtime.journal import UNKEPT, Journal
@@ -26,10 +26,13 @@ _ITEMS_PER_RANK = 64
 
 
 def judge_pairs(
-    judge: PairJudge, data: PairSet, pairs: Sequence[Pair], journal: Journal = UNKEPT
+    judge: Callable[[list[tuple[State, Pair]]], list[Judgment]],
+    data: PairSet,
+    pairs: Sequence[Pair],
+    journal: Journal = UNKEPT,
 ) -> list[Judgment]:
     def work(batch: list[Pair]) -> list[Judgment]:
-        return judge.judge([(data.state(pair), pair) for pair in batch])
+        return judge([(data.state(pair), pair) for pair in batch])
 
     return in_batches("Judging pairs", pairs, work, journal, lambda pair: pair, Judgment)
 

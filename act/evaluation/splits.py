@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from act.agents.decoding import Decoding
-from act.agents.judges import make_judge
 from act.agents.policy import PolicyAgent
 from act.agents.reranking.agent import Actor, OpenAgent, RerankingAgent
 from act.agents.reranking.proposals import SHORT_LIST
@@ -25,6 +24,7 @@ from act.evaluation.stored import Measured
 from act.evaluation.units import grouped
 from act.inference.generators import TextGenerator
 from act.inference.loading import open_generator
+from act.judges import judge_for
 from act.runtime.console import notice
 from act.runtime.journal import Journal
 
@@ -183,10 +183,12 @@ def _judged(
     if not pairs:
         notice(f"These {len(episodes)} episodes have no pairs: judgment is not measured.")
         return Measured()
-    judge = make_judge(generator, settings.judge, settings.max_reply_tokens, settings)
-    reply_tokens = settings.max_reply_tokens * (settings.judge == "reasoned")
-    generator.reserving(reply_tokens).require_pairs_fit(data.episodes, pairs, settings.judge)
-    judgments = judge_pairs(judge, data, pairs, journal)
+    judge = judge_for(settings.judge)
+    generator = judge.prepare(generator, settings)
+    generator.require_pairs_fit(data.episodes, pairs, judge)
+    judgments = judge_pairs(
+        lambda cases: judge.judge(cases, generator, settings), data, pairs, journal
+    )
     outcomes = list(judgment_outcomes(data, pairs, [one.verdicts for one in judgments]))
     values = [outcome.value for outcome in outcomes if outcome.metric == "judgment_accuracy"]
     replies = [

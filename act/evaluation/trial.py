@@ -12,8 +12,8 @@ from act.data.runs import model_source
 from act.inference.loading import load, renderer_for
 from act.inference.local import LocalSampler
 from act.inference.protocol import SamplingParams
+from act.judges.reasoned import JUDGE
 from act.prompts.messages import both_orders
-from act.rewards.actions import judgment_reward
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ def try_model(
     renderer = renderer.reserving(sampling.max_tokens)
     uncut = replace(renderer, max_tokens=maxsize, context_tokens=None)
     sizes = [len(uncut.acting(e.state(len(e.steps) - 1))) for e in data.episodes.values()]
-    renderer.require_pairs_fit(data.episodes, pairs, "reasoned")
+    renderer.require_pairs_fit(data.episodes, pairs, JUDGE)
     draw = random.Random(settings.seed).choice
-    prompts = [renderer.judging(data.state(p), draw(both_orders(p)), "reasoned") for p in pairs]
+    prompts = [JUDGE.prompt(renderer, data.state(p), draw(both_orders(p))) for p in pairs]
     groups = LocalSampler(model, settings.samples_per_batch).sample(prompts, sampling)
     rewards = [
-        [judgment_reward(renderer.read_reasoned(one.text), pair, data.state(pair)) for one in group]
+        [JUDGE.reward(renderer.read_reasoned(one.text), pair, data.state(pair)) for one in group]
         for pair, group in zip(pairs, groups, strict=True)
     ]
     return Trial(sizes, renderer.max_tokens, rewards)

@@ -26,6 +26,7 @@ from act.exporter.card import model_card
 from act.exporter.gguf_file import require_writable, write_gguf
 from act.exporter.serving import serve_as_trained
 from act.inference.generators import sampling_of_thoughts
+from act.judges import judge_for
 from act.methods import measures_of, part_of
 from act.models.checkpoint import adapts_whole, read_checkpoint
 from act.models.language_model import LanguageModel
@@ -36,7 +37,6 @@ from act.prompts.messages import (
     UNCHANGED,
     VALID_ACTIONS,
     messages,
-    question_about,
     tagged,
 )
 from act.prompts.renderer import Renderer
@@ -150,8 +150,7 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
     blank = State(
         "", "", system=state.system if own else "{system}", tools=state.tools and "{tools}"
     )
-    judges = "judgment" in measures_of(run)
-    judge = settings.get("judge", "direct")
+    judge = judge_for(settings.get("judge", "direct")) if "judgment" in measures_of(run) else None
     return {
         "format_version": FORMAT_VERSION,
         "tool_calls": native,
@@ -163,8 +162,8 @@ def _prompt_format(run: Run, pairs: PairSet, model: LanguageModel) -> dict[str, 
         "between_actions": BETWEEN_ACTIONS,
         "unchanged": None if settings.get("repeat_observations", True) else UNCHANGED,
         "request": renderer.request(state, bool(settings.get("think"))) or None,
-        "enable_thinking": bool(settings.get("think") or (judges and judge == "reasoned")),
-        "question": question_about(("{first}", "{second}"), judge) if judges else None,
+        "enable_thinking": bool(settings.get("think") or (judge and judge.thinks)),
+        "question": judge.ask("{first}", "{second}") if judge else None,
         "max_prompt_tokens": settings["max_prompt_tokens"],
     }
 

@@ -79,14 +79,17 @@ def agents() -> tuple[str, ...]:
 @cache
 def eval_settings() -> "type[EvalSettings]":
     """The settings of `act eval`: the core's, and those that each method adds."""
-    from pydantic import create_model
+    from pydantic import create_model, field_validator
 
     from act.config import Mark
     from act.config.evaluation import EvalSettings
+    from act.judges import check_judge_name
 
-    # Stored work is keyed by the settings in their order, which follows from that of these bases.
     added = [importlib.import_module(n).SETTINGS for n in stages_with("eval_settings").values()]
     bases: Any = (*reversed(added), EvalSettings)
     agent: Any = Annotated[Literal[agents()], Mark.NAMES_ARM]
-    model: Any = create_model("EvalSettings", __base__=bases, agent=(agent, "policy"))
+    validators: Any = {"_names_a_judge": field_validator("judge")(check_judge_name)}
+    model: Any = create_model(
+        "EvalSettings", __base__=bases, __validators__=validators, agent=(agent, "policy")
+    )
     return cast("type[EvalSettings]", model)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from act.config.settings import TrainSettings
 from act.data.pairs import PairSet
+from act.judges import direct
 from act.prompts.renderer import Renderer
 from act.training.example import Example
 from act.training.losses import NllLoss
@@ -14,17 +15,18 @@ from act.training.stage import Stateless, Update
 class Choice(Stateless):
     def __init__(self, settings: TrainSettings, context: TrainContext) -> None:
         self._context = context
-        self._batches, self.steps = plan_pairs(settings, context, "direct")
+        self._batches, self.steps = plan_pairs(settings, context, direct.JUDGE)
 
     def updates(self, step: int) -> Iterator[Update]:
         data, renderer = self._context.data, self._context.renderer
-        right = (renderer.verdicts(data.state(pair), pair)[::2] for pair in self._batches.at(step))
+        pairs = self._batches.at(step)
+        right = (direct.JUDGE.answers(renderer, data.state(pair), pair)[::2] for pair in pairs)
         yield Update([Example(both, NllLoss(), len(both[0].tokens)) for both in right])
 
 
 def _preview(_: TrainSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
     for pair in data.pairs_in("train"):
-        for right in renderer.verdicts(data.state(pair), pair)[::2]:
+        for right in direct.JUDGE.answers(renderer, data.state(pair), pair)[::2]:
             yield pair.episode_id, pair.step, right
 
 

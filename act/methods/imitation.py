@@ -1,7 +1,6 @@
 """Imitation: maximise the likelihood of the expert's action, averaged over reply tokens."""
 
 from collections.abc import Iterator, Mapping
-from itertools import starmap
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -10,6 +9,7 @@ from act.config import Mark
 from act.config.settings import JointSettings, TrainSettings, ValidationSettings
 from act.data.pairs import PairSet
 from act.errors import InputError
+from act.judges import direct
 from act.prompts.renderer import Renderer
 from act.runtime.console import notice
 from act.training.losses import judging_examples, sft_examples
@@ -45,7 +45,7 @@ class Imitation:
         self._data, self._judge_weight = context.data, settings.judge_weight
         needs_pairs = context.data.manifest.get("settings", {}).get("require_pairs", True)
         if settings.judge_weight and (needs_pairs or context.data.pairs_in("train")):
-            plan_pairs(settings, context, "direct")
+            plan_pairs(settings, context, direct.JUDGE)
         self._batches, self.steps = plan_states(settings, context, settings.think)
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         self._policy = context.policy
@@ -90,7 +90,7 @@ class Imitation:
         ]
         if not ahead:
             cases += own_mistakes(self._policy, places)
-        judging = judging_examples(starmap(self._renderer.verdicts, cases), self._judge_weight)
+        judging = judging_examples(direct.JUDGE, self._renderer, cases, self._judge_weight)
         return Update(acting + judging, metrics={"judged_pairs": len(judging)})
 
 

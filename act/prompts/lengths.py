@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from act.data.pairs import PairSet
 from act.data.records import Episode
-from act.prompts.messages import dropped_requests, question_about
+from act.prompts.messages import dropped_requests
 
 Place = tuple[Episode, int, str]
 """An episode, a step of it, and any question that is asked there."""
@@ -13,6 +13,8 @@ Place = tuple[Episode, int, str]
 _MEASURED = 64
 # More than a template and act's instructions add to a prompt.
 _FRAME_BYTES = 1024
+# This stands in for the words of a judge's question, and has more tokens than any built-in one.
+_INSTRUCTIONS = " a" * 64
 
 
 def longest_prompts(data: PairSet, limit: int) -> list[Place]:
@@ -34,5 +36,5 @@ def _places(data: PairSet) -> Iterator[Place]:
     for episode in data.episodes.values():
         yield from ((episode, index, "") for index in range(len(episode.steps)))
     for pair in data.pairs:
-        question = question_about((pair.expert, pair.alternative), "reasoned")
+        question = f"{pair.expert}\n{pair.alternative}{_INSTRUCTIONS}"
         yield data.episodes[pair.episode_id], pair.step, question

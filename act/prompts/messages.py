@@ -6,7 +6,7 @@ that the steps of an episode share their prefix.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Protocol
 
 from act.data.chats import (
     TAG_INSTRUCTION,
@@ -19,21 +19,10 @@ from act.data.chats import (
 from act.data.records import Pair, State, Step
 from act.data.tool_calls import miswritten_call, parse_calls
 
-Judge = Literal["reasoned", "direct", "pointwise"]
-
 OPEN, CLOSE = "<action>", "</action>"
 VALID_ACTIONS, BETWEEN_ACTIONS = "Valid actions: ", "; "
-YES, NO = "Yes", "No"
 INSTRUCTION = TAG_INSTRUCTION
 TOOLS_AS_TEXT = "Call a tool as name({...}). Tools: "
-_QUESTIONS: dict[Judge, str] = {
-    "direct": "Which is better?\n1. {}\n2. {}",
-    "reasoned": (
-        "Which is the better next action?\n1. {}\n2. {}\n"
-        f"Reason about what each would achieve, then copy the better one into {OPEN}...{CLOSE}."
-    ),
-    "pointwise": f"Answer {YES} or {NO}. Is this the right next action?\n{{}}",
-}
 UNCHANGED = "(The same as before.)"
 _ASKED = "In those steps, the user said:\n"
 THINK_FIRST = "Reason about what to do next, then act."
@@ -42,6 +31,14 @@ _WHY_BETTER = (
     "In a few sentences, reason from the goal to why the first serves it better. Write as if you "
     "had yet to choose, and do not give the action in tags."
 )
+
+
+class Judge(Protocol):
+    """What the renderer needs to know of a judge. The judges themselves are in `act.judges`."""
+
+    thinks: bool
+
+    def ask(self, first: str, second: str = "") -> str: ...
 
 
 def tagged(action: str) -> str:
@@ -59,11 +56,6 @@ def parse_action(reply: str) -> str | None:
 def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
     """The candidates with the expert's first, then with it second."""
     return (pair.expert, pair.alternative), (pair.alternative, pair.expert)
-
-
-def question_about(candidates: tuple[str, ...], judge: Judge) -> str:
-    """The pointwise judge is asked about the first candidate alone."""
-    return _QUESTIONS[judge].format(*candidates)
 
 
 def explanation_request(pair: Pair, consequences: tuple[str, str] | None) -> str:

@@ -16,15 +16,11 @@ from act.models.tree import Continuation, Tokens
 from act.prompts.call_forms import Form, forms_for, read_reply
 from act.prompts.call_grammar import call_grammar
 from act.prompts.messages import (
-    NO,
     THINK_FIRST,
-    YES,
     Judge,
     action_message,
-    both_orders,
     messages,
     parse_action,
-    question_about,
     tagged,
     without_repeats,
     without_said,
@@ -86,9 +82,6 @@ class Renderer:
             )
         return prompt
 
-    def judging(self, state: State, candidates: tuple[str, ...], judge: Judge) -> Tokens:
-        return self._fit(state, question_about(candidates, judge), thinking=judge == "reasoned")
-
     def demonstration(
         self, state: State, action: str, said: str = "", thought: str | None = None
     ) -> Continuation:
@@ -149,21 +142,6 @@ class Renderer:
         """Tags inside an unfinished thought are no answer, even if the template opened it."""
         return parse_action("<think>" + reply if self.chat.opens_thought else reply)
 
-    def verdicts(self, state: State, pair: Pair) -> tuple[Continuation, ...]:
-        """The expert's action then the alternative as the direct answer, in each of both orders.
-
-        Each runs through its closing tag, so that one which begins the other is not favoured.
-        """
-        prompts = [self.judging(state, order, "direct") for order in both_orders(pair)]
-        answers = [self.chat.opening(tagged(action)) for action in (pair.expert, pair.alternative)]
-        return tuple(Continuation(prompt, answer) for prompt in prompts for answer in answers)
-
-    def approval(self, state: State, action: str) -> tuple[Continuation, Continuation]:
-        """The pointwise judge's two answers about one action: yes, and no."""
-        prompt = self.judging(state, (action,), "pointwise")
-        yes, no = (Continuation(prompt, self.chat.opening(word)) for word in (YES, NO))
-        return yes, no
-
     def require_steps_fit(self, episodes: Iterable[Episode], think: bool = False) -> None:
         """Raises now for a step that would fail later, and counts what the template leaves out."""
         lost: Counter[str] = Counter()
@@ -189,8 +167,8 @@ class Renderer:
     ) -> None:
         for pair in pairs:
             longer_first = sorted((pair.expert, pair.alternative), key=len, reverse=True)
-            question = question_about(tuple(longer_first), judge)
-            self._require_fit(episodes[pair.episode_id], pair.step, question, judge == "reasoned")
+            question = judge.ask(*longer_first)
+            self._require_fit(episodes[pair.episode_id], pair.step, question, judge.thinks)
 
     def caveats(self) -> list[str]:
         """Sentences on the prompts so far that change the meaning of a result."""

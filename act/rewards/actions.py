@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from act.data.records import Pair, State, normalise
+from act.data.records import normalise
 
 CORRECT, ADMISSIBLE, WRONG, MALFORMED = 1.0, 0.1, 0.0, -0.5
 
@@ -14,11 +14,3 @@ def action_reward(action: str | None, expert: str, admissible: Iterable[str] = (
     if normalise(action) == normalise(expert):
         return CORRECT
     return ADMISSIBLE if normalise(action) in map(normalise, admissible) else WRONG
-
-
-def judgment_reward(action: str | None, pair: Pair, state: State) -> float:
-    """Without a list of valid actions, an alternative that was drawn from one is still valid."""
-    valid = state.admissible
-    if valid is None:
-        valid = (pair.alternative,) if pair.origin == "admissible" else ()
-    return action_reward(action, pair.expert, valid)

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from act.data.records import Pair, State
+from act.judges.direct import DirectJudge
 from act.models.tree import Continuation
+from act.prompts.renderer import Renderer
 from act.training.example import Example, Loss
 
 # Beyond this log-ratio, exp continues as a straight line, so that it cannot overflow.
 _LARGEST_LOG_RATIO = 20.0
-_SMALLEST_SPREAD = 1e-3
 
 
 @dataclass(frozen=True)
@@ -79,34 +81,11 @@ class WithKl:
         return self.loss(logprobs) + self.beta * (_bounded_exp(gap) - gap - 1).mean()
 
 
-@dataclass(frozen=True)
-class ExpectedReward:
-    """-p / √(p(1 - p)) with the root held constant: GRPO's gradient in an infinite group.
-
-    Continuations alternate between the right answer and the wrong one, and p is the sigmoid of
-    their mean difference in log-probability. Only the gradient is that expression's: the value,
-    which is just logged, is the chance of error 1 - p.
-    """
-
-    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
-        totals = torch.stack([scores.sum() for scores in logprobs])
-        margin = (totals[0::2] - totals[1::2]).mean()
-        right = margin.sigmoid()
-        spread = (right * (-margin).sigmoid()).sqrt().detach().clamp(min=_SMALLEST_SPREAD)
-        return 1 - right.detach() - (right - right.detach()) / spread
-
-
-def judging_examples(verdicts: Iterable[tuple[Continuation, ...]], weight: float) -> list[Example]:
-    """The direct judge's examples. Beside `sft_examples`, a weight of 1 equals one whole reply."""
-    return [Example(answers, ExpectedReward(), weight) for answers in verdicts] if weight else []
-
-
-@dataclass(frozen=True)
-class LogisticLoss:
-    """-log σ(Δ), with Δ the right answer's log-probability less the wrong one's."""
-
-    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
-        return -torch.nn.functional.logsigmoid(logprobs[0].sum() - logprobs[1].sum())
+def judging_examples(
+    judge: DirectJudge, renderer: Renderer, cases: Iterable[tuple[State, Pair]], weight: float = 1
+) -> list[Example]:
+    """Returns one example for each pair, to train a direct judge."""
+    return [Example(judge.answers(renderer, *case), judge.example_loss, weight) for case in cases]
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,9 @@ from act.errors import InputError, SimulatorError
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.loading import open_generator
 from act.inference.protocol import Sample, Sampler, SamplingParams
+from act.judges.base import Judge
 from act.models.tree import Continuation, Tokens
-from act.prompts.messages import CLOSE, Judge
+from act.prompts.messages import CLOSE
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
 from act.rewards.verifier import Verifier
 from act.training.learner import Learner

@@ -17,6 +17,7 @@ from act.data.pairs import PairSet
 from act.data.records import Episode, Pair, State
 from act.envs import Env, Task
 from act.errors import InputError, SimulatorError
+from act.judges import direct
 from act.training.losses import judging_examples, sft_examples
 from act.training.method import TrainContext
 from act.training.mirroring import Mirroring, MirrorSettings
@@ -144,12 +145,12 @@ class Rounds(ABC):
             self._mirroring = self._mirroring_of(lessons)
         batch, renderer = self._batches.at(within), self.context.renderer
         twins = self._mirroring.twins((one.episode for one, _, _ in batch), step)
-        replies, verdicts = [], []
+        replies, cases = [], []
         for (one, i, action), (twin, exchange) in zip(batch, twins, strict=True):
             replies.append(renderer.demonstration(twin.state(i), exchange(action)))
             if settings.judge_weight and i in one.rejected:
-                verdicts.append(renderer.verdicts(twin.state(i), exchange.pair(one.pair(i))))
-        judging = judging_examples(verdicts, settings.judge_weight)
+                cases.append((twin.state(i), exchange.pair(one.pair(i))))
+        judging = judging_examples(direct.JUDGE, renderer, cases, settings.judge_weight)
         metrics |= {"judged_pairs": len(judging)} if settings.judge_weight else {}
         yield Update(sft_examples(replies) + judging, metrics=metrics)
 

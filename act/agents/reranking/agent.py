@@ -100,7 +100,7 @@ class Actor(Generic[E]):
 def open_judged(actor: Actor[EvalSettings], data: PairSet, held: ExitStack) -> RerankingAgent:
     """The agent whose critic is one of ACT's judges."""
     agent, own = actor.reranking("judge", "max_reply_tokens"), actor.critic_settings
-    agent.assessor = Tournament(actor.open_critic(held), own.judge, own.max_reply_tokens, own)
+    agent.assessor = Tournament(actor.open_critic(held), own)
     if (weight := actor.settings.critic_weight) is not None:
         agent.alpha, agent.prior, agent.reach = weight, True, weight
     return agent

@@ -1,17 +1,19 @@
-"""The critic stage: reward the model for picking the expert's action over an alternative.
+"""The critic stage, which rewards the model for picking the expert's action over an alternative.
 
-`reasoned` is the paper's GRPO, with two additions: a supervised start, and the order of the
-candidates drawn anew at each visit. `direct` is not in the paper: it takes the exact gradient of
-the expected reward, with no sampling and no reasoning. `pointwise` is a binary classifier of single
-actions.
+`act.judges` has each judge's prompt, loss and scoring. The reasoned judge is trained by the paper's
+GRPO, with two additions: a supervised start, and an order of the candidates that is drawn anew at
+each visit. The other judges sample nothing.
 """
 
 from collections.abc import Iterator
-from typing import cast
 
 from act.data.pairs import PairSet
+from act.judges import judge_for
+from act.judges.direct import DirectJudge
+from act.judges.pointwise import PointwiseJudge
+from act.judges.reasoned import ReasonedJudge
 from act.methods.critic.reasoned import ReasonedCritic
-from act.methods.critic.scored import DirectCritic, PointwiseCritic, approvals
+from act.methods.critic.scored import DirectCritic, PointwiseCritic
 from act.methods.critic.settings import CriticSettings
 from act.models.tree import Continuation
 from act.prompts.messages import both_orders
@@ -21,25 +23,32 @@ from act.training.stage import Stage
 
 
 def _build(settings: CriticSettings, context: TrainContext) -> Stage:
-    kinds = {"direct": DirectCritic, "pointwise": PointwiseCritic, "reasoned": ReasonedCritic}
-    return cast(Stage, kinds[settings.judge](settings, context))
+    judge = judge_for(settings.judge)
+    if isinstance(judge, ReasonedJudge):
+        return ReasonedCritic(settings, context, judge)
+    if isinstance(judge, PointwiseJudge):
+        return PointwiseCritic(settings, context, judge)
+    assert isinstance(judge, DirectJudge)
+    return DirectCritic(settings, context, judge)
 
 
 def _preview(settings: CriticSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
-    if settings.judge == "pointwise":
+    judge = judge_for(settings.judge)
+    if isinstance(judge, PointwiseJudge):
         for episode in data.episodes_in("train"):
             for step in range(len(episode.steps)):
-                answers = approvals(renderer, episode.state(step), data.labels(episode, step))
-                yield from ((episode.id, step, right) for right, _ in answers)
+                for action, is_right in data.labels(episode, step).items():
+                    right, _ = judge.answers(renderer, episode.state(step), action, is_right)
+                    yield episode.id, step, right
         return
     for pair in data.pairs_in("train"):
         state = data.state(pair)
-        if settings.judge == "direct":
-            shown = renderer.verdicts(state, pair)
+        if isinstance(judge, DirectJudge):
+            shown = judge.answers(renderer, state, pair)
         else:
-            prompts = (renderer.judging(state, order, "reasoned") for order in both_orders(pair))
+            prompts = (judge.prompt(renderer, state, order) for order in both_orders(pair))
             shown = tuple(Continuation(prompt, ()) for prompt in prompts)
-        yield from ((pair.episode_id, pair.step, one) for one in shown)
+        yield from ((pair.episode_id, pair.step, continuation) for continuation in shown)
 
 
 METHOD = Method(CriticSettings, _build, measures=("judgment",), preview=_preview)

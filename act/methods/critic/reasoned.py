@@ -8,11 +8,11 @@ from typing import Any
 
 from act.data.records import Pair, State
 from act.inference.protocol import Sample, SamplingParams
+from act.judges.reasoned import ReasonedJudge
 from act.methods.critic.settings import CriticSettings
 from act.methods.critic.warm_start import WarmStart
 from act.models.tree import Continuation, Tokens
-from act.prompts.messages import both_orders, question_about
-from act.rewards.actions import judgment_reward
+from act.prompts.messages import both_orders
 from act.runtime.console import notice
 from act.training.example import Example
 from act.training.group_sampler import Case, GroupSampler
@@ -31,16 +31,18 @@ _WELL_FORMED_ENOUGH = 0.75
 class ReasonedCritic:
     """The supervised steps come first, and add to the steps asked for."""
 
-    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
+    def __init__(
+        self, settings: CriticSettings, context: TrainContext, judge: ReasonedJudge
+    ) -> None:
         context = prepare(settings, context)
-        self._settings, self._context = settings, context
+        self._settings, self._context, self._judge = settings, context, judge
         self._read = context.renderer.read_reasoned
         self._groups = GroupSampler(settings, context)
-        self._batches, self._grpo_steps = plan_pairs(settings, context, "reasoned")
+        self._batches, self._grpo_steps = plan_pairs(settings, context, judge)
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         self._warm = None
         if settings.rationales != "none":
-            self._warm = WarmStart(settings, context, self._mirroring)
+            self._warm = WarmStart(settings, context, judge, self._mirroring)
         self.explains_first = settings.rationales == "teacher"
         given = self._warm.steps if self._warm else settings.format_steps
         self._format_steps = 0
@@ -108,11 +110,11 @@ class ReasonedCritic:
             return self._read(sample.text)
 
         def rewards(group: Sequence[Sample]) -> list[float | None]:
-            return [judgment_reward(action(sample), pair, state) for sample in group]
+            return [self._judge.reward(action(sample), pair, state) for sample in group]
 
         about = {"episode_id": pair.episode_id, "step": pair.step, "expert": pair.expert}
-        request = question_about(order, "reasoned")
-        return Case(state, request, True, pair.expert, rewards, about, action=action)
+        request = self._judge.ask(*order)
+        return Case(state, request, self._judge.thinks, pair.expert, rewards, about, action=action)
 
     def _prompt(self, pair: Pair, order: tuple[str, str]) -> Tokens:
-        return self._context.renderer.judging(self._context.data.state(pair), order, "reasoned")
+        return self._judge.prompt(self._context.renderer, self._context.data.state(pair), order)

@@ -1,23 +1,23 @@
-"""The judges that score their answers, and sample nothing."""
+"""Trains the judges that score fixed answers and sample nothing."""
 
-from collections.abc import Iterator, Mapping
-from itertools import starmap
+from collections.abc import Iterator
 
-from act.data.records import State
+from act.judges.direct import DirectJudge
+from act.judges.pointwise import PointwiseJudge
 from act.methods.critic.settings import CriticSettings
-from act.models.tree import Continuation
-from act.prompts.renderer import Renderer
 from act.training.example import Example
-from act.training.losses import LogisticLoss, judging_examples
+from act.training.losses import judging_examples
 from act.training.method import TrainContext, plan_labelled, plan_pairs
 from act.training.mirroring import Mirroring
 from act.training.stage import Stateless, Update
 
 
 class PointwiseCritic(Stateless):
-    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
-        self._context = context
-        plan_pairs(settings, context, "pointwise")
+    def __init__(
+        self, settings: CriticSettings, context: TrainContext, judge: PointwiseJudge
+    ) -> None:
+        self._context, self._judge = context, judge
+        plan_pairs(settings, context, judge)
         self._batches, self.steps = plan_labelled(settings, context)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
@@ -28,26 +28,19 @@ class PointwiseCritic(Stateless):
         data, renderer = self._context.data, self._context.renderer
         places = self._batches.at(step)
         twins = self._mirroring.twins((episode for episode, _ in places), step)
-        answers: list[tuple[Continuation, Continuation]] = []
+        examples = []
         for (episode, index), (twin, exchange) in zip(places, twins, strict=True):
-            labels = {exchange(one): right for one, right in data.labels(episode, index).items()}
-            answers += approvals(renderer, twin.state(index), labels)
-        yield Update([Example(both, LogisticLoss()) for both in answers])
-
-
-def approvals(
-    renderer: Renderer, state: State, labels: Mapping[str, bool]
-) -> Iterator[tuple[Continuation, Continuation]]:
-    """The right answer and the wrong one, about each labelled action of a state."""
-    for action, right in labels.items():
-        yes, no = renderer.approval(state, action)
-        yield (yes, no) if right else (no, yes)
+            labels = {exchange(a): is_right for a, is_right in data.labels(episode, index).items()}
+            for action, is_right in labels.items():
+                answers = self._judge.answers(renderer, twin.state(index), action, is_right)
+                examples.append(Example(answers, self._judge.example_loss))
+        yield Update(examples)
 
 
 class DirectCritic(Stateless):
-    def __init__(self, settings: CriticSettings, context: TrainContext) -> None:
-        self._context = context
-        self._batches, self.steps = plan_pairs(settings, context, "direct")
+    def __init__(self, settings: CriticSettings, context: TrainContext, judge: DirectJudge) -> None:
+        self._context, self._judge = context, judge
+        self._batches, self.steps = plan_pairs(settings, context, judge)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         if self.steps > self.steps_per_epoch and not settings.mirror:
@@ -55,4 +48,4 @@ class DirectCritic(Stateless):
 
     def updates(self, step: int) -> Iterator[Update]:
         cases = self._mirroring.pairs(self._batches.at(step), step)
-        yield Update(judging_examples(starmap(self._context.renderer.verdicts, cases), 1))
+        yield Update(judging_examples(self._judge, self._context.renderer, cases))

@@ -2,11 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from act.config import Mark
 from act.config.settings import TrainSettings
-from act.prompts.messages import Judge
+from act.judges import check_judge_name, judge_for
+from act.judges.reasoned import ReasonedJudge
 from act.training.mirroring import MirrorSettings
 from act.training.on_policy import SampledSettings
 
@@ -14,9 +22,10 @@ _OF_THE_WARM_START = ("warm_start_steps", "warm_start_learning_rate")
 
 
 class CriticSettings(SampledSettings, MirrorSettings):
-    judge: Judge = "reasoned"
+    judge: Annotated[str, AfterValidator(check_judge_name)] = "reasoned"
     """`reasoned` samples a thought and a choice. `direct` scores both choices, and samples
-    nothing. `pointwise` says of one action whether it is right."""
+    nothing. `pointwise` says of one action whether it is right. `package.module:JUDGE` is
+    your own."""
     format_steps: NonNegativeInt | None = Field(None, le=1_000_000)
     """Supervised steps that teach the reply format first. Unset, there are 8 if needed."""
 
@@ -30,9 +39,14 @@ class CriticSettings(SampledSettings, MirrorSettings):
     warm_start_learning_rate: Annotated[PositiveFloat, Mark.ADDED] = 1e-4
     """The peak learning rate of those steps."""
 
+    @property
+    def samples(self) -> bool:
+        """Whether the judge is trained on replies that it samples."""
+        return isinstance(judge_for(self.judge), ReasonedJudge)
+
     @model_validator(mode="after")
     def _only_reasoning_samples(self) -> Self:
-        if self.judge != "reasoned":
+        if not self.samples:
             shared = {"judge", "mirror", *TrainSettings.model_fields}
             sampling = [name for name in CriticSettings.model_fields if name not in shared]
             self.require_defaults(sampling, f"on the {self.judge} judge. Add --judge reasoned")
@@ -48,6 +62,6 @@ class CriticSettings(SampledSettings, MirrorSettings):
         return fitted.model_copy(update=unread) if self.rationales == "none" else fitted
 
     def _defaults(self, small: bool) -> dict[str, Any]:
-        if self.judge != "reasoned":
+        if not self.samples:
             return TrainSettings._defaults(self, small)
         return super()._defaults(small) | ({"warm_start_learning_rate": 7e-4} if small else {})

@@ -8,6 +8,7 @@ from act.data.mirrors import MIRRORED, Exchange
 from act.data.records import Pair
 from act.errors import InputError
 from act.inference.loading import open_generator
+from act.judges.base import Judge
 from act.methods.critic.settings import CriticSettings
 from act.models.tree import Continuation, common_prefix
 from act.prompts.messages import both_orders
@@ -28,9 +29,10 @@ class WarmStart:
     """SFT on a rationale and the expert's action. Its learning rate has a schedule of its own."""
 
     def __init__(
-        self, settings: CriticSettings, context: TrainContext, mirroring: Mirroring
+        self, settings: CriticSettings, context: TrainContext, judge: Judge, mirroring: Mirroring
     ) -> None:
         self._settings, self._context, self._mirroring = settings, context, mirroring
+        self._judge = judge
         window = max(settings.states_per_episode, _WARM_START_PAIRS)
         own = {"steps": settings.warm_start_steps, "epochs": 1, "states_per_episode": window}
         self._batches, self.steps = plan_pairs(settings.model_copy(update=own), context)
@@ -57,7 +59,7 @@ class WarmStart:
             twin, exchange = mirrored[stored]
             pair = exchange.pair(stored)
             order, thought = draws.choice([*zip(both_orders(pair), either, strict=True)])
-            prompt = renderer.judging(twin.state(pair.step), order, "reasoned")
+            prompt = self._judge.prompt(renderer, twin.state(pair.step), order)
             reply = renderer.reasoned_answer(thought, pair.expert)
             # Otherwise the few tokens that make the choice would be lost in the thought's.
             cut = common_prefix(reply, renderer.reasoned_answer(thought, pair.alternative))

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from act.judges import JUDGES
 from act.methods import STAGES
 from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_options
 
@@ -16,9 +17,7 @@ _SHOWN = 3
 @click.option("--stage", default="imitation", show_default=True, type=ChoiceOrImport(list(STAGES)))
 @click.option("--data", type=PATH, metavar="DIR", help="Pairs.  [default: the latest]")
 @click.option("--model", metavar="MODEL", help="A model or a run.  [default: the quickstart's]")
-@click.option(
-    "--judge", type=click.Choice(["reasoned", "direct", "pointwise"]), help="As in `act train`."
-)
+@click.option("--judge", type=ChoiceOrImport(JUDGES), help="As in `act train`.")
 @click.option(
     "--rows",
     type=click.IntRange(min=1),

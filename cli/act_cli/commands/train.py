@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from act.errors import InputError
+from act.judges import JUDGES
 from act.methods import STAGES, method_for
 from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_options
 
@@ -22,8 +23,9 @@ from act_cli.commands.options import PATH, ChoiceOrImport, gather, setting_optio
 @click.option("--init", type=PATH, metavar="RUN", help="Start from this run's model.")
 @click.option(
     "--judge",
-    type=click.Choice(["reasoned", "direct", "pointwise"]),
-    help="How the critic judges.  [default: reasoned for a model that you name, else direct]",
+    type=ChoiceOrImport(JUDGES),
+    help="How the critic judges, or package.module:JUDGE for a judge of your own.  "
+    "[default: reasoned for a model that you name, else direct]",
 )
 @click.option("--steps", type=int, metavar="N", help="Train for N steps, not for whole epochs.")
 @click.option("--checkpoint-every", type=int, metavar="N", help="0 is never.  [default: 50]")
