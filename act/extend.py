@@ -10,6 +10,7 @@ from act.judges.reasoned import ReasonedJudge
 from act.models.tree import Continuation
 from act.rewards.custom import Completion
 from act.training.example import Example
+from act.training.grpo import Group, Grpo, GrpoSettings
 from act.training.losses import sft_examples
 from act.training.method import (
     Method,
@@ -28,6 +29,9 @@ __all__ = [
     "DirectJudge",
     "Episode",
     "Example",
+    "Group",
+    "Grpo",
+    "GrpoSettings",
     "Method",
     "Pair",
     "PointwiseJudge",

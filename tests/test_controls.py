@@ -10,8 +10,8 @@ import torch
 import act
 from act.data.pairs import read_pairs
 from act.inference.protocol import Sample
+from act.methods.dpo import DpoLoss
 from act.prompts.messages import tagged
-from act.training.losses import DpoLoss
 from act_data_builders import build_pairs
 from tests import teaching
 from tests.run_folders import metrics

@@ -16,9 +16,9 @@ from act.data.questions.question import Question
 from act.inference.protocol import Sample
 from act.judges import reasoned
 from act.prompts.messages import tagged
-from act.training import group_sampler as attempts
-from act.training.losses import Shaped
-from act.training.on_policy import Group, SampledSettings, grpo_update
+from act.training import refinement as attempts
+from act.training.grpo import Grpo
+from act.training.refinement import RefinedGroup, RefinementSettings, Refiner, ShapedLoss
 from act.training.setup import set_up
 from act_data_builders import QuestionSettings, build_questions
 from tests.run_folders import metrics
@@ -33,7 +33,7 @@ SMALL = FAST | {"max_reply_tokens": 4, "samples_per_prompt": 4, "temperature": 0
 def test_the_shaped_gradient():
     p = torch.tensor([1e-9, 0.1, 0.4, 1.0], dtype=torch.float64)
     logprobs = p.log().requires_grad_()
-    loss = Shaped(advantage=-2, gamma=0.1)([logprobs])
+    loss = ShapedLoss(advantage=-2, gamma=0.1)([logprobs])
     loss.backward()
     assert loss.item() == pytest.approx(2 * (0 + 1 / 2 + 4 / 5 + 10 / 11) / 4)
     torch.testing.assert_close(logprobs.grad, 2 * (0.1 * p / (p + 0.1) ** 2) / 4)
@@ -59,12 +59,11 @@ def stuck(tmp_path_factory):
 def test_the_objective_matches_a_case_worked_by_hand(stuck, tmp_path):
     """Rewards 0, 0 and a refinement's 1 have advantages -1/3, -1/3 and 2/3."""
     data = act.data.folders.read_data(stuck[0])
-    settings, context = set_up(stuck[1], SampledSettings(), data, tmp_path, ExitStack())
+    settings, context = set_up(stuck[1], RefinementSettings(), data, tmp_path, ExitStack())
     short, long, refined = (Sample("", (5,) * n, (-1.0,) * n, False) for n in (1, 3, 2))
-    group = Group((1, 2), [short, long], [0, 0], {}, (refined, 1))
-    examples = grpo_update(
-        settings, context, [group], {}, standardise=False, by_token=True
-    ).examples
+    group = RefinedGroup((1, 2), [short, long], [0, 0], {}, (refined, 1))
+    refiner = Refiner(settings, Grpo(settings, context))
+    examples = refiner.update([group], {}, standardise=False, by_token=True).examples
     scores = [[-1.0], [-1.0] * 3, [math.log(0.1), math.log(0.4)]]
     total = sum(e.weight * e.loss([torch.tensor(s)]) for e, s in zip(examples, scores, strict=True))
     objective = (1 + 3) * (-1 / 3) / 2 + (1 / 2 + 4 / 5) * 2 / 3

@@ -11,8 +11,9 @@ from act.models.loading import Tuning, load_model
 from act.models.tree import Continuation
 from act.prompts.renderer import Renderer
 from act.training.example import Example
+from act.training.grpo import ClippedPolicyLoss, WithKl
 from act.training.learner import Learner
-from act.training.losses import ClippedPolicyLoss, NllLoss, WithKl
+from act.training.losses import NllLoss
 from tests import tiny
 
 LORA, FULL = Tuning(rank=4), Tuning(rank=0)

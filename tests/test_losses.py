@@ -6,8 +6,8 @@ import torch
 
 from act.judges import direct
 from act.rewards.actions import action_reward
-from act.training.advantages import group_advantages
-from act.training.losses import ClippedPolicyLoss, NllLoss, WithKl
+from act.training.grpo import ClippedPolicyLoss, WithKl, group_advantages
+from act.training.losses import NllLoss
 from act.training.schedule import Batches, learning_rate
 
 

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
+from act.methods.rl4f.ppo import Rollout, adapted_beta, generalised_advantages, ppo_examples
 from act.models.loading import Tuning
 from act.models.tree import Continuation
-from act.training.advantages import generalised_advantages
-from act.training.losses import ClippedPolicyLoss
-from act.training.ppo import Rollout, adapted_beta, ppo_examples
+from act.training.grpo import ClippedPolicyLoss
 from tests import tiny
 
 

@@ -8,6 +8,7 @@ import act
 from act.data.pairs import read_pairs
 from act.data.records import State, Step
 from act.envs import Observation, Task
+from act.methods.action_rl import step_advantages
 from act.methods.self_imitation import (
     Exploration,
     Exploring,
@@ -18,7 +19,6 @@ from act.methods.self_imitation import (
 )
 from act.prompts.messages import tagged
 from act.training import rounds
-from act.training.advantages import step_advantages
 from act_data_builders import build_pairs
 from tests.run_folders import metrics
 from tests.teaching import MEASURING, assert_resumes_exactly, taught, totals

@@ -6,7 +6,7 @@ matching the expert. `online` plays whole episodes, and is rewarded by the envir
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
@@ -20,22 +20,13 @@ from act.prompts.messages import CLOSE
 from act.prompts.renderer import MAX_ACTION_TOKENS
 from act.rewards.actions import action_reward
 from act.rewards.custom import Completion, load_reward
-from act.training.advantages import group_advantages, step_advantages
-from act.training.group_sampler import Case, GroupSampler
-from act.training.grpo import Credit, clipped_examples
+from act.training.grpo import Grpo, ScoredSample, clipped_examples, group_advantages, reward_metrics
 from act.training.method import Method, TrainContext, Trajectory, plan_states, plan_tasks
-from act.training.on_policy import (
-    GROUPS_LOGGED_PER_STEP,
-    SampledSettings,
-    grpo_update,
-    mean,
-    prepare,
-    sample_metrics,
-)
-from act.training.stage import Stage, Stateless, Update
+from act.training.refinement import Case, RefinementSettings, Refiner
+from act.training.stage import SAMPLES_LOGGED_PER_STEP, Stage, Stateless, Update, sample_metrics
 
 
-class ActionRlSettings(SampledSettings, ValidationSettings):
+class ActionRlSettings(RefinementSettings, ValidationSettings):
     mode: Literal["offline", "online"] = "offline"
     """`offline` samples one action in an expert's state. `online` plays whole episodes."""
     think: bool = False
@@ -73,15 +64,16 @@ class ActionRlSettings(SampledSettings, ValidationSettings):
 
 
 class OfflineActionRl(Stateless):
-    def __init__(self, settings: ActionRlSettings, context: TrainContext) -> None:
+    def __init__(self, settings: ActionRlSettings, grpo: Grpo) -> None:
+        context = grpo.context
         self._settings, self._context = settings, context
         self._batches, self.steps = plan_states(settings, context, settings.think)
-        self._groups = GroupSampler(settings, context)
+        self._refiner = Refiner(settings, grpo)
 
     def updates(self, step: int) -> Iterator[Update]:
         cases = [self._case(*place) for place in self._batches.at(step)]
-        drawn = self._groups.groups(cases, self._settings.action_sampling(step))
-        yield grpo_update(self._settings, self._context, *drawn)
+        groups, counts = self._refiner.groups(cases, self._settings.action_sampling(step))
+        yield self._refiner.update(groups, counts)
 
     def _case(self, episode: Episode, step: int) -> Case:
         state, expert, think = episode.state(step), episode.steps[step].action, self._settings.think
@@ -100,7 +92,8 @@ class OfflineActionRl(Stateless):
 class OnlineActionRl(Stateless):
     """A group is several episodes of one task. Every turn gets its episode's advantage."""
 
-    def __init__(self, settings: ActionRlSettings, context: TrainContext) -> None:
+    def __init__(self, settings: ActionRlSettings, grpo: Grpo) -> None:
+        context = grpo.context
         self._settings, self._context = settings, context
         self._reward = load_reward(settings.reward)
         self._pool = context.simulators(settings.simulators, "Online action-rl")
@@ -109,21 +102,20 @@ class OnlineActionRl(Stateless):
     def updates(self, step: int) -> Iterator[Update]:
         settings = self._settings
         groups = self._play(step)
-        credits, scores = [], []
+        replies, scores = [], []
         for group in groups:
             scores.append([self._score(played) for played in group])
             for (_, turns), each in zip(group, self._advantages(group, scores[-1]), strict=True):
                 steps = zip(turns, each, strict=True)
-                credits += [Credit(*turn, advantage, 1 / len(turns)) for turn, advantage in steps]
+                replies += [ScoredSample(*turn, a, 1 / len(turns)) for turn, a in steps]
         episodes = [episode for group in groups for episode, _ in group]
         asked = len(self._batches.at(step)) * settings.samples_per_prompt
         metrics = {
-            "reward": mean([score for group in scores for score in group if score is not None]),
-            "dead_groups": fmean(len(set(group) - {None}) <= 1 for group in scores),
+            **reward_metrics(scores),
             "success": fmean(episode.success for episode in episodes),
             "played_steps": sum(len(episode.steps) for episode in episodes),
             "environment_failures": asked - len(episodes),
-            **sample_metrics([credit.sample for credit in credits]),
+            **sample_metrics([reply.sample for reply in replies]),
         }
         if settings.reward:
             metrics["unrewarded"] = sum(group.count(None) for group in scores)
@@ -133,10 +125,10 @@ class OnlineActionRl(Stateless):
                 "actions": [[taken.action for taken in episode.steps] for episode, _ in group],
                 "rewards": rewards,
             }
-            for group, rewards in zip(groups[:GROUPS_LOGGED_PER_STEP], scores, strict=False)
+            for group, rewards in zip(groups[:SAMPLES_LOGGED_PER_STEP], scores, strict=False)
         ]
         learner = self._context.learner
-        examples = clipped_examples(learner, credits, settings.clip_epsilon, settings.kl_beta)
+        examples = clipped_examples(learner, replies, settings.clip_epsilon, settings.kl_beta)
         yield Update(examples, metrics=metrics, samples=logged)
 
     def _advantages(
@@ -167,9 +159,32 @@ class OnlineActionRl(Stateless):
         return list(groups.values())
 
 
+def step_advantages(
+    episodes: Sequence[Sequence[Hashable]], scores: Sequence[float | None], discount: float
+) -> list[list[float]]:
+    """Returns GiGPO's advantages (arXiv 2505.10978) for several episodes of one task.
+
+    A step gets its episode's advantage, and also that of its discounted return among all the steps
+    that were taken in the same state.
+    """
+    credit = zip(episodes, group_advantages(scores), strict=True)
+    advantages = [[advantage] * len(states) for states, advantage in credit]
+    visits = defaultdict(list)
+    for number, (states, score) in enumerate(zip(episodes, scores, strict=True)):
+        for step, state in enumerate(states if score is not None else ()):
+            visits[state].append(
+                (number, step, (score or 0) * discount ** (len(states) - step - 1))
+            )
+    for group in visits.values():
+        returns = [value for *_, value in group]
+        for (number, step, _), advantage in zip(group, group_advantages(returns), strict=True):
+            advantages[number][step] += advantage
+    return advantages
+
+
 def _build(settings: ActionRlSettings, context: TrainContext) -> Stage:
-    context = prepare(settings, context)
-    return (OnlineActionRl if settings.mode == "online" else OfflineActionRl)(settings, context)
+    kind = OnlineActionRl if settings.mode == "online" else OfflineActionRl
+    return kind(settings, Grpo(settings, context))
 
 
 METHOD = Method(ActionRlSettings, _build, measures=("action", "live"))

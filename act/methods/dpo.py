@@ -1,15 +1,17 @@
 """A control: DPO on the critic's pairs, as replies to the action prompt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from pydantic import PositiveFloat
+from torch import Tensor
 
 from act.config.settings import TrainSettings
 from act.data.pairs import PairSet
 from act.prompts.renderer import Renderer
 from act.training.example import Example
-from act.training.losses import DpoLoss
 from act.training.method import Method, Shown, TrainContext, plan_pairs
 from act.training.stage import Stateless, Update
 
@@ -20,6 +22,18 @@ class DpoSettings(TrainSettings):
 
     def _defaults(self, small: bool) -> dict[str, Any]:
         return super()._defaults(small) | {"learning_rate": 1e-4 if small else 1e-5}
+
+
+@dataclass(frozen=True)
+class DpoLoss:
+    """-log σ(β(Δ - Δ_ref)), where Δ is the first reply's log-probability less the second's."""
+
+    reference_margin: Tensor
+    beta: float
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        margin = logprobs[0].sum() - logprobs[1].sum()
+        return -torch.nn.functional.logsigmoid(self.beta * (margin - self.reference_margin))
 
 
 class Dpo(Stateless):

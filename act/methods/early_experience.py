@@ -19,9 +19,7 @@ from act.runtime.journal import Cache
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext, plan_states
 from act.training.rationales import Consequences, explanations
-from act.training.stage import Update
-
-_LOGGED_PER_STEP = 2
+from act.training.stage import SAMPLES_LOGGED_PER_STEP, Update
 
 
 class EarlyExperienceSettings(TrainSettings):
@@ -66,7 +64,7 @@ class EarlyExperience:
                 logged.append({"episode_id": episode.id, "step": i, "explanation": text})
         examples = sft_examples(replies)
         metrics = {"explanations": len(logged)}
-        yield Update(examples, metrics=metrics, samples=logged[:_LOGGED_PER_STEP])
+        yield Update(examples, metrics=metrics, samples=logged[:SAMPLES_LOGGED_PER_STEP])
 
     def _explanations(self) -> dict[str, list[str]]:
         """Another model is held only during this call, so its memory is free for training."""

@@ -1,12 +1,16 @@
 """What the loop asks of a method."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Protocol
 
+from act.inference.protocol import Sample
 from act.training.example import Example
 
 POLICY, VALUE = "policy", "value"
+SAMPLES_LOGGED_PER_STEP = 2
 
 
 @dataclass(frozen=True)
@@ -45,3 +49,16 @@ class Stateless:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
+
+
+def mean(values: Sequence[float]) -> float:
+    """Returns the mean for a metric. Without any values it is NaN, which is logged as null."""
+    return fmean(values) if values else math.nan
+
+
+def sample_metrics(samples: Sequence[Sample]) -> dict[str, float]:
+    return {
+        "truncated": mean([sample.truncated for sample in samples]),
+        "reply_tokens": mean([len(sample.tokens) for sample in samples]),
+        "sampled_tokens": sum(len(sample.tokens) for sample in samples),
+    }

@@ -15,11 +15,11 @@ from act.models.tree import Continuation, Tokens
 from act.prompts.messages import both_orders
 from act.runtime.console import notice
 from act.training.example import Example
-from act.training.group_sampler import Case, GroupSampler
+from act.training.grpo import Grpo
 from act.training.losses import NllLoss
 from act.training.method import TrainContext, plan_pairs
 from act.training.mirroring import Mirroring
-from act.training.on_policy import grpo_update, prepare
+from act.training.refinement import Case, Refiner
 from act.training.schedule import learning_rate
 from act.training.stage import Update
 
@@ -34,10 +34,11 @@ class ReasonedCritic:
     def __init__(
         self, settings: CriticSettings, context: TrainContext, judge: ReasonedJudge
     ) -> None:
-        context = prepare(settings, context)
+        grpo = Grpo(settings, context)
+        context = grpo.context
         self._settings, self._context, self._judge = settings, context, judge
         self._read = context.renderer.read_reasoned
-        self._groups = GroupSampler(settings, context)
+        self._refiner = Refiner(settings, grpo)
         self._batches, self._grpo_steps = plan_pairs(settings, context, judge)
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         self._warm = None
@@ -80,7 +81,7 @@ class ReasonedCritic:
         return examples
 
     def _needed_warmup(self) -> int:
-        trial = self._groups.first(*self._cases(self._batches.at(0)[:4], step=0))
+        trial = self._refiner.first_tries(*self._cases(self._batches.at(0)[:4], step=0))
         groups = [group.samples for group in trial]
         formed = [self._read(sample.text) is not None for group in groups for sample in group]
         if fmean(formed) >= _WELL_FORMED_ENOUGH:
@@ -95,7 +96,7 @@ class ReasonedCritic:
 
     def _grpo_update(self, step: int) -> Update:
         cases, sampling = self._cases(self._batches.at(step), step)
-        return grpo_update(self._settings, self._context, *self._groups.groups(cases, sampling))
+        return self._refiner.update(*self._refiner.groups(cases, sampling))
 
     def _cases(self, pairs: Sequence[Pair], step: int) -> tuple[list[Case], SamplingParams]:
         draws = random.Random(f"{self._settings.seed}/judge/{step}")

@@ -16,12 +16,12 @@ from act.config.settings import TrainSettings
 from act.judges import check_judge_name, judge_for
 from act.judges.reasoned import ReasonedJudge
 from act.training.mirroring import MirrorSettings
-from act.training.on_policy import SampledSettings
+from act.training.refinement import RefinementSettings
 
 _OF_THE_WARM_START = ("warm_start_steps", "warm_start_learning_rate")
 
 
-class CriticSettings(SampledSettings, MirrorSettings):
+class CriticSettings(RefinementSettings, MirrorSettings):
     judge: Annotated[str, AfterValidator(check_judge_name)] = "reasoned"
     """`reasoned` samples a thought and a choice. `direct` scores both choices, and samples
     nothing. `pointwise` says of one action whether it is right. `package.module:JUDGE` is
@@ -43,6 +43,10 @@ class CriticSettings(SampledSettings, MirrorSettings):
     def samples(self) -> bool:
         """Whether the judge is trained on replies that it samples."""
         return isinstance(judge_for(self.judge), ReasonedJudge)
+
+    @property
+    def asks_teacher(self) -> bool:
+        return super().asks_teacher or self.rationales == "teacher"
 
     @model_validator(mode="after")
     def _only_reasoning_samples(self) -> Self:

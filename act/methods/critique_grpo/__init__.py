@@ -15,13 +15,13 @@ from act.data.chats import turns
 from act.data.folders import QUESTIONS
 from act.data.questions.question import Question
 from act.inference.protocol import Sample
-from act.training.group_sampler import Case, GroupSampler
+from act.training.grpo import Grpo
 from act.training.method import Method, TrainContext, plan_questions
-from act.training.on_policy import SampledSettings, grpo_update, prepare
+from act.training.refinement import Case, RefinementSettings, Refiner
 from act.training.stage import Stateless, Update
 
 
-class CritiqueGrpoSettings(SampledSettings, CheckSettings):
+class CritiqueGrpoSettings(RefinementSettings, CheckSettings):
     samples_per_prompt: int = Field(7, ge=2, le=4096)
     critique: Literal["none", "indicative", "answer", "steps"] = "answer"
     standardise: bool = False
@@ -34,22 +34,21 @@ class CritiqueGrpoSettings(SampledSettings, CheckSettings):
 
 class CritiqueGrpo(Stateless):
     def __init__(self, settings: CritiqueGrpoSettings, context: TrainContext) -> None:
-        context = prepare(settings, context)
+        grpo = Grpo(settings, context)
+        context = grpo.context
         self._settings, self._context, data = settings, context, context.questions
         self._batches, self.steps = plan_questions(settings, context)
         chats = (turns(question.asked(data.checker)) for question in data.questions_in("train"))
         context.policy.require_chats_fit(chats, think=True)
-        self._checker, self._groups = context.checker(settings), GroupSampler(settings, context)
+        self._checker, self._refiner = context.checker(settings), Refiner(settings, grpo)
 
     def updates(self, step: int) -> Iterator[Update]:
         settings = self._settings
         sampling = settings.sampling(random.Random(f"{settings.seed}/answer/{step}"))
         cases = [self._case(question) for question in self._batches.at(step)]
-        groups, counts = self._groups.groups(cases, sampling)
+        groups, counts = self._refiner.groups(cases, sampling)
         counts["checker_failures"] = sum(r is None for group in groups for r in group.built_in)
-        yield grpo_update(
-            settings, self._context, groups, counts, settings.standardise, by_token=True
-        )
+        yield self._refiner.update(groups, counts, settings.standardise, by_token=True)
 
     def _case(self, question: Question) -> Case:
         checker = self._context.questions.checker

@@ -36,8 +36,7 @@ from act.runtime.console import notice
 from act.training.example import Example
 from act.training.losses import NllLoss
 from act.training.method import Method, TrainContext, plan_labelled
-from act.training.on_policy import GROUPS_LOGGED_PER_STEP
-from act.training.stage import Stateless, Update
+from act.training.stage import SAMPLES_LOGGED_PER_STEP, Stateless, Update
 
 _FEW_BAD = 0.05
 
@@ -87,7 +86,7 @@ class Lac(Stateless):
         yield Update(
             [example for episode, one in found for example in self._examples(episode, one)],
             metrics=metrics | {"unreplayable": sum(not steps for steps in played)},
-            samples=logged[:GROUPS_LOGGED_PER_STEP],
+            samples=logged[:SAMPLES_LOGGED_PER_STEP],
         )
 
     def _examples(self, episode: Episode, step: Labelled) -> Iterator[Example]:

@@ -14,7 +14,7 @@ from act.methods.nlac.settings import NlacSettings
 from act.methods.nlac.world import Worth
 from act.models.tree import Continuation, Tokens
 from act.training.method import TrainContext, plan
-from act.training.on_policy import mean
+from act.training.stage import mean
 
 _JUDGE = "An answer was:\n{}\n\nName any errors in it. End with: Correct: yes, or Correct: no."
 _ERRORS = (

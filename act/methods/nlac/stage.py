@@ -19,8 +19,7 @@ from act.runtime.console import notice
 from act.training.example import Example
 from act.training.losses import sft_examples
 from act.training.method import TrainContext
-from act.training.on_policy import GROUPS_LOGGED_PER_STEP, mean
-from act.training.stage import Update
+from act.training.stage import SAMPLES_LOGGED_PER_STEP, Update, mean
 
 _BEST, _FIRST = "best", "first"
 
@@ -140,7 +139,7 @@ class Nlac:
         return Update(
             sft_examples(replies),
             metrics={**metrics, **counts},
-            samples=logged[:GROUPS_LOGGED_PER_STEP],
+            samples=logged[:SAMPLES_LOGGED_PER_STEP],
         )
 
     def _habits(self, batch: Sequence[Transition], draws: random.Random) -> list[Example]:
@@ -165,7 +164,7 @@ class Nlac:
         return Update(
             sft_examples([self._world.demonstration(one.state, one.action) for one in kept]),
             metrics=counts,
-            samples=[self._decision(draft) for draft in kept[:GROUPS_LOGGED_PER_STEP]],
+            samples=[self._decision(draft) for draft in kept[:SAMPLES_LOGGED_PER_STEP]],
         )
 
     def _refine(self, drafts: Sequence[_Draft], draws: random.Random) -> None:

@@ -18,15 +18,14 @@ from act.data.folders import QUESTIONS
 from act.data.questions.question import Attempt
 from act.inference.protocol import Sample, SamplingParams
 from act.methods.rl4f.eval_settings import RepairSettings
+from act.methods.rl4f.ppo import Rollout, adapted_beta, ppo_examples
 from act.methods.rl4f.task_model import TaskModel, critiqued, writer_chat
 from act.models.tree import Continuation, Tokens
 from act.rewards.custom import Completion, load_reward
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext, plan_questions
-from act.training.on_policy import GROUPS_LOGGED_PER_STEP, mean, sample_metrics
-from act.training.ppo import Rollout, adapted_beta, ppo_examples
 from act.training.schedule import Batches, learning_rate
-from act.training.stage import VALUE, Update
+from act.training.stage import SAMPLES_LOGGED_PER_STEP, VALUE, Update, mean, sample_metrics
 
 _WARM = "warm"
 _REWARDS = ("score", "gain")
@@ -194,7 +193,7 @@ class Rl4f:
             | {"revision": b.text, "reward": reward}
             for a, sample, b, reward in zip(attempts, samples, revised, rewards, strict=True)
         ]
-        return rollouts, metrics, logged[:GROUPS_LOGGED_PER_STEP]
+        return rollouts, metrics, logged[:SAMPLES_LOGGED_PER_STEP]
 
     def _rollouts(self, scored: Sequence[tuple[Tokens, Sample, Any]]) -> list[Rollout]:
         learner = self._context.learner

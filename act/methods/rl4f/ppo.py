@@ -1,4 +1,4 @@
-"""Rewarded replies into PPO's examples, for a policy and a value model."""
+"""Turns rewarded replies into PPO's examples, for a policy and a value model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from act.models.tree import Continuation
-from act.training.advantages import generalised_advantages
 from act.training.example import Example
-from act.training.losses import ClippedPolicyLoss, Regression
+from act.training.grpo import ClippedPolicyLoss
 
 _KL_GAIN, _LARGEST_KL_ERROR = 0.1, 0.2
 _EPSILON = 1e-8
@@ -17,7 +16,8 @@ _EPSILON = 1e-8
 
 @dataclass(frozen=True)
 class Rollout:
-    """For each token: its log-probability as drawn, the reference's, and the value before it."""
+    """A reply with its reward. Each tensor has one number for each token, and a token's value is
+    that of the text before it."""
 
     reply: Continuation
     reward: float
@@ -30,10 +30,32 @@ class Rollout:
         return self.sampler_logprobs - self.reference
 
 
+@dataclass(frozen=True)
+class Regression:
+    """Half the mean squared error of a value model, which gives values in place of log-probs."""
+
+    returns: Tensor
+
+    def __call__(self, logprobs: Sequence[Tensor]) -> Tensor:
+        return (logprobs[0] - self.returns).square().mean() / 2
+
+
+def generalised_advantages(
+    rewards: Sequence[float], values: Sequence[float], discount: float, decay: float
+) -> list[float]:
+    """Returns GAE's advantage for each token of one reply. `decay` is λ, and the reply is final."""
+    advantages, following, next_value = [], 0.0, 0.0
+    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
+        following = reward + discount * next_value - value + discount * decay * following
+        advantages.append(following)
+        next_value = value
+    return advantages[::-1]
+
+
 def ppo_examples(
     rollouts: Sequence[Rollout], beta: float, discount: float, decay: float, epsilon: float
 ) -> list[tuple[Example, Example]]:
-    """The policy's and the value model's for each rollout. Both average over tokens.
+    """Returns an example for the policy and one for the value model, for each rollout.
 
     Every token pays β times its KL estimate, and the last gets the reward. Advantages are
     standardised over all tokens.
@@ -57,5 +79,5 @@ def ppo_examples(
 
 
 def adapted_beta(beta: float, kl: float, target: float) -> float:
-    """β(1 + 0.1 clip(KL / target - 1, ±0.2))"""
+    """Moves the KL penalty's weight towards its target: β(1 + 0.1 clip(KL / target - 1, ±0.2))."""
     return beta * (1 + _KL_GAIN * max(-_LARGEST_KL_ERROR, min(kl / target - 1, _LARGEST_KL_ERROR)))
