@@ -129,6 +129,21 @@ def test_an_identifier_that_the_user_abbreviates_stays():
     assert set(Mirrors(episodes).exchangeable(changed)) == {"W100"}
 
 
+@pytest.mark.parametrize("form", ["2025-03-{}T12:00", "v1.{}.0", "build_{}", "10:{}am"])
+@pytest.mark.parametrize("choose", [min, max])
+def test_a_value_that_is_chosen_by_its_order_stays(form, choose):
+    draws, episodes = random.Random(0), []
+    for number in range(20):
+        listed = [form.format(n) for n in draws.sample(range(10, 29), 3)]
+        turns = ("", call("list")), (" ".join(listed), call("use", which=choose(listed)))
+        episodes.append(episode(number, "Use the best.", *turns, tools="[]"))
+    assert not any(map(Mirrors(episodes).exchangeable, episodes))
+
+
+def test_a_code_is_not_taken_for_a_word():
+    assert Exchange([("OR", "ME")])("Tell me: OR or ME?") == "Tell me: ME or OR?"
+
+
 def test_a_value_that_decides_other_actions_is_not_exchanged():
     mixes = {"green": "blue", "orange": "red", "pink": "white", "grey": "black"}
     episodes = [
@@ -206,6 +221,7 @@ def test_inspect_shows_twins(mirrored):
         assert colour in twin["goal"] and twin["actions"][0] == f"take {colour} key"
 
 
+@pytest.mark.long
 def test_mirrors_teach_what_the_same_demonstrations_do_not(mirrored, tiny_model, tmp_path):
     def wins(name, **own):
         settings = FAST | {"steps": 150, "episodes_per_step": 5} | own

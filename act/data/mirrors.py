@@ -33,6 +33,7 @@ _WORD = re.compile(r"\w+")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
 _IDENTIFIER = re.compile(r"\S*\d\S*")
 _NAME = re.compile(r".*[^\W\d_]|\d{5,}$")
+_DATE_OR_VERSION = re.compile(r"\d[.:/]\d|\d{4}-\d\d-\d\d")
 
 Slot = tuple[str, str]
 """A verb and the fixed word before a value, or else a tool and one of its parameters."""
@@ -45,8 +46,12 @@ class _Use(NamedTuple):
 
 
 def _pattern(*values: str) -> re.Pattern[str]:
-    """Matches each value as whole words, in a group of its own. In JSON, `\\n` ends a word."""
-    groups = "|".join(f"({re.escape(value)})" for value in values)
+    """Matches each value as whole words, in a group of its own. In JSON, `\\n` ends a word.
+
+    Case is ignored, except in a code such as OR, which would otherwise match the word "or".
+    """
+    forms = ("((?-i:{}))" if one.isalpha() and one.isupper() else "({})" for one in values)
+    groups = "|".join(map(str.format, forms, map(re.escape, values)))
     return re.compile(rf"(?:(?<=\\[nt])|(?<!\w))(?:{groups})(?!\w)", re.IGNORECASE)
 
 
@@ -113,6 +118,7 @@ class Mirrors:
         values: dict[Slot, dict[str, str]] = defaultdict(dict)
         self._usage: Counter[Slot] = Counter()
         copies: dict[str, list[bool]] = defaultdict(list)
+        ranks: dict[str, Counter[str]] = defaultdict(Counter)
         tasks: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
         for episode in episodes:
             copied, chosen = tasks[episode.group or episode.id]
@@ -123,6 +129,7 @@ class Mirrors:
                 self._usage[use.slot] += 1
                 if episode.tools is not None:
                     copies[use.slot[1]].append(is_copy or _is_in(use.value, _seen(episode, use)))
+                    ranks[use.slot[1]].update(_rank(episode, use))
             chosen.update(*(_verbs(episode, step.action) for step in episode.steps))
         listed = {
             (action, episode.tools is not None): None
@@ -139,7 +146,10 @@ class Mirrors:
         for slot, found in values.items():
             plain = {key: value for key, value in found.items() if self._is_plain(value)}
             seen = copies[slot[1]]
-            if sum(seen) >= _COPIED_SHARE * len(seen) and len(plain) >= _FEWEST_VALUES:
+            is_copied = sum(seen) >= _COPIED_SHARE * len(seen)
+            rank = ranks[slot[1]]
+            is_ranked = max(rank["least"], rank["greatest"]) > _COPIED_SHARE * max(rank.total(), 2)
+            if is_copied and not is_ranked and len(plain) >= _FEWEST_VALUES:
                 self._partners[slot] = plain
         self._listed = {slot: list(found.values()) for slot, found in self._partners.items()}
 
@@ -228,11 +238,12 @@ class Mirrors:
             yield value, near, far
 
     def _is_plain(self, value: str) -> bool:
-        """A number or date has an order, and instructions give the words in them a meaning."""
+        """Numbers, dates and versions have an order, and instructions give words a meaning."""
         key = _key(value)
         return bool(
             _PLAIN.fullmatch(value)
             and _NAME.match(value)
+            and not _DATE_OR_VERSION.search(value)
             and len(key) > 1
             and len(key.split()) <= _MOST_WORDS
             and key not in self._meaningful
@@ -334,6 +345,22 @@ def _is_copied(episode: Episode, use: _Use) -> bool:
         later = episode.steps[1 : use.step + 1]
         texts += [step.observation[len("\n".join(step.results)) :] for step in later]
     return _is_in(use.value, texts)
+
+
+def _rank(episode: Episode, use: _Use) -> list[str]:
+    """Where an identifier that the expert chose from a result stands among those of its shape.
+
+    If it is always the greatest or always the least, the choice goes by order, as of the newest
+    build.
+    """
+    if not _IDENTIFIER.fullmatch(use.value) or _is_in(use.value, [episode.goal]):
+        return []
+    shape = re.compile(r"\b" + re.sub(r"\d+", r"\\d+", re.escape(use.value)) + r"\b")
+    alike = {*shape.findall(episode.steps[use.step].observation)}
+    if len(alike) < 2 or use.value not in alike:
+        return []
+    first, *_, last = sorted(alike, key=lambda one: (len(one), one))
+    return [{first: "least", last: "greatest"}.get(use.value, "between")]
 
 
 def _seen(episode: Episode, use: _Use) -> list[str]:
