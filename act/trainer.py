@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from act.config import Mark, merge, validate
-from act.config.settings import TrainSettings, ValidationSettings
+from act.config.settings import PromptSettings, TrainSettings, ValidationSettings
 from act.data.folders import Data, read_data
-from act.data.identity import model_change, model_content, require_same_base
-from act.data.pairs import PairSet, read_pairs
+from act.data.identity import require_same_base
+from act.data.pairs import PairSet
 from act.data.provenance import Provenance
-from act.data.runs import Run, RunConfig, kind_of, model_source, relative, trained_with
+from act.data.runs import Run, RunConfig, kind_of, model_source, relative
 from act.envs.pool import watching_tasks
 from act.errors import InputError
 from act.inference.loading import load_renderer, with_prompt_limit
@@ -25,11 +26,109 @@ from act.runtime.console import notice
 from act.runtime.files import require_unused, sole_writer
 from act.training.estimate import estimate
 from act.training.loop import run_stage
-from act.training.method import TrainContext
+from act.training.method import Method, TrainContext
+from act.training.resuming import (
+    models_used,
+    require_same_adapter,
+    require_same_run,
+    resumed_settings,
+    stored_settings,
+)
 from act.training.setup import set_up
-from act.training.stage import Stateless
+from act.training.stage import Stage, Stateless
 from act.training.tracking import require_trackers
 from act.training.validation import Validation
+
+_HOW_STATES_ARE_SHOWN = {*PromptSettings.model_fields, "add_tool_template"}
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """Everything about a run that is known before its model is loaded.
+
+    The run starts from `parent` if it has one, and else from `model`. `passed_on` has the prompt
+    settings that this stage does not read, which it stores for evaluations and later stages.
+    """
+
+    stage: str
+    method: Method
+    data: Data
+    settings: TrainSettings
+    passed_on: dict[str, Any]
+    model: str
+    default_model: bool
+    parent: Run | None
+
+    @property
+    def source(self) -> str | Path:
+        """The name or folder of the weights to load."""
+        return self.parent.finished_model() if self.parent else model_source(self.model)
+
+    def config(self, out: Path) -> RunConfig:
+        """Returns the `config.json` of a run in `out`, still without its settings and inputs."""
+        return RunConfig(
+            stages=[*self.parent.config.stages, self.stage] if self.parent else [self.stage],
+            model=self.model,
+            default_model=self.default_model,
+            parent=relative(self.parent.folder, out) if self.parent else None,
+            data=relative(self.data.folder, out),
+            data_digest=self.data.digest,
+            held_out_digest=self.data.held_out_digest,
+            checker=self.data.manifest.get("checker"),
+            measures=self.method.measures,
+            settings={},
+        )
+
+
+def resolve(
+    stage: str,
+    data: str | Path,
+    model: str | PathLike[str] | None,
+    given: Mapping[str, Any] | None,
+    init: str | PathLike[str] | None = None,
+    resumed: Run | None = None,
+) -> RunPlan:
+    """Works out what `train`, `dry_run` and `preview` are asked to do. It loads no weights.
+
+    A setting comes from the first of these that has it: `given`, the run that is resumed, the
+    parent run, the quickstart, the defaults for this data, and the stage's own defaults.
+    """
+    method = method_for(stage)
+    if model is not None and kind_of(Path(model)) == "run":
+        model, init = None, model
+    parent = None if init is None else Run.open(Path(init))
+    dataset = read_data(Path(data), method.kinds)
+    if parent:
+        name, default_model = parent.config.model, parent.config.default_model
+    else:
+        name, default_model = DEFAULT_MODEL if model is None else fspath(model), model is None
+        if name and Path(name).is_dir():
+            name = str(Path(name).resolve())
+
+    earlier_run = resumed or parent
+    earlier = stored_settings(earlier_run) if earlier_run else {}
+    if resumed:
+        below = resumed_settings(resumed, method.settings)
+    else:
+        quickstart = default_stage_settings(stage, dataset) if default_model else {}
+        inherited = {k: earlier[k] for k in method.settings.marked(Mark.INHERITED) if k in earlier}
+        below = merge(method.defaults_for(dataset), quickstart, inherited)
+    settings = validate(method.settings, merge(below, given or {}), f"the {stage} stage")
+    passed_on = {
+        key: earlier.get(key, getattr(settings, key))
+        for key in sorted(settings.unread() & _HOW_STATES_ARE_SHOWN)
+    }
+    plan = RunPlan(stage, method, dataset, settings, passed_on, name, default_model, parent)
+    if resumed:
+        return plan
+
+    if parent:
+        require_same_adapter(parent, settings)
+    episodes = dataset.episodes.values() if isinstance(dataset, PairSet) else ()
+    if settings.add_tool_template is None and any(e.tools is not None for e in episodes):
+        learnt_tags = earlier.get("add_tool_template") is False
+        settings = settings.model_copy(update={"add_tool_template": not learnt_tags})
+    return replace(plan, settings=with_prompt_limit(settings, plan.source, dataset))
 
 
 def train(
@@ -53,7 +152,6 @@ def train(
     own, is saved beside the run as `OUT.base`.
     """
     ranks.join_ranks()
-    method = method_for(stage)
     out = Path(out)
     if not isinstance(model, str | PathLike | None):
         with saved_base(model, tokenizer, out) as base:
@@ -62,8 +160,6 @@ def train(
         raise InputError("`tokenizer` goes with a model that is already loaded. Remove it.")
     if model is not None and init is not None:
         raise InputError("Both --model and --init were given. Start from one of them.")
-    if model is not None and kind_of(Path(model)) == "run":
-        model, init = None, model
     is_new = (model or init) and not (out.is_dir() and any(out.iterdir()))
     resumed = Run.open(out) if resume and not is_new else None
     if resumed is None:
@@ -76,43 +172,29 @@ def train(
     elif model is None and init is None:
         init = resumed.parent
         model = None if init or resumed.config.default_model else resumed.config.model
-    parent = None if init is None else Run.open(Path(init))
-    dataset = read_data(Path(data), method.kinds)
-    config = _describe(stage, dataset, out, model, parent)
+    plan = resolve(stage, data, model, settings, init, resumed)
+    config = plan.config(out)
     if resumed is not None:
-        inherited = resumed.config.settings
-    else:
-        inherited = _starting_settings(stage, dataset, config.default_model, init)
-    resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
-    if resumed is not None:
-        _require_same(resumed, config, resolved)
+        require_same_run(resumed, config, plan.settings)
         if resumed.model.is_dir():
             if (config.data, config.parent) != (resumed.config.data, resumed.config.parent):
                 resumed.record(config)
             notice(f"{out} has already finished.")
             return out
-    if parent is not None and resolved.lora_rank and parent.config.settings.get("lora_rank"):
-        _require_same_adapter(parent, resolved)
 
-    require_trackers(resolved.track)
-    source = model_source(config.model) if parent is None else parent.finished_model()
-    resolved = _with_tool_template(resolved, dataset, resumed or parent)
-    if resumed is not None and "text_only" not in resumed.config.settings:
-        resolved = resolved.model_copy(update={"text_only": False})
-    resolved = with_prompt_limit(resolved, source, dataset)
-    provenance = Provenance.of(source, out if resumed else None, data=dataset)
-    provenance.learn(dataset, dict(resolved))
+    require_trackers(plan.settings.track)
+    source = plan.source
+    provenance = Provenance.of(source, out if resumed else None, data=plan.data)
+    provenance.learn(plan.data, dict(plan.settings))
     with ExitStack() as exit_stack, watching_tasks(provenance.play):
         if resumed is not None:
             exit_stack.enter_context(sole_writer(out))
-        values = bool(method.needs_values and method.needs_values(resolved))
-        resolved, context = set_up(source, resolved, dataset, out, exit_stack, values)
-        built = method.build(resolved, context)
-        validation = _validation(resolved, context, provenance)
+        fitted, context, built = _build(plan, out, exit_stack)
+        validation = _validation(fitted, context, provenance)
         # Only now is a Hub model's revision known, since loading brings it up to date.
         require_same_base(source)
-        config.inputs = _models_used(source, resolved, resumed)
-        config.settings = resolved.model_dump(mode="json")
+        config.inputs = models_used(source, fitted, resumed)
+        config.settings = fitted.model_dump(mode="json") | plan.passed_on
         run = resumed or Run.create(out, config)
         if resumed is None:
             exit_stack.enter_context(sole_writer(out))
@@ -122,11 +204,12 @@ def train(
         policy = context.learner.model
         spread = f"{ranks.size()} ranks, " if ranks.size() > 1 else ""
         notice(
-            f"Training {stage} for {built.steps} steps on {dataset.folder}, from "
-            f"{parent.folder if parent else source}, into {out} ({spread}{policy.device.type}, "
-            f"{str(policy.dtype).removeprefix('torch.')}, {_summary(resolved)})."
+            f"Training {stage} for {built.steps} steps on {plan.data.folder}, from "
+            f"{plan.parent.folder if plan.parent else source}, into {out} "
+            f"({spread}{policy.device.type}, {str(policy.dtype).removeprefix('torch.')}, "
+            f"{_summary(fitted)})."
         )
-        run_stage(built, context.learners, resolved, run, provenance, validation)
+        run_stage(built, context.learners, fitted, run, provenance, validation)
     context.renderer.report()
     return out
 
@@ -139,12 +222,13 @@ def dry_run(
     settings: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
 ) -> dict[str, Any]:
-    """What `train` would take, from a few real steps. `model` is a model or a run. Nothing is kept.
+    """Estimates what `train` would cost, by taking a few real steps. Nothing is kept.
 
-    The keys are `steps`, `examples`, `tokens`, `seconds`, `peak_bytes`, `measured_steps`, and
-    `shortened`, the share of prompts that lose their oldest steps. What the template cannot show
-    is said in notices. Loading, checkpoints and measurements on `dev` are not in `seconds`.
-    `fits` has the tokens that a GPU's free memory is enough for, by their use.
+    `model` is a model or a run. The keys are `steps`, `examples`, `tokens`, `seconds`,
+    `peak_bytes`, `measured_steps`, and `shortened`, the share of prompts that lose their oldest
+    steps. `fits` has the number of tokens that a GPU's free memory is enough for, by their use.
+    `seconds` leaves out loading, checkpoints and measurements on `dev`. A notice reports anything
+    that the model's chat template cannot show.
     """
     ranks.join_ranks()
     if not isinstance(model, str | PathLike | None):
@@ -153,25 +237,17 @@ def dry_run(
             saved_base(model, tokenizer, Path(held_in, "r")) as base,
         ):
             return dry_run(stage, data, model=base, settings=settings)
-    method, name = method_for(stage), fspath(model or DEFAULT_MODEL)
-    dataset, parent = read_data(Path(data), method.kinds), _run_or_none(name)
-    default = parent.config.default_model if parent else model is None
-    inherited = _starting_settings(stage, dataset, default, parent.folder if parent else None)
-    resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
-    source = model_source(name)
-    resolved = with_prompt_limit(_with_tool_template(resolved, dataset, parent), source, dataset)
+    plan = resolve(stage, data, model, settings)
     with TemporaryDirectory() as scratch, ExitStack() as held:
-        values = bool(method.needs_values and method.needs_values(resolved))
-        resolved, context = set_up(source, resolved, dataset, Path(scratch, "run"), held, values)
-        built = method.build(resolved, context)
+        _, context, built = _build(plan, Path(scratch, "run"), held)
         if getattr(built, "explains_first", False):
             raise InputError(
                 "This stage has every pair explained before its first step, so a dry run would "
                 "cost as much as that. To try it, train with --steps 4."
             )
         context.folder.mkdir()
-        any_order = bool(method.preview or isinstance(built, Stateless) or hasattr(built, "phases"))
-        found = estimate(built, context.learners, any_order)
+        any_order = isinstance(built, Stateless) or hasattr(built, "phases")
+        found = estimate(built, context.learners, any_order or bool(plan.method.preview))
     counts = context.renderer.counts
     return found | {"shortened": counts["shortened"] / (counts["prompts"] or 1)}
 
@@ -194,37 +270,22 @@ def preview(
             f"The {stage} stage makes its examples as it trains. Train it with --steps 1, and read "
             "the run's samples folder."
         )
-    dataset, source = read_pairs(Path(data)), model or DEFAULT_MODEL
-    inherited = _starting_settings(stage, dataset, model is None, model)
-    resolved = validate(method.settings, merge(inherited, settings or {}), f"the {stage} stage")
-    resolved = _with_tool_template(resolved, dataset, _run_or_none(source))
-    renderer = load_renderer(model_source(source), with_prompt_limit(resolved, source, dataset))
-    for episode_id, step, shown in method.preview(resolved, dataset, renderer):
+    plan = resolve(stage, data, model, settings)
+    assert isinstance(plan.data, PairSet)
+    renderer = load_renderer(plan.source, plan.settings)
+    for episode_id, step, shown in method.preview(plan.settings, plan.data, renderer):
         prompt, reply = map(renderer.chat.spell, (shown.prompt, shown.tokens))
         yield {"episode_id": episode_id, "step": step, "prompt": prompt, "reply": reply}
     renderer.report()
 
 
-def _starting_settings(
-    stage: str, dataset: Data, default_model: bool, init: str | Path | None
-) -> dict[str, Any]:
-    defaults = default_stage_settings(stage, dataset) if default_model else {}
-    method = method_for(stage)
-    inherited = trained_with(init, method.settings.marked(Mark.INHERITED)) if init else {}
-    return merge(method.defaults_for(dataset), defaults, inherited)
-
-
-def _run_or_none(name: str | Path) -> Run | None:
-    return Run.open(Path(name)) if kind_of(name) == "run" else None
-
-
-def _with_tool_template(settings: TrainSettings, data: Data, earlier: Run | None) -> TrainSettings:
-    """A run that is older than this setting has learnt tags."""
-    episodes = data.episodes.values() if isinstance(data, PairSet) else ()
-    if settings.add_tool_template is not None or all(one.tools is None for one in episodes):
-        return settings
-    added = earlier is None or earlier.config.settings.get("add_tool_template", False) is not False
-    return settings.model_copy(update={"add_tool_template": added})
+def _build(
+    plan: RunPlan, out: Path, exit_stack: ExitStack
+) -> tuple[TrainSettings, TrainContext, Stage]:
+    """Loads the model and builds the stage. Only now are defaults fitted to the model's size."""
+    values = bool(plan.method.needs_values and plan.method.needs_values(plan.settings))
+    settings, context = set_up(plan.source, plan.settings, plan.data, out, exit_stack, values)
+    return settings, context, plan.method.build(settings, context)
 
 
 def _validation(
@@ -239,79 +300,6 @@ def _validation(
         settings, context.data, context.policy, provenance, context.exit_stack
     )
     return Validation(settings, evaluation, context.learner)
-
-
-def _describe(
-    stage: str, dataset: Data, out: Path, model: str | Path | None, parent: Run | None
-) -> RunConfig:
-    name = DEFAULT_MODEL if model is None else str(model)
-    base = str(Path(name).resolve()) if name and Path(name).is_dir() else name
-    return RunConfig(
-        stages=[*parent.config.stages, stage] if parent else [stage],
-        model=parent.config.model if parent else base,
-        default_model=parent.config.default_model if parent else model is None,
-        parent=relative(parent.folder, out) if parent else None,
-        data=relative(dataset.folder, out),
-        data_digest=dataset.digest,
-        held_out_digest=dataset.held_out_digest,
-        checker=dataset.manifest.get("checker"),
-        measures=method_for(stage).measures,
-        settings={},
-    )
-
-
-def _require_same(run: Run, config: RunConfig, settings: TrainSettings) -> None:
-    fixed = {"stages", "model", "parent", "data_digest"}
-    # What is no longer where it was may be named at its new place.
-    if Path(run.config.model).is_absolute() and not Path(run.config.model).exists():
-        fixed.remove("model")
-    if run.parent is not None and config.parent and kind_of(run.parent) != "run":
-        fixed.remove("parent")
-    # A setting that is newer than the run had its default there.
-    stored = validate(type(settings), run.config.settings, str(run.folder))
-    before = run.config.model_dump(include=fixed) | stored.model_dump(mode="json")
-    now = config.model_dump(include=fixed) | settings.model_dump(mode="json")
-    for key in sorted(before.keys() - settings.marked(Mark.MAY_CHANGE)):
-        if key == "data_digest" and before[key] != now[key]:
-            raise InputError(
-                f"Cannot resume {run.folder}: the data in {(run.folder / config.data).resolve()} "
-                "is not what it began with (its data_digest differs). Restore it, or start a "
-                "new run."
-            )
-        if before[key] != now.get(key):
-            raise InputError(
-                f"Cannot resume {run.folder}: its {key} was {before[key]!r} and is now "
-                f"{now.get(key)!r}. Restore it, or start a new run."
-            )
-
-
-def _models_used(
-    source: str | Path, settings: TrainSettings, resumed: Run | None
-) -> dict[str, dict[str, str]]:
-    """The content of each, which must be what it was when the run began."""
-    named = {key: getattr(settings, key, None) for key in ("teacher", "task_model")}
-    found = {}
-    for role, name in {"model": source, **named}.items():
-        before = resumed.config.inputs.get(role, {}) if resumed else {}
-        if resumed and name and (fault := model_change(before, name)):
-            raise InputError(
-                f"Cannot resume {resumed.folder}: its {role}, {name}, has changed since it began: "
-                f"{fault}. Restore it, or start a new run."
-            )
-        if content := before or (name and model_content(name)):
-            found[role] = content
-    return found
-
-
-def _require_same_adapter(parent: Run, settings: TrainSettings) -> None:
-    for key, value in settings.model_dump(
-        mode="json", include=settings.marked(Mark.ADAPTER)
-    ).items():
-        if value != parent.config.settings.get(key, value):
-            raise InputError(
-                f"This run continues the adapter of {parent.folder}, whose {key} is "
-                f"{parent.config.settings[key]!r}. Leave {key} unset, or start afresh with --model."
-            )
 
 
 def _summary(settings: TrainSettings) -> str:

@@ -24,10 +24,10 @@ from act_data_builders import QuestionSettings, build_questions
 from tests.run_folders import metrics
 from tests.stand_in import serving
 from tests.teaching import assert_resumes_exactly, taught, totals, trained_texts
-from tests.tiny import FAST
+from tests.tiny import FAST_ON_QUESTIONS
 
 QUESTIONS = [Question("Enter", "blue"), Question("Lock", "green"), Question("Open", "red")]
-SMALL = FAST | {"max_reply_tokens": 4, "samples_per_prompt": 4, "temperature": 0.5}
+SMALL = FAST_ON_QUESTIONS | {"max_reply_tokens": 4, "samples_per_prompt": 4, "temperature": 0.5}
 
 
 def test_the_shaped_gradient():
@@ -86,7 +86,7 @@ def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(tmp_path):
             yield renderer.alone(turns(question.text, guess, told), True), question.answer
 
     model = taught(tmp_path / "model", lessons, 60)
-    settings = FAST | {"steps": 30, "learning_rate": 1e-3, "max_reply_tokens": 16}
+    settings = FAST_ON_QUESTIONS | {"steps": 30, "learning_rate": 1e-3, "max_reply_tokens": 16}
     plain = settings | {"critique": "none"}
     control = act.train("critique-grpo", data, tmp_path / "a", model=model, settings=plain)
     assert {(row["reward"], row["dead_groups"]) for row in metrics(control)} == {(0, 1)}
@@ -176,6 +176,7 @@ def test_an_agents_failed_groups_are_rescued(stage, tmp_path):
 
     model = taught(tmp_path / "model", lessons, 70)
     settings = SMALL | {
+        "show_admissible": False,
         "steps": 1,
         "max_reply_tokens": 20,
         "critique": "answer",

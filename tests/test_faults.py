@@ -151,9 +151,9 @@ def test_a_run_that_no_batch_has_memory_for_names_the_remedy_and_resumes(
     with monkeypatch.context() as patch, pytest.raises(ActError, match=r"memory.*Lower "):
         patch.setattr(LanguageModel, "hidden", greedy)
         act.train(stage, toy_pairs, run, model=tiny_model, settings=settings)
-    act.train(stage, toy_pairs, run, settings={"samples_per_batch": 8}, resume=True)
+    act.train(stage, toy_pairs, run, settings={"tokens_per_microbatch": 512}, resume=True)
     assert [row["step"] for row in metrics(run)] == [1, 2]
-    assert Run.open(run).config.settings["samples_per_batch"] == 8
+    assert Run.open(run).config.settings["tokens_per_microbatch"] == 512
 
 
 @pytest.mark.env

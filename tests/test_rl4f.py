@@ -76,7 +76,10 @@ def toy(tmp_path_factory):
     test = [Question(t, a, attempt="black", critique=a) for t, a in ANSWERS.items()]
     manifest = {"checker": "exact", "env_label": "colours"}
     data = write_questions(folder / "q", {"train": train, "id": test}, manifest).folder
-    settings = tiny.FAST | {"task_model": str(taught(folder / "task", lessons, 90)), "shots": 0}
+    settings = tiny.FAST_ON_QUESTIONS | {
+        "task_model": str(taught(folder / "task", lessons, 90)),
+        "shots": 0,
+    }
     settings |= {"max_answer_tokens": 4, "max_critique_tokens": 4, "episodes_per_step": 12}
     return data, settings | {"warm_start_learning_rate": 5e-3, "learning_rate": 5e-4}
 

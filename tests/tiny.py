@@ -25,7 +25,8 @@ door. You see doors and keys: black. You take open enter lock. Valid actions; Wh
 Which is the better next action? Reason about what each would achieve, then copy the better one
 into. One of them serves the task better.\ntake\nopen\nenter\nlock\nab"""
 # Settings under which a tiny model learns the toy environment in seconds.
-FAST = {"lora_rank": 0, "learning_rate": 3e-3, "show_admissible": False, "dtype": "fp32"}
+FAST_ON_QUESTIONS = {"lora_rank": 0, "learning_rate": 3e-3, "dtype": "fp32"}
+FAST = FAST_ON_QUESTIONS | {"show_admissible": False}
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 96,

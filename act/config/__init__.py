@@ -79,6 +79,11 @@ class Settings(BaseModel):
         return {name for name, field in fields if any(mark in field.metadata for mark in marks)}
 
     @classmethod
+    def unread(cls) -> set[str]:
+        """The names of the settings that a base class has, and that this one has made constants."""
+        return set(cls.__class_vars__)
+
+    @classmethod
     def describe(cls, name: str) -> str:
         """A setting's docstring, which a subclass that only changes its default inherits."""
         fields = (getattr(base, "model_fields", {}).get(name) for base in cls.__mro__)
@@ -180,6 +185,8 @@ def validate(kind: type[S], values: S | Mapping[str, Any], where: str) -> S:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
+        if key in kind.unread():
+            raise InputError(f"The setting {key!r} has no effect on {where}. Remove it.") from None
         if fault["type"] == "extra_forbidden":
             known = sorted(kind.model_fields)
             close = difflib.get_close_matches(key, known, n=1)

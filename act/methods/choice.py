@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from act.config.settings import TrainSettings
+from act.config.stages import WithoutSampling
 from act.data.pairs import PairSet
 from act.judges import direct
 from act.prompts.renderer import Renderer
@@ -13,7 +13,7 @@ from act.training.stage import Stateless, Update
 
 
 class Choice(Stateless):
-    def __init__(self, settings: TrainSettings, context: TrainContext) -> None:
+    def __init__(self, settings: WithoutSampling, context: TrainContext) -> None:
         self._context = context
         self._batches, self.steps = plan_pairs(settings, context, direct.JUDGE)
 
@@ -24,10 +24,10 @@ class Choice(Stateless):
         yield Update([Example(both, NllLoss(), len(both[0].tokens)) for both in right])
 
 
-def _preview(_: TrainSettings, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
+def _preview(_: WithoutSampling, data: PairSet, renderer: Renderer) -> Iterator[Shown]:
     for pair in data.pairs_in("train"):
         for right in direct.JUDGE.answers(renderer, data.state(pair), pair)[::2]:
             yield pair.episode_id, pair.step, right
 
 
-METHOD = Method(TrainSettings, Choice, measures=("judgment",), preview=_preview)
+METHOD = Method(WithoutSampling, Choice, measures=("judgment",), preview=_preview)

@@ -8,7 +8,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from act.config.settings import TrainSettings
+from act.config.stages import WithoutSampling
 from act.data.pairs import PairSet
 from act.prompts.renderer import Renderer
 from act.training.example import Example
@@ -16,7 +16,7 @@ from act.training.method import Method, Shown, TrainContext, plan_pairs
 from act.training.stage import Stateless, Update
 
 
-class DpoSettings(TrainSettings):
+class DpoSettings(WithoutSampling):
     dpo_beta: PositiveFloat = 0.1
     """DPO's β. A higher one keeps the policy nearer to the reference."""
 

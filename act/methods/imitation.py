@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from act.config import Mark
 from act.config.settings import JointSettings, TrainSettings, ValidationSettings
+from act.config.stages import SERVER_SETTINGS
 from act.data.pairs import PairSet
 from act.errors import InputError
 from act.judges import direct
@@ -31,6 +32,12 @@ class ImitationSettings(TrainSettings, ValidationSettings, JointSettings, Mirror
     def _one_length(self) -> Self:
         if self.tokens and self.steps:
             raise ValueError("steps and tokens both set the run's length. Give one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _only_judging_samples(self) -> Self:
+        if not self.judge_weight:
+            self.require_defaults(SERVER_SETTINGS, "on imitation without judge_weight. Remove it")
         return self
 
     def _defaults(self, small: bool) -> dict[str, Any]:

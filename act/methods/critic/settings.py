@@ -13,6 +13,7 @@ from pydantic import (
 
 from act.config import Mark
 from act.config.settings import TrainSettings
+from act.config.stages import WithoutSampling
 from act.judges import check_judge_name, judge_for
 from act.judges.reasoned import ReasonedJudge
 from act.training.mirroring import MirrorSettings
@@ -51,7 +52,7 @@ class CriticSettings(RefinementSettings, MirrorSettings):
     @model_validator(mode="after")
     def _only_reasoning_samples(self) -> Self:
         if not self.samples:
-            shared = {"judge", "mirror", *TrainSettings.model_fields}
+            shared = {"judge", "mirror", *WithoutSampling.model_fields}
             sampling = [name for name in CriticSettings.model_fields if name not in shared]
             self.require_defaults(sampling, f"on the {self.judge} judge. Add --judge reasoned")
         elif self.rationales == "none":

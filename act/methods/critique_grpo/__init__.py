@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from act.config.settings import CheckSettings
+from act.config.stages import WithoutStates
 from act.data.chats import turns
 from act.data.folders import QUESTIONS
 from act.data.questions.question import Question
@@ -21,7 +22,7 @@ from act.training.refinement import Case, RefinementSettings, Refiner
 from act.training.stage import Stateless, Update
 
 
-class CritiqueGrpoSettings(RefinementSettings, CheckSettings):
+class CritiqueGrpoSettings(WithoutStates, RefinementSettings, CheckSettings):
     samples_per_prompt: int = Field(7, ge=2, le=4096)
     critique: Literal["none", "indicative", "answer", "steps"] = "answer"
     standardise: bool = False

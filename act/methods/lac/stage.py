@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
-from act.config.settings import Simulators, TrainSettings
+from act.config.settings import Simulators
+from act.config.stages import WithoutSampling
 from act.data.records import Episode
 from act.envs import Env, Observation, Task
 from act.envs.replay import carry_on, replay, tasks_of
@@ -41,7 +42,7 @@ from act.training.stage import SAMPLES_LOGGED_PER_STEP, Stateless, Update
 _FEW_BAD = 0.05
 
 
-class LacSettings(TrainSettings):
+class LacSettings(WithoutSampling):
     reflection: bool = True
     """The critic learns to write a reflection before each verdict."""
     imagined_steps: NonNegativeInt = Field(4, le=1000)

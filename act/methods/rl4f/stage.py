@@ -12,7 +12,8 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from act.config import Mark
-from act.config.settings import CheckSettings, ModelName, TrainSettings
+from act.config.settings import CheckSettings, ModelName
+from act.config.stages import WithoutStates
 from act.data.chats import after_thought
 from act.data.folders import QUESTIONS
 from act.data.questions.question import Attempt
@@ -31,7 +32,7 @@ _WARM = "warm"
 _REWARDS = ("score", "gain")
 
 
-class Rl4fSettings(TrainSettings, RepairSettings, CheckSettings):
+class Rl4fSettings(WithoutStates, RepairSettings, CheckSettings):
     task_model: ModelName
     warm_start_steps: NonNegativeInt | None = Field(None, le=10**8)
     """Steps of SFT on example critiques, before `steps`. Unset, it is one epoch."""

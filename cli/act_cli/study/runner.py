@@ -77,10 +77,11 @@ def _kept_jobs(plan: Plan, earlier: Study) -> dict[str, JobRecord]:
         if name not in kept:
             continue
         before, now = kept[name].definition, json.loads(json.dumps(job.definition))
+        ignored = job.settings.marked(Mark.MAY_CHANGE) | job.settings.unread()
         faults = [
             f"its {key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key) and key not in job.settings.marked(Mark.MAY_CHANGE)
+            if before.get(key) != now.get(key) and key not in ignored
         ]
         faults += [f"the work before it, {n}, is gone" for n in job.inputs if n not in kept]
         if faults:
