@@ -103,8 +103,7 @@ def measure(
     arm = arm or _label(target, run, chosen)
     named = {"target": str(target), "env": env, "split": split, "items_digest": items}
     stamps = [model_stamp(model) for model in (target, chosen.critic)]
-    stamps += [[code]] if (code := code_content(chosen.env)) else []
-    with journal_in(out, (stamps, items, chosen.definition())) as journal:
+    with journal_in(out, (stamps, code_content(chosen.env), items, chosen.definition())) as journal:
         measured = work(journal)
         # Loading may have brought a Hub model up to date.
         for model in models:

@@ -83,7 +83,7 @@ class _Game:
 
 
 def play(agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split) -> Iterator[Episode]:
-    """Yields one episode a task, as each ends. A simulator's failure gets one more try."""
+    """Plays each task, and yields its episode as it ends. A failed simulator gets one more try."""
 
     def decide(states: Sequence[State]) -> list[tuple[str | None, None]]:
         return [(action, None) for action in agent.act(states)]
@@ -94,10 +94,8 @@ def play(agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split) -> It
 def play_all(
     agent: Agent, pool: EnvPool, tasks: Sequence[Task], split: Split, journal: Journal
 ) -> list[Episode]:
-    """One episode a task, in their order. Those in the journal are not played again."""
+    """Returns one episode for each task, in order. Those in the journal are not played again."""
     played = {t.id: journal.recall(t.id, Episode) for t in tasks if journal.has(t.id)}
-    # The first release ended an episode at a reply without an action. Those are played again.
-    played = {name: one for name, one in played.items() if one.end_reason != "no_action"}
     waiting = [task for task in tasks if task.id not in played]
     with progress("Playing episodes", len(waiting)) as advance:
         for episode in play(agent, pool, waiting, split):
@@ -115,7 +113,7 @@ def collect_rollouts(
     split: Split,
     end_without_action: bool = False,
 ) -> Iterator[tuple[Episode, list[T]]]:
-    """As `play`. Each decision is an action and a note, and an episode comes with its notes.
+    """Plays as `play` does, and yields each episode with the notes that `decide` gave its steps.
 
     With `end_without_action`, a decision that has no action ends its episode.
     """

@@ -25,9 +25,8 @@ class Step:
     results: tuple[str, ...] = ()
     masked: bool = False
     _: KW_ONLY
-    # Stored work is keyed by a step's repr, which these must not change.
-    thought: str = field(default="", repr=False, compare=False)
-    said: str = field(default="", repr=False, compare=False)
+    thought: str = field(default="", compare=False)
+    said: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,11 +16,14 @@ from act.runtime.console import notice
 T = TypeVar("T")
 R = TypeVar("R")
 
-FORMAT_VERSION = 1
+JOURNAL_VERSION = 2
+"""Raise it when a key or a result changes its meaning. Unfinished work then starts afresh."""
+CACHE_VERSION = 1
+"""Raise it only if you must: caches hold a teacher's and a task model's paid replies."""
 
 
 class Journal:
-    """Results by key, one JSON line each. A key's `ascii` must be the same in every process.
+    """Stores results by key, one on each line. A key's `ascii` must be equal in every process.
 
     Without a `path` it keeps nothing.
     """
@@ -61,7 +64,7 @@ class Journal:
         work: Callable[[list[T]], Iterable[R]],
         keep: Callable[[R], bool] = lambda _: True,
     ) -> Iterator[R]:
-        """Each item's result, in order. `work` gets the items not yet done, and gives theirs.
+        """Yields each item's result, in order. `work` is given only the items not yet done.
 
         A result that `keep` turns down is passed on all the same, and a later attempt tries again.
         """
@@ -85,14 +88,14 @@ class Cache(Journal):
     """
 
     def __init__(self, folder: Path | None, definition: object) -> None:
-        super().__init__(folder and folder / f"v{FORMAT_VERSION}-{digest(definition)}.jsonl")
+        super().__init__(folder and folder / f"v{CACHE_VERSION}-{digest(definition)}.jsonl")
 
     def note(self, key: object, kind: Any, value: object) -> None:
         super().note(key, kind, value)
         self._earlier[digest(key)] = _adapter(kind).dump_python(value, mode="json")
 
     def get(self, keys: Sequence[T], kind: Any, work: Callable[[list[T]], Iterable[R]]) -> list[R]:
-        """Each key's result. `work` gets those that are new, once each."""
+        """Returns each key's result. `work` is given each new key once."""
         if new := list({digest(key): key for key in keys if not self.has(key)}.values()):
             for key, value in zip(new, work(new), strict=True):
                 self.note(key, kind, value)
@@ -101,11 +104,11 @@ class Cache(Journal):
 
 @contextmanager
 def journal_in(folder: Path | None, definition: object) -> Iterator[Journal]:
-    """The journal of the work that `definition` decides. It stays only if that is cut short."""
+    """Opens the journal of the work that `definition` describes, and removes it on success."""
     if folder is None:
         yield UNKEPT
         return
-    path = folder / f".progress-v{FORMAT_VERSION}-{digest(definition)}.jsonl"
+    path = folder / f".progress-v{JOURNAL_VERSION}-{digest(definition)}.jsonl"
     inherited = path.exists()
     journal = Journal(path)
     if inherited:

@@ -55,12 +55,7 @@ def build_pairs(out: str | Path, settings: PairSettings | Mapping[str, Any] | An
     out, settings = Path(out), validate(PairSettings, settings, "build-pairs")
     require_unused(out)
     build = _mined if settings.mine else _from_logs if settings.sources else _from_simulator
-    definition = out.name, settings.definition(), model_stamp(settings.model)
-    if settings.env == "alfworld" and not settings.sources:
-        # The first release's searcher counted upwards, and one data set must not mix the two.
-        definition = out.name, definition[1] | {"searcher": 2}, definition[2]
-    code = code_content(settings.env)
-    key = (*definition, code) if code else definition
+    key = out.name, settings.definition(), model_stamp(settings.model), code_content(settings.env)
     with journal_in(out.parent, key) as journal, ExitStack() as held:
         data = build(out, settings, journal, held)
     _report(data, settings)
