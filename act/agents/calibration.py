@@ -31,7 +31,11 @@ _SIGNIFICANT = 2.706
 
 
 class Calibration(BaseModel):
-    """`calibration-JUDGE.json`: Platt scaling, and the doubts about the right actions on `dev`."""
+    """A critic's Platt scaling, which is stored in its run as `calibration-JUDGE.json`.
+
+    A doubt is the critic's log-odds that an action is wrong. `right` holds its doubts about the
+    right actions on `dev`, from which thresholds are chosen.
+    """
 
     format_version: int = FORMAT_VERSION
     slope: float
@@ -48,7 +52,7 @@ class Calibration(BaseModel):
 
     @model_validator(mode="after")
     def _never_inverted(self) -> Self:
-        """A fit that runs against the critic gives way to the base rate, in the critic's order."""
+        """Replaces a slope that would reverse the critic's order with a nearly flat one."""
         if self.slope <= 0:
             self.slope = _LEAST_SLOPE / (float(np.std(self.right)) or 1.0)
             self.intercept = float(logit(self.mistake_rate) - self.slope * np.mean(self.right))
@@ -95,7 +99,7 @@ class Calibration(BaseModel):
         write_json(path, self.model_dump())
 
     def complete(self, state: State) -> State:
-        """Gives a chat that lacks them the system prompt and the tools that the critic knows."""
+        """Fills in the system prompt and the tools seen on `dev`, if the chat lacks them."""
         if self.system and not state.system:
             self._say("A chat has no system prompt, so it gets the one that the critic knows.")
             state = replace(state, system=self.system)
@@ -110,12 +114,12 @@ class Calibration(BaseModel):
             notice(text)
 
     def probability(self, doubt: float, mistake_rate: float | None = None) -> float:
-        """Where mistakes are `mistake_rate` of all actions, or else as common as on `dev`."""
+        """Returns the probability of a mistake. `mistake_rate` replaces the base rate on `dev`."""
         shift = logit(mistake_rate or self.mistake_rate) - logit(self.mistake_rate)
         return float(expit(self.slope * doubt + self.intercept + shift))
 
     def threshold(self, false_alarm_rate: float, mistake_rate: float | None = None) -> float:
-        """The lowest probability that at most this share of dev's right actions lie above."""
+        """Returns the lowest threshold that flags at most this share of dev's right actions."""
         if not 0 <= false_alarm_rate < 1:
             raise InputError(f"A false-alarm rate is from 0 to below 1, not {false_alarm_rate}.")
         chances = sorted((self.probability(one, mistake_rate) for one in self.right), reverse=True)
@@ -123,7 +127,7 @@ class Calibration(BaseModel):
 
 
 def labelled(data: PairSet, episodes: Sequence[Episode]) -> Iterator[tuple[State, str, bool]]:
-    """States, actions and whether each is a mistake.
+    """Yields each labelled action with its state, and with whether it is a mistake.
 
     Where an agent played, only the actions that it took count, so that its mistakes are as common
     as they really were.

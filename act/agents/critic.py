@@ -83,11 +83,11 @@ class Critic(ExitStack):
 
     @property
     def at_chance(self) -> bool:
-        """Whether it did no better than chance on `dev`, so that its scores say nothing."""
+        """Whether the critic did no better than chance on `dev`. Its scores then say nothing."""
         return self._calibration.at_chance
 
     def score(self, messages: Sequence[Any], action: Any, *, tools: Any = None) -> float:
-        """The probability that `action` is a mistake, after these OpenAI-style messages.
+        """Returns the probability that `action` is a mistake, after these OpenAI-style messages.
 
         `action` is the assistant's message, one of its tool calls, or its text. A call scores 1 if
         its arguments are not JSON, if `tools` does not list it, or if it lacks a required argument.
@@ -99,7 +99,7 @@ class Critic(ExitStack):
         return self.mistakes([(episode.state(last), episode.steps[last].action)])[0]
 
     def mistakes(self, cases: Sequence[tuple[State, str]]) -> list[float]:
-        """As `score`, for actions in states."""
+        """Returns the probability that each action is a mistake in its state."""
         known, rate = self._calibration, self._settings.mistake_rate
         failing = [_cannot_run(action, state.tools) for state, action in cases]
         asked = [
@@ -111,11 +111,11 @@ class Critic(ExitStack):
         return [1.0 if fails else known.probability(next(doubts), rate) for fails in failing]
 
     def threshold(self, false_alarm_rate: float) -> float:
-        """The `score` above which that share of the right actions on `dev` lie, at most."""
+        """Returns the lowest `score` that flags at most this share of dev's right actions."""
         return self._calibration.threshold(false_alarm_rate, self._settings.mistake_rate)
 
     def rank(self, state: State, candidates: Sequence[str]) -> list[tuple[str, float]]:
-        """Each distinct candidate with its mean chance against the others, best first.
+        """Returns each distinct candidate with its mean chance against the others, best first.
 
         A tie keeps your order.
         """
@@ -135,7 +135,10 @@ class Critic(ExitStack):
         return self.rank(state, candidates)[0][0]
 
     def _doubts(self, cases: Sequence[tuple[State, str]]) -> list[float]:
-        """Log-odds against each action. A judge of pairs compares it with its best other one."""
+        """Returns the log-odds that each action is wrong.
+
+        A judge that needs a pair compares the action with the model's own likeliest other action.
+        """
         # A chat lists no valid actions, so calibration must not see them either.
         cases = [(replace(state, admissible=None), action) for state, action in cases]
         if isinstance(self._judge, PointwiseJudge):

@@ -17,7 +17,7 @@ class Decoding:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Decoding":
-        """Settings that were stored without these keys mean free decoding."""
+        """Reads the decoding from settings. Stored settings without these keys decoded freely."""
         loops = bool(settings.get("avoid_loops"))
         repeats = loops or bool(settings.get("avoid_repeats"))
         return cls(settings.get("decoding") == "valid", repeats, loops)
@@ -32,7 +32,7 @@ class Decoding:
         return ("valid" if self.valid else "free") + rule
 
     def labelled(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Result rows, with this decoding named in those that depend on it.
+        """Adds this decoding's name to the result rows whose metric depends on it.
 
         A row that is already called `free` had no valid actions to keep to.
         """
@@ -44,14 +44,14 @@ class Decoding:
         return kept | {"decoding": ran.label}
 
     def barred(self, state: State) -> list[str]:
-        """The actions already taken in a state that the agent cannot tell from this one.
+        """Returns the actions already taken in a state that the agent cannot tell from this one.
 
         Under `avoid_loops`, every action since it was first there: together they led nowhere.
         """
         return next(self._bans(state), [])
 
     def _bans(self, state: State) -> Iterator[list[str]]:
-        """The lists of actions to bar, strictest first."""
+        """Yields the lists of actions that may be barred, with the strictest first."""
         if not self.avoid_repeats:
             return
         *earlier, now = _situations(state)
@@ -61,7 +61,7 @@ class Decoding:
         yield [step.action for step, then in steps if step.action and then == now]
 
     def allowed(self, state: State) -> list[str]:
-        """The actions to choose among, or none if the choice is free.
+        """Returns the actions to choose among. The list is empty if the choice is free.
 
         A rule that would bar every valid action gives way to the next looser one.
         """
@@ -79,7 +79,7 @@ class Decoding:
 
 
 def _situations(state: State) -> Iterator[object]:
-    """What tells each of an episode's states from the others, from the first to this one.
+    """Yields a key for each state of the episode so far. Equal keys mean the same situation.
 
     A missing or invalid action leaves the state as it was, whatever the reply. Without a list of
     valid actions, one text such as "Nothing happens." may stand for many states, so the action that

@@ -1,4 +1,4 @@
-"""Agents: all that evaluation knows about a method."""
+"""The interface through which an agent is evaluated, and the agent that acts alone."""
 
 import copy
 import random
@@ -25,7 +25,7 @@ _ENDPOINT_REPLY_TOKENS = 2048
 
 class Agent(Protocol):
     def act(self, states: Sequence[State]) -> list[str | None]:
-        """One action a state; None where the agent named none."""
+        """Returns one action for each state, or None where the agent named none."""
 
 
 class PolicyAgent:
@@ -53,7 +53,7 @@ class PolicyAgent:
     def open(
         cls, name: str, settings: Mapping[str, Any], decoding: Decoding | None = None
     ) -> Iterator["PolicyAgent"]:
-        """`name` is as in `open_generator`. A run is prompted as it was trained."""
+        """Opens a run, model or endpoint as an agent. A run is prompted as it was trained."""
         chosen = inherit(ModelSettings, name, settings, "the agent")
         with open_generator(name, chosen) as generator:
             trained = trained_with(name, ("think", "max_reply_tokens"))
@@ -63,7 +63,7 @@ class PolicyAgent:
             yield cls(generator.reserving(tokens), tokens, chosen.seed, think, decoding)
 
     def live(self) -> "PolicyAgent":
-        """The same agent, for a caller that asks about all of its running episodes at each step."""
+        """Returns a copy for live play, which keeps each running episode's KV cache."""
         other = copy.copy(self)
         other._live = True
         return other
@@ -74,7 +74,7 @@ class PolicyAgent:
     def propose(
         self, states: Sequence[State], count: int, temperature: float
     ) -> list[list[str | None]]:
-        """`count` sampled actions a state; None for a reply that names none.
+        """Samples `count` actions for each state. A reply that names no action gives None.
 
         They depend on the seed and the states alone, and not on earlier calls.
         """

@@ -1,4 +1,4 @@
-"""TOML files and `key=value` overrides into typed settings."""
+"""Turns TOML files and `key=value` overrides into typed settings."""
 
 import difflib
 import importlib
@@ -74,23 +74,23 @@ class Settings(BaseModel):
 
     @classmethod
     def marked(cls, *marks: Mark) -> set[str]:
-        """The names of the settings that have any of `marks`."""
+        """Returns the names of the settings that have any of `marks`."""
         fields = cls.model_fields.items()
         return {name for name, field in fields if any(mark in field.metadata for mark in marks)}
 
     @classmethod
     def unread(cls) -> set[str]:
-        """The names of the settings that a base class has, and that this one has made constants."""
+        """Returns the names of the inherited settings that this class has made constants."""
         return set(cls.__class_vars__)
 
     @classmethod
     def describe(cls, name: str) -> str:
-        """A setting's docstring, which a subclass that only changes its default inherits."""
+        """Returns a setting's docstring, from the nearest class that gives it one."""
         fields = (getattr(base, "model_fields", {}).get(name) for base in cls.__mro__)
         return " ".join(next((f.description for f in fields if f and f.description), "").split())
 
     def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
-        """What decides a result, as the key of a journal or cache. By default, all that does."""
+        """Returns the settings that can change a result, for the key of a journal or cache."""
         fields = type(self).model_fields
         unchanged = {
             k
@@ -101,7 +101,7 @@ class Settings(BaseModel):
         return self.model_dump(include=set(names or fields) - left_out)
 
     def require_defaults(self, names: Iterable[str], reason: str) -> None:
-        """For a validator: refuses a change to a setting that would not be read."""
+        """Raises in a validator if any of these settings was changed, as it would not be read."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} has no effect {reason}")
@@ -118,7 +118,7 @@ def split_commas(names: Any) -> Any:
 
 
 def split_paths(given: Any) -> list[str]:
-    """One path or several. Commas part them, unless a file has that very name."""
+    """Returns a list of paths. A text is split at its commas, unless a file has that very name."""
     if isinstance(given, str) and "," in given and not Path(given).expanduser().exists():
         return list(split_commas(given))
     listed = given if isinstance(given, list | tuple) else [given]
@@ -128,7 +128,7 @@ def split_paths(given: Any) -> list[str]:
 
 
 def import_named(name: str, kind: str, built_in: Collection[str], form: str) -> Any:
-    """What `package.module:attribute` names. The other arguments are for the message."""
+    """Imports `package.module:attribute`. The other arguments only word the error message."""
     module, colon, attribute = name.partition(":")
     if not (module and colon and attribute) or module.startswith("."):
         known = f"{', '.join(built_in)} or " if built_in else ""
@@ -168,7 +168,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, and tables merge key by key."""
+    """Merges dictionaries recursively. Where they disagree, the later one wins."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
@@ -179,7 +179,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def validate(kind: type[S], values: S | Mapping[str, Any], where: str) -> S:
-    """Typed settings, or an `InputError` about the first bad key. `where` names their owner."""
+    """Returns typed settings, or raises an `InputError` with the bad key and `where` it is."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -80,5 +80,5 @@ class EvalSettings(ModelSettings, ServerSettings, CheckSettings, DecodingSetting
 
 
 def place_of(row: Mapping[str, Any]) -> str:
-    """What a result was measured on, in a word: its split, or its file of questions."""
+    """Returns the split, or the file of questions, that a result row was measured on."""
     return str(row["env"] if row["split"] == QUESTIONS else row["split"])

@@ -40,7 +40,7 @@ STAGES = {
 
 
 def method_for(stage: str) -> "Method":
-    """`stage` is a row of the registry, or `package.module:METHOD`."""
+    """Returns the method of a built-in stage, or imports `package.module:METHOD`."""
     from act.config import import_named
     from act.training.method import Method
 
@@ -52,13 +52,13 @@ def method_for(stage: str) -> "Method":
 
 
 def measures_of(run: "Run") -> tuple[str, ...]:
-    """What a run is measured on by default. Runs of the first release do not record it."""
+    """Returns what a run is measured on by default. If it does not say, its method does."""
     recorded = run.config.measures
     return method_for(run.stage).measures if recorded is None else recorded
 
 
 def stages_with(part: str) -> dict[str, str]:
-    """The name of the module `part` in each method's package that has one."""
+    """Maps each stage whose package has a file called `part` to that module's name."""
     packages = {stage: module.partition(".")[0] for stage, module in STAGES.items()}
     return {
         stage: f"{__name__}.{package}.{part}"
@@ -78,7 +78,7 @@ def agents() -> tuple[str, ...]:
 
 @cache
 def eval_settings() -> "type[EvalSettings]":
-    """The settings of `act eval`: the core's, and those that each method adds."""
+    """Builds the settings class of `act eval` from the shared settings and each method's own."""
     from pydantic import create_model, field_validator
 
     from act.config import Mark

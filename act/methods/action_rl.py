@@ -90,7 +90,7 @@ class OfflineActionRl(Stateless):
 
 
 class OnlineActionRl(Stateless):
-    """A group is several episodes of one task. Every turn gets its episode's advantage."""
+    """Runs GRPO on whole episodes. A group is several episodes of one task."""
 
     def __init__(self, settings: ActionRlSettings, grpo: Grpo) -> None:
         context = grpo.context

@@ -38,7 +38,7 @@ class Dagger(Rounds):
             self._write_pairs()
 
     def _write_pairs(self) -> None:
-        """The data's own pairs and the disagreements, for a critic or DPO to learn from."""
+        """Writes the data's pairs and the agent's mistakes, for a critic or DPO to learn from."""
         data = self.context.data
         episodes, pairs = list(data.episodes.values()), list(data.pairs)
         for number, one in enumerate(self.lessons):

@@ -32,7 +32,7 @@ class EarlyExperienceSettings(TrainSettings):
 
 
 class EarlyExperience:
-    """Explanations are written once, before the first update, into the run's cache."""
+    """Imitates actions and their explanations, which are all written before the first update."""
 
     explains_first = True
 
@@ -67,7 +67,7 @@ class EarlyExperience:
         yield Update(examples, metrics=metrics, samples=logged[:SAMPLES_LOGGED_PER_STEP])
 
     def _explanations(self) -> dict[str, list[str]]:
-        """Another model is held only during this call, so its memory is free for training."""
+        """Explains the pairs. A teacher is loaded only meanwhile, to leave memory for training."""
         if self._settings.teacher:
             with open_generator(self._settings.teacher, self._settings) as generator:
                 return self._explain_all(generator)

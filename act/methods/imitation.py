@@ -73,7 +73,7 @@ class Imitation:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """What `tokens` comes to depends on the micro-batches, which may change on resuming."""
+        """Keeps the run's length, since under `tokens` it depends on the micro-batch size."""
         return {"steps": self.steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -83,7 +83,7 @@ class Imitation:
         yield self._update(step)
 
     def _update(self, step: int, ahead: bool = False) -> Update:
-        """The agent's mistakes depend on its weights, so they cannot be known `ahead` of a step."""
+        """Makes one step's update. With `ahead`, it leaves out the agent's yet unknown mistakes."""
         episodes, indices = zip(*self._batches.at(step), strict=True)
         places = list(zip(self._mirroring.twins(episodes, step), indices, strict=True))
         acting = sft_examples(self._renderer.logged(e, i, self._think) for (e, _), i in places)

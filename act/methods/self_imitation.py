@@ -67,12 +67,12 @@ class Exploration:
 
     @classmethod
     def of(cls, needless: Sequence[tuple[Task, Sequence[str]]]) -> "Exploration":
-        """Each item is a task, and its demonstration's actions through a needless one."""
+        """Learns from tasks, each with its demonstration's actions up to a needless one."""
         known = cls(frozenset(_verb(actions[-1]) for _, actions in needless))
         return replace(known, phases=frozenset(known._phase(*one) for one in needless))
 
     def includes(self, task: Task, actions: Sequence[str]) -> bool:
-        """Whether the last of `actions` is such a step."""
+        """Whether the last of `actions` explores in a way that the demonstrations do too."""
         return _verb(actions[-1]) in self.verbs and self._phase(task, actions) in self.phases
 
     def _phase(self, task: Task, actions: Sequence[str]) -> tuple[str, frozenset[str]]:
@@ -94,7 +94,7 @@ class SelfImitation(Rounds):
             self.decoding = Exploring(self.decoding.valid, True, settings.avoid_loops, progress)
 
     def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
-        """Two states can look alike and differ, so a shorter way counts only if it wins too."""
+        """Shortens a won episode. States can look alike and differ, so the result must win too."""
         if not episode.success:
             return None
         steps: Sequence[Step] = episode.steps
@@ -117,7 +117,7 @@ class SelfImitation(Rounds):
         return self.played(lost, f"retry/{number}", sample=True)
 
     def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
-        """A task keeps its shortest win, so that easy tasks do not crowd out the others."""
+        """Keeps only the shortest win of each task, so that easy tasks do not crowd out others."""
         best = {one.episode.id: one for one in self.lessons}
         for one in lessons:
             if len(one.actions) <= len(best.get(one.episode.id, one).actions):
@@ -152,7 +152,7 @@ class SelfImitation(Rounds):
 
 
 def winning(env: Env, task: Task, actions: Sequence[str]) -> list[Step]:
-    """The steps of a replay that skips invalid actions, or none if it does not win."""
+    """Replays the valid ones of `actions`. Returns their steps if they win, and else none."""
     seen, steps = env.reset(task), []
     for action in actions:
         step = seen.step(action)
@@ -165,7 +165,7 @@ def winning(env: Env, task: Task, actions: Sequence[str]) -> list[Step]:
 def without_needless(
     env: Env, task: Task, steps: Sequence[Step], exploration: Exploration
 ) -> tuple[Sequence[Step], list[Step]]:
-    """The steps that are left, and those that were cut. Earlier ones are tried first."""
+    """Cuts each step that the task is won without. Returns the steps left, and those cut."""
     steps, at, cut = winning(env, task, [step.action for step in steps]) or steps, 0, []
     while at < len(steps):
         actions = [step.action for step in steps]
@@ -179,7 +179,7 @@ def without_needless(
 
 
 def without_loops(steps: Sequence[Step]) -> list[str]:
-    """The actions, less invalid ones and those between two visits of one state."""
+    """Returns the actions, without invalid ones or those between two visits to one state."""
     kept: dict[object, str] = {}
     for step in filter(_is_valid, steps):
         state = step.observation, step.admissible
@@ -190,7 +190,7 @@ def without_loops(steps: Sequence[Step]) -> list[str]:
 
 
 def rejected(kept: Sequence[Step], played: Sequence[Step]) -> dict[int, str]:
-    """For each kept step, what the agent first did in that state, if it was something else."""
+    """Maps a kept step's index to the action that the agent first took there, if it differs."""
     first = {(step.observation, step.admissible): step.action for step in reversed(played)}
     tried = (first.get((step.observation, step.admissible), "") for step in kept)
     return {

@@ -1,1 +1,1 @@
-"""States into chats and tokens, and replies back into actions."""
+"""Turns states into chats and tokens, and replies back into actions."""

@@ -69,14 +69,15 @@ _JSON_CALL = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 
 
 def forms_for(tokenizer: Any) -> Iterator[Form]:
-    """The known ones, and then the tokenizer's own, if it declares one."""
+    """Yields the known forms of tool calls, and then any that the tokenizer declares."""
     declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
     yield from (*FORMS, ANY_JSON)
-    yield from [declared["tool_calls"]] if "tool_calls" in declared else []
+    if "tool_calls" in declared:
+        yield declared["tool_calls"]
 
 
 def read_reply(reply: str, form: Form, tools: str) -> str | None:
-    """The reply's calls as an action; else what it says; None if it is empty or a broken call."""
+    """Returns the reply's tool calls, or else its text. An empty or broken reply gives None."""
     said = after_thought(reply)
     try:
         calls = list(_json_calls(said) if form is ANY_JSON else _parsed(said, form, tools))

@@ -13,7 +13,7 @@ _TEXT = r"TEXT: /(.|\n)*/"
 
 @lru_cache(64)
 def call_grammar(chat: ChatEncoder, tools: str, after_tool: bool) -> str | None:
-    """Words, calls or both. None if the template does not write a call's arguments as JSON."""
+    """Returns the grammar, or None if the template does not write a call's arguments as JSON."""
 
     def written(count: int) -> list[str]:
         tokens = chat.turn(call_message([(_NAME, _ARGUMENTS)] * count), after_tool)
@@ -51,7 +51,7 @@ def call_grammar(chat: ChatEncoder, tools: str, after_tool: bool) -> str | None:
 
 
 def _literal(chat: ChatEncoder, text: str) -> list[str]:
-    """A token that the tokenizer reserves is named by its id, since no text matches it."""
+    """Spells text in the grammar. A special token is named by its id, since no text matches it."""
     added = chat.tokenizer.get_added_vocab()
     reserved = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
     parts = filter(None, re.split(f"({reserved})", text))
@@ -59,7 +59,7 @@ def _literal(chat: ChatEncoder, text: str) -> list[str]:
 
 
 def _schema(function: dict[str, object]) -> str:
-    """Keywords that llguidance cannot enforce are passed over, and left to the tool."""
+    """Returns a tool's schema for llguidance, which ignores keywords that it cannot enforce."""
     given = function.get("parameters")
     spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     defaults = {"type": "object", "additionalProperties": False}

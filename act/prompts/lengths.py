@@ -18,13 +18,13 @@ _INSTRUCTIONS = " a" * 64
 
 
 def longest_prompts(data: PairSet, limit: int) -> list[Place]:
-    """Those with the most bytes, history aside, if they could have more than `limit` tokens."""
+    """Returns the prompts that are longest without history, if they may exceed `limit` tokens."""
     found = nlargest(_MEASURED, _places(data), key=fixed_bytes)
     return [place for place in found if fixed_bytes(place) + _FRAME_BYTES > limit]
 
 
 def fixed_bytes(place: Place) -> int:
-    """The size of what a prompt holds even when it has lost all its history."""
+    """Returns the size of what a prompt holds even when it has lost all its history."""
     episode, index, question = place
     step = episode.steps[index]
     texts = episode.system, episode.tools or "", episode.goal, step.observation, question

@@ -1,4 +1,4 @@
-"""Prompts, beside their parsers.
+"""Builds the chat that shows a state, and parses the action in a reply.
 
 A chat is append-only: instructions, goal and history come first and what changes comes last, so
 that the steps of an episode share their prefix.
@@ -46,7 +46,7 @@ def tagged(action: str) -> str:
 
 
 def parse_action(reply: str) -> str | None:
-    """The text in the last complete pair of tags after any thought; None if absent or empty."""
+    """Returns the text in the last complete action tags after any thought, or else None."""
     _, opened, rest = after_thought(reply).rpartition(CLOSE)[0].rpartition(OPEN)
     if not opened:
         return None
@@ -54,7 +54,7 @@ def parse_action(reply: str) -> str | None:
 
 
 def both_orders(pair: Pair) -> tuple[tuple[str, str], tuple[str, str]]:
-    """The candidates with the expert's first, then with it second."""
+    """Returns the candidates with the expert's action first, and then with it second."""
     return (pair.expert, pair.alternative), (pair.alternative, pair.expert)
 
 
@@ -66,7 +66,7 @@ def explanation_request(pair: Pair, consequences: tuple[str, str] | None) -> str
 def messages(
     state: State, question: str = "", dropped: int = 0, native: bool = False, parallel: bool = True
 ) -> list[Message]:
-    """The chat for a state, less its `dropped` oldest steps.
+    """Returns the chat that shows a state, without its `dropped` oldest steps.
 
     The system prompt, the goal and the user's latest request always stay.
 
@@ -95,7 +95,7 @@ def messages(
 
 
 def dropped_requests(state: State, dropped: int) -> list[str]:
-    """What the user last asked of an agent with tools, where that is in the `dropped` steps.
+    """Returns the user's latest requests to a tool-calling agent, if they are among the dropped.
 
     That is the user's latest answer to the agent's words, and the latest remark that has come
     with a tool's result since. Without tools, every observation is as much a request as the last.
@@ -120,15 +120,17 @@ def _after_results(step: Step) -> str:
 
 
 def without_repeats(state: State, dropped: int = 0) -> State:
-    """The state with a short note for each observation that equals the one shown before it."""
+    """Replaces each observation that equals the one before it with a short note."""
     steps = [*state.history, Step(state.observation, "", results=state.results)]
     shown = list(steps)
     for at in range(dropped + 1, len(steps)):
         text = steps[at].observation
-        if text == steps[at - 1].observation and len(text) > len(UNCHANGED):
-            shown[at] = (
-                steps[at] if steps[at].results else replace(steps[at], observation=UNCHANGED)
-            )
+        if (
+            text == steps[at - 1].observation
+            and len(text) > len(UNCHANGED)
+            and not steps[at].results
+        ):
+            shown[at] = replace(steps[at], observation=UNCHANGED)
     return replace(state, history=tuple(shown[:-1]), observation=shown[-1].observation)
 
 
@@ -139,14 +141,14 @@ def without_said(state: State) -> State:
 
 
 def action_message(action: str, native: bool, turn: int = 0, said: str = "") -> Message:
-    """`said` goes beside a tool call."""
+    """Returns the assistant's message that takes `action`. `said` is text beside a tool call."""
     if native and (calls := parse_calls(action)):
         return call_message(calls, turn, said)
     return {"role": "assistant", "content": action if native else paragraphs(said, tagged(action))}
 
 
 def _exchange(reply: Message, after: Step, parallel: bool) -> Iterator[Message]:
-    """A reply, and what came back."""
+    """Yields the messages of one reply, and of the observation or tool results that followed it."""
     calls = reply.get("tool_calls", [])
     shown = [reply] if parallel or not calls else _in_turn(reply)
     if not calls or len(calls) != len(after.results):

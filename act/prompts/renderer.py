@@ -1,4 +1,4 @@
-"""States into one model's tokens, within a budget, and its replies back into actions."""
+"""Turns states into one model's tokens within a budget, and its replies back into actions."""
 
 import json
 from collections import Counter
@@ -51,7 +51,7 @@ class Renderer:
     counts: Counter[str] = field(default_factory=Counter)
 
     def reserving(self, reply_tokens: int) -> "Renderer":
-        """One whose budget leaves room in the model's context for a reply. It shares `counts`."""
+        """Returns a renderer that leaves room in the context for a reply. It shares `counts`."""
         if self.context_tokens is None or self.max_tokens + reply_tokens <= self.context_tokens:
             return self
         if reply_tokens >= self.context_tokens:
@@ -65,14 +65,14 @@ class Renderer:
         return self._fit(state, self.request(state, think), think)
 
     def request(self, state: State, think: bool) -> str:
-        """A tool-calling agent's chat is left as it is served, where the template can think."""
+        """Returns the request to think first, unless native tool calls and thinking replace it."""
         return THINK_FIRST if think and not (self.is_native(state) and self._thinks) else ""
 
     def asking(self, state: State, question: str, think: bool) -> Tokens:
         return self._fit(state, question, think)
 
     def alone(self, chat: Sequence[Message], think: bool, spare: int = 0) -> Tokens:
-        """A chat about no state. `spare` more tokens must fit, for text that will be added."""
+        """Encodes a chat that shows no state, and checks that `spare` more tokens would fit."""
         prompt = self.chat.prompt(chat, think)
         if len(prompt) + spare > self.max_tokens:
             raise InputError(
@@ -85,7 +85,7 @@ class Renderer:
     def demonstration(
         self, state: State, action: str, said: str = "", thought: str | None = None
     ) -> Continuation:
-        """The prompt that a server would send, and all of the reply. A `thought` may be empty."""
+        """Encodes a step as a server would prompt it, with the whole reply that takes `action`."""
         reply = self.answer(state, action, said, thought)
         if thought is not None:
             return Continuation(self.acting(state, think=True), reply)
@@ -93,15 +93,16 @@ class Renderer:
         return self.chat.as_served(whole, self.is_native(state), self._after_tool(state))
 
     def logged(self, episode: Episode, index: int, think: bool = False) -> Continuation:
-        """One step of an episode, with as much of what the agent wrote as the settings ask for."""
+        """Encodes an episode's step, with as much of the agent's text as the settings ask for."""
         step = episode.steps[index]
-        said, thought = step.said * self.text_beside_calls, step.thought if think else None
+        said = step.said if self.text_beside_calls else ""
+        thought = step.thought if think else None
         return self.demonstration(episode.state(index), step.action, said, thought)
 
     def answer(
         self, state: State, action: str, said: str = "", thought: str | None = None
     ) -> Tokens:
-        """The reply to `acting` that takes `action`."""
+        """Returns the tokens of the reply to the `acting` prompt that takes `action`."""
         message = self._message(state, action, said)
         if self.is_native(state):
             after_tool = self._after_tool(state) and not self.request(state, thought is not None)
@@ -113,7 +114,7 @@ class Renderer:
         return self.chat.reasoned_reply(thought, message["content"])
 
     def read(self, state: State, reply: str, truncated: bool, think: bool = False) -> str | None:
-        """The action that a reply to `acting` takes, if any."""
+        """Returns the action that a reply to the `acting` prompt takes, or None."""
         if not self.is_native(state):
             return self.read_reasoned(reply) if think else parse_action(reply)
         if self._form is None:
@@ -126,20 +127,21 @@ class Renderer:
         return None if truncated else read_reply(reply, self._form, state.tools or "[]")
 
     def grammar(self, state: State) -> str:
-        """That of the replies whose calls keep to their tools' schemas, if one can be made."""
+        """Returns a grammar that holds tool calls to their schemas, or "" if none can be made."""
         if state.tools in (None, "[]"):
             return ""
         found = self.is_native(state) and call_grammar(
             self.chat, state.tools, self._after_tool(state)
         )
-        self.counts["unconstrained"] += not found
+        if not found:
+            self.counts["unconstrained"] += 1
         return found or ""
 
     def reasoned_answer(self, thought: str, action: str) -> Tokens:
         return self.chat.reasoned_reply(thought, tagged(action))
 
     def read_reasoned(self, reply: str) -> str | None:
-        """Tags inside an unfinished thought are no answer, even if the template opened it."""
+        """Returns the action after a reply's thought. Tags inside the thought do not count."""
         return parse_action("<think>" + reply if self.chat.opens_thought else reply)
 
     def require_steps_fit(self, episodes: Iterable[Episode], think: bool = False) -> None:
@@ -150,16 +152,19 @@ class Renderer:
                 state = episode.state(index)
                 self._require_fit(episode, index, self.request(state, think), think)
                 if self.is_native(state):
-                    lost["calls"] += not self._parallel and len(parse_calls(step.action) or ()) > 1
-                    lost["tools"] += state.tools != "[]" and not self.chat.template.shows_tools
+                    if not self._parallel and len(parse_calls(step.action) or ()) > 1:
+                        lost["calls"] += 1
+                    if state.tools != "[]" and not self.chat.template.shows_tools:
+                        lost["tools"] += 1
                     if self.text_beside_calls and step.said:
                         reply = self.chat.spell(self.answer(state, step.action, step.said))
-                        lost["said"] += step.said.strip() not in reply
-        for what, count in (+lost).items():
+                        if step.said.strip() not in reply:
+                            lost["said"] += 1
+        for what, count in lost.items():
             notice(f"This model's chat template cannot show {_UNSHOWN[what].format(count)}.")
 
     def needed_tokens(self, episode: Episode, step: int, question: str = "") -> int:
-        """The size of a step's prompt without its history, which is the least that it can be."""
+        """Returns the length of a step's shortest possible prompt, which has no history."""
         return len(self._encode(episode.state(step), question, False, dropped=step))
 
     def require_pairs_fit(
@@ -171,7 +176,7 @@ class Renderer:
             self._require_fit(episodes[pair.episode_id], pair.step, question, judge.thinks)
 
     def caveats(self) -> list[str]:
-        """Sentences on the prompts so far that change the meaning of a result."""
+        """Returns a sentence on each thing in the prompts so far that affects a result."""
         counts, said = self.counts, []
         if counts["shortened"]:
             said.append(
@@ -195,7 +200,7 @@ class Renderer:
             self._check(self._encode(state, question, thinking, dropped=step))
             if not question:
                 taken = episode.steps[step]
-                said = taken.said * self.text_beside_calls
+                said = taken.said if self.text_beside_calls else ""
                 chat = self._messages(state, "", dropped=max(step - 1, 0))
                 chat.append(self._message(state, taken.action, said, turn=1))
                 self.chat.verify(chat, self.answer(state, taken.action, said), self._tools(state))
@@ -277,7 +282,10 @@ class Renderer:
 
 
 def _fewest_dropped(encode: Callable[[int], Tokens], blocks: int, limit: int) -> tuple[int, Tokens]:
-    """Searches outwards from the newest steps, so that the cost follows the limit, not the episode.
+    """Finds the fewest blocks of steps to drop so that the prompt fits, and returns that prompt.
+
+    It searches outwards from the newest steps, so its cost depends on the limit and not on the
+    episode's length.
 
     If nothing fits, returns the prompt with every block dropped.
     """

@@ -29,7 +29,7 @@ def notice(message: str) -> None:
 
 
 class _Diversion:
-    """Standard output is the whole process's, so the first block in diverts it for all threads."""
+    """Sends standard output to standard error, for all threads, while any block is inside it."""
 
     def __init__(self) -> None:
         self._lock, self._blocks, self._undo = threading.Lock(), 0, ExitStack()
@@ -60,7 +60,7 @@ _libc = cache(lambda: ctypes.CDLL(None))
 
 
 def printing_to_stderr() -> _Diversion:
-    """For a block that runs a user's code, whose printing must not mix with the results."""
+    """Returns a context for a user's code, so that what it prints does not mix with results."""
     return _diversion
 
 

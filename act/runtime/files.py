@@ -26,7 +26,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """If this fails, the file is as it was."""
+    """Replaces a file atomically. If that fails, the file is as it was."""
     path = path.resolve() if path.is_symlink() else path
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -40,7 +40,7 @@ def write_whole(path: Path, text: str) -> None:
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """A write that fails becomes an `OSError` about `path`, and not about a hidden file."""
+    """Reports a failed write as an `OSError` about `path`, and not about a hidden partial file."""
     try:
         yield
     except OSError as error:
@@ -53,7 +53,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """For a file or a folder. Windows flushes no folder, and only a file open for writing."""
+    """Flushes a file or a folder. Windows cannot flush folders, so there they are skipped."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -69,13 +69,14 @@ def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """For files that act appends to. A last line that a kill left unfinished is no row."""
+    """Reads a file that act appends to. It ignores a last line that a kill left unfinished."""
     rows = []
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 try:
-                    rows += [json.loads(line)] if line.strip() else []
+                    if line.strip():
+                        rows.append(json.loads(line))
                 except ValueError as error:
                     if line.endswith(b"\n"):
                         raise InputError(f"{path}, line {number} is damaged: {error}.") from None
@@ -85,7 +86,7 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
 
 
 def read_records(path: Path, adapter: TypeAdapter[R], remedy: str) -> Iterator[tuple[str, R]]:
-    """For files that people may edit: each line's place and record. `remedy` makes a new file."""
+    """Yields each line's place and validated record. `remedy` says how to make a new file."""
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
@@ -104,7 +105,7 @@ def read_records(path: Path, adapter: TypeAdapter[R], remedy: str) -> Iterator[t
 
 
 def require_count(path: Path, found: int, recorded: Any, remedy: str) -> None:
-    """A file that was cut at the end of a line reads well, so only its manifest shows the loss."""
+    """Refuses a file with fewer rows than its manifest records, since it has been cut short."""
     if isinstance(recorded, int) and found < recorded:
         raise InputError(
             f"{path} has {found:,} of the {recorded:,} rows that were written. "
@@ -190,7 +191,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 def unused_name(folder: Path) -> Path:
-    """`folder`, or else the first free one of `folder-2`, `folder-3` and so on."""
+    """Returns `folder` if it is free, and else the first free one of `folder-2`, `folder-3`..."""
     candidate, number = folder, 1
     while candidate.exists():
         number += 1

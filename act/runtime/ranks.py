@@ -35,7 +35,11 @@ _WAIT, _LEAVE = "wait", "leave"
 
 
 class _Group:
-    """`busy` is set inside a call. `left` is set at the end, or once the ranks are out of step."""
+    """This process's place among the ranks.
+
+    `busy` is set inside a call that runs on every rank. `left` is set at the end, or once the ranks
+    are out of step.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size, self.busy = 0, 1, False
@@ -103,14 +107,14 @@ def together(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def mirror(value: T) -> T:
-    """Inside `together`: where the leader later passes its `value`, each rank gets its own."""
+    """Registers a value inside `together`. When the leader passes it on, each rank gets its own."""
     if size() > 1:
         _group.mirrored[next(_group.keys)] = value
     return value
 
 
 def gather(value: T) -> list[T]:
-    """Inside `together`: every rank's `value`."""
+    """Returns every rank's `value`. Call it inside `together`."""
     if size() == 1:
         return [value]
     found: list[Any] = [None] * size()
@@ -119,14 +123,17 @@ def gather(value: T) -> list[T]:
 
 
 def split(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
-    """Inside `together`: `work(items)`, each rank doing a slice, as neighbours share tokens."""
+    """Returns `work(items)`, computed in slices by the ranks. Call it inside `together`.
+
+    Each slice is contiguous, because neighbouring items share tokens.
+    """
     own = items[len(items) * rank() // size() : len(items) * (rank() + 1) // size()]
     return [result for part in gather(work(own) if own else []) for result in part]
 
 
 @together
 def stop_signal() -> int:
-    """A signal that any rank is holding back, or 0."""
+    """Returns a signal that any rank is holding back, or 0."""
     held = torch.tensor(signals.received(), device="cpu")
     if size() > 1:
         dist.all_reduce(held, dist.ReduceOp.MAX)
@@ -194,7 +201,7 @@ def _dumps(value: object) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
-    """For messages between the ranks of one job. Nothing pickled is stored."""
+    """Pickles the messages between the ranks of one job. Nothing pickled is stored."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -213,5 +220,5 @@ def _mirrored(key: int) -> Any:
 
 
 def _tensor(values: Any, dtype: torch.dtype, kind: str) -> torch.Tensor:
-    """On this rank's own GPU, and not on the sender's."""
+    """Rebuilds a tensor on this rank's own GPU, and not on the sender's."""
     return torch.tensor(values, dtype=dtype, device=kind)

@@ -19,7 +19,7 @@ class Stalled(Terminated):
 
 
 def received() -> int:
-    """The signal that `deferred` is holding back, or 0."""
+    """Returns the signal that `deferred` is holding back, or 0."""
     return _received[0] if _received else 0
 
 

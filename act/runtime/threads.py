@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.5
 
 
 class DaemonPool:
-    """Unlike `ThreadPoolExecutor`, it lets the program end while a call hangs."""
+    """A thread pool that, unlike `ThreadPoolExecutor`, lets the program end while a call hangs."""
 
     def __init__(self, size: int) -> None:
         self._waiting: SimpleQueue[tuple[Future[Any], Callable[..., Any], Any] | None] = (
@@ -60,7 +60,8 @@ def _results(futures: list[Future[T]]) -> Iterator[T]:
         while futures:
             stalled = 0.0
             while not wait(futures[-1:], _POLL_SECONDS).done:
-                stalled += _POLL_SECONDS * bool(signals.received())
+                if signals.received():
+                    stalled += _POLL_SECONDS
                 if stalled >= SECONDS_OF_GRACE:
                     raise signals.Stalled(128 + signals.received())
             yield futures.pop().result()

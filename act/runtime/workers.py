@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 SECONDS_TO_START = 300
 _SECONDS_TO_DIE = 10
+# Only Windows has this flag.
+_NEW_PROCESS_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 
 class WorkerError(ActError):
@@ -28,7 +30,7 @@ class WorkerTimeout(WorkerError):
 
 
 def python_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """For a Python child, which must find a user's own modules as this process does."""
+    """Returns the environment in which a child finds a user's modules as this process does."""
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -46,13 +48,13 @@ class Supervisor:
 
     @property
     def pid(self) -> int | None:
-        """That of a process that is running."""
+        """The id of a child process that is running, if there is one."""
         return next((one.pid for one in self._processes if one.poll() is None), None)
 
     def launch(
         self, command: Sequence[str], detached: bool = True, **options: Any
     ) -> subprocess.Popen[Any]:
-        """Ctrl-C does not reach a `detached` process, where it would look like a crash."""
+        """Starts a child. A `detached` one does not get Ctrl-C, which would look like a crash."""
         with self._lock:
             if self.closed:
                 raise WorkerError("it has been closed")
@@ -61,7 +63,7 @@ class Supervisor:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=detached,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0) * detached,
+                creationflags=_NEW_PROCESS_GROUP if detached else 0,
                 **options,
             )
             self._processes.append(process)
@@ -104,11 +106,12 @@ class Supervisor:
                     process.stdin.close()
 
     def close(self, gently: bool = False) -> None:
-        """`gently` only sends SIGTERM, so that a process can save its work."""
+        """Ends the children for good. `gently` only sends SIGTERM, so they can save their work."""
         with self._lock:
             self.closed = True
-            for process in self._processes if gently else ():
-                process.terminate()
+            if gently:
+                for process in self._processes:
+                    process.terminate()
         if not gently:
             self.kill()
 
@@ -135,7 +138,7 @@ class PythonWorker(Supervisor):
             self.call(self._set_up, seconds=SECONDS_TO_START)
 
     def call(self, function: Callable[..., T], *arguments: Any, seconds: float) -> T:
-        """An `ActError` there is raised here as it is, and any other error as a `WorkerError`."""
+        """Calls a function in the child. Any error but an `ActError` becomes a `WorkerError`."""
         requests, answers = self._process.stdin, self._process.stdout
         assert requests is not None and answers is not None
         with self.deadline(seconds):
@@ -163,7 +166,7 @@ def serve() -> None:
     waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
-        """The pipe closes when the owner dies, which may be in the middle of a long call."""
+        """Reads requests, and ends this process when its owner dies, even during a long call."""
         try:
             while True:
                 waiting.put(pickle.load(requests))
@@ -183,6 +186,6 @@ def serve() -> None:
 
 
 def _send(pipe: IO[bytes], value: object) -> None:
-    """As bytes, so that reading a message imports nothing. Nothing pickled is stored."""
+    """Sends a value pickled twice, so that reading it from the pipe imports nothing."""
     pickle.dump(pickle.dumps(value), pipe)
     pipe.flush()

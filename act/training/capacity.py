@@ -10,17 +10,18 @@ _LAYERS_IN_USE = 1.5
 
 @dataclass(frozen=True)
 class Capacity:
-    """`free` is the bytes that activations may take."""
+    """Sizes micro-batches for a model whose activations may take `free` bytes."""
 
     model: LanguageModel
     free: float
 
     def tokens(self, recomputing: bool) -> float:
-        """The most in one micro-batch, with every layer recomputed or with none."""
-        return max(self.free, 0) / self._token_bytes(len(self.model.trained_layers) * recomputing)
+        """Returns the most tokens in a micro-batch, with every layer recomputed or with none."""
+        recomputed = len(self.model.trained_layers) if recomputing else 0
+        return max(self.free, 0) / self._token_bytes(recomputed)
 
     def recomputed(self, tokens: int) -> int:
-        """The fewest layers to recompute with which `tokens` fit, or else all of them."""
+        """Returns the fewest layers to recompute so that `tokens` fit, or else all of them."""
         layers = len(self.model.trained_layers)
         return next(
             (n for n in range(layers) if tokens * self._token_bytes(n) <= self.free), layers
@@ -28,6 +29,7 @@ class Capacity:
 
     def _token_bytes(self, recomputed: int) -> float:
         model, sizes = self.model, self.model.footprint
-        recomputed *= model.causal_lm.supports_gradient_checkpointing
+        if not model.causal_lm.supports_gradient_checkpointing:
+            recomputed = 0
         kept = max(len(model.trained_layers), 1) - recomputed + _LAYERS_IN_USE
         return kept * sizes.kept + recomputed * sizes.checkpoint + model.logit_bytes

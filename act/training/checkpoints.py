@@ -29,7 +29,7 @@ _BYTES_PER_FILE = 2 << 30
 
 
 def saved(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Lists the checkpoints in a folder, oldest first."""
     named = (path for path in folder.glob("step_*") if path.name[5:].isdecimal())
     return sorted(named, key=lambda path: int(path.name[5:]))
 
@@ -105,7 +105,7 @@ def _digests(folder: Path, names: Sequence[str]) -> list[str | None]:
 
 @ranks.together
 def _write(folder: Path, learner: Learner) -> list[Path]:
-    """Returns the files that any rank then sees."""
+    """Writes a learner's tensors, and returns the files that any rank can then see."""
     tensors = _tensors(learner)
     ends = accumulate(t.numel() * t.element_size() // ranks.size() for t in tensors.values())
     files = {name: 1 + end // _BYTES_PER_FILE for name, end in zip(tensors, ends, strict=True)}
@@ -133,7 +133,7 @@ def _read(folder: Path, learner: Learner) -> None:
 
 
 def _tensors(learner: Learner) -> dict[str, Tensor]:
-    """They share the learner's memory, so loading into them restores it."""
+    """Names the tensors to store. They share the learner's memory, so loading restores it."""
     trained = {
         f"{name}/{part}": value.detach() if value.dim() else value.detach().view(1)
         for name, weight in learner.named.items()
@@ -148,7 +148,7 @@ def _tensors(learner: Learner) -> dict[str, Tensor]:
 
 @contextmanager
 def _plainly() -> Iterator[None]:
-    """Raises what went wrong, where PyTorch would wrap it with every rank's traceback."""
+    """Raises the original error, which PyTorch would wrap in every rank's traceback."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:

@@ -1,4 +1,4 @@
-"""The learner's only input."""
+"""The example, which is all that the learner knows of a method."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from act.models.tree import Continuation
 
 
 class Loss(Protocol):
-    """A scalar from the token log-probabilities of an example's continuations, in their order."""
+    """Computes a scalar from the token log-probabilities of each of an example's continuations."""
 
     def __call__(self, logprobs: Sequence[Tensor]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Example:
-    """An update minimises the mean of its examples' losses, weighted by `weight`.
+    """Some tokens to train on, with their loss. An update minimises the weighted mean loss.
 
     Losses average over their tokens, so a weight of 1 averages over sequences and a weight equal
     to the length averages over tokens. An example is the unit of a micro-batch: give it only the

@@ -86,7 +86,7 @@ class Group:
 
 
 def group_advantages(rewards: Sequence[float | None], standardise: bool = True) -> list[float]:
-    """See `Group.advantages`. `statistics` is exact, so equal rewards give exactly 0."""
+    """Computes `Group.advantages`. `statistics` is exact, so equal rewards give exactly 0."""
     known = [reward for reward in rewards if reward is not None]
     if len(known) < 2:
         return [0.0] * len(rewards)

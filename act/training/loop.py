@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from act.config.settings import TrainSettings
 from act.data.provenance import Provenance
@@ -49,8 +49,9 @@ def run_stage(
 
     def save(done: int) -> None:
         _require_finite(learners[POLICY], done)
-        state = {"skipped": skipped, "stage": stage.state_dict()}
-        state |= {"best": validation.best} if validation else {}
+        state: dict[str, Any] = {"skipped": skipped, "stage": stage.state_dict()}
+        if validation:
+            state["best"] = validation.best
         with _writing(run, f"the checkpoint of step {done}"):
             run.flush_logs()
             provenance.save(run)
@@ -127,9 +128,11 @@ def _updates(
 
 
 def _require_finite(learner: Learner, done: int, in_use: bool = False) -> None:
-    """Weights can be finite, and yet so large that nothing computed with them is."""
-    probe = [Continuation((0,), (0,))] * in_use
-    if not learner.is_finite() or (probe and not learner.score(probe)[0].isfinite().all()):
+    """Refuses diverged weights. `in_use` also scores a token, since finite ones can overflow."""
+    finite = learner.is_finite()
+    if finite and in_use:
+        finite = bool(learner.score([Continuation((0,), (0,))])[0].isfinite().all())
+    if not finite:
         raise ActError(_DIVERGED.format(done))
 
 

@@ -49,7 +49,10 @@ class Trajectory(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainContext:
-    """What a stage is built with. `folder` is the run's, and exists from the first update on."""
+    """The model, data and helpers that a stage is built with.
+
+    `folder` is the run's folder, which exists from the first update on.
+    """
 
     source: Data
     learner: Learner
@@ -75,15 +78,15 @@ class TrainContext:
 
     @property
     def policy(self) -> LocalGenerator:
-        """The model being trained, asked in text."""
+        """The model that is being trained, as a generator that takes and gives text."""
         return LocalGenerator(self.learner.model, self.sampler, self.renderer)
 
     def reserving(self, reply_tokens: int) -> "TrainContext":
-        """One whose prompts leave room in the model's context for replies this long."""
+        """Returns a context whose prompts leave the model room for replies this long."""
         return replace(self, renderer=self.renderer.reserving(reply_tokens))
 
     def generator(self, name: str | None, settings: TrainSettings) -> TextGenerator:
-        """A frozen model, or without a name the policy."""
+        """Opens the frozen model `name` for the rest of the run, or else returns the policy."""
         return (
             self.exit_stack.enter_context(open_generator(name, settings)) if name else self.policy
         )
@@ -93,7 +96,7 @@ class TrainContext:
         return self.exit_stack.enter_context(closing(checker))
 
     def demonstration(self, state: State, action: str) -> Continuation:
-        """The tokens of the prompt for `state`, and of the reply that takes `action`."""
+        """Returns the tokens of the prompt for `state`, and of the reply that takes `action`."""
         return self.renderer.demonstration(state, action)
 
     def keep_reference(self) -> None:
@@ -101,7 +104,7 @@ class TrainContext:
         self.learner.fix_reference()
 
     def reference_logprobs(self, continuations: Sequence[Continuation]) -> list[Tensor]:
-        """Each continuation's token log-probabilities under the reference, without gradients."""
+        """Returns each continuation's token log-probabilities under the reference model."""
         return self.learner.score_reference(continuations)
 
     def play(
@@ -143,7 +146,7 @@ class TrainContext:
         return played
 
     def training_tasks(self, pool: EnvPool) -> list[Task]:
-        """The simulator's training tasks, less those that the data holds out."""
+        """Returns the simulator's training tasks, without those that the data holds out."""
         held_out = {one.group for one in self.data.episodes.values() if one.split != "train"}
         return [task for task in pool.envs[0].tasks("train") if task.id not in held_out]
 
@@ -159,7 +162,7 @@ class TrainContext:
 
 @dataclass(frozen=True)
 class Method:
-    """`build` gets an instance of `settings`, and a data folder of one of the `kinds`.
+    """A way of training. `build(settings, context)` makes its stage, on data of one of `kinds`.
 
     `measures` are what `act eval` reports by default on pairs. `needs_values` says from the
     settings whether the stage also trains a value model. `preview` lists its examples for
@@ -174,7 +177,7 @@ class Method:
     preview: Callable[[Any, PairSet, Renderer], Iterable[Shown]] | None = None
 
     def defaults_for(self, data: Data) -> dict[str, Any]:
-        """The settings that follow from the data, unless they are given or inherited."""
+        """Returns the defaults that follow from the data. Given or inherited settings win."""
         pairs = data.pairs if isinstance(data, PairSet) else ()
         if "mirror" in self.settings.model_fields and any(p.origin == MIRRORED for p in pairs):
             return {"mirror": _MIRRORED_SHARE}
@@ -184,7 +187,7 @@ class Method:
 def plan(
     episodes: Iterable[Sequence[T]], settings: TrainSettings, context: TrainContext, what: str
 ) -> tuple[Batches[T], int]:
-    """The batches of each episode's items, and the number of steps that `settings` ask for."""
+    """Returns the batches of the episodes' items, and the number of steps that are asked for."""
     batches = Batches(
         episodes, settings.states_per_episode, settings.episodes_per_step, settings.seed
     )
@@ -207,7 +210,7 @@ def plan_states(
 def plan_labelled(
     settings: TrainSettings, context: TrainContext
 ) -> tuple[Batches[tuple[Episode, int]], int]:
-    """As `plan_states`, with the masked steps that a pair corrects."""
+    """Batches the steps that have any labelled action, including those that a pair corrects."""
     data = context.data
     episodes = data.episodes_in("train")
     context.renderer.require_steps_fit(episodes)
@@ -228,13 +231,13 @@ def plan_pairs(
 def plan_tasks(
     settings: TrainSettings, context: TrainContext, pool: EnvPool
 ) -> tuple[Batches[Task], int]:
-    """As many of the simulator's training tasks as the data has episodes."""
+    """Batches as many of the simulator's training tasks as the data has training episodes."""
     tasks = context.training_tasks(pool)[: len(context.data.episodes_in("train"))]
     return plan(([task] for task in tasks), settings, context, "tasks")
 
 
 def plan_questions(settings: TrainSettings, context: TrainContext) -> tuple[Batches[Question], int]:
-    """A question is an episode of one step."""
+    """Batches the training questions, `episodes_per_step` at a time."""
     return plan(
         ([q] for q in context.questions.questions_in("train")), settings, context, "questions"
     )

@@ -1,4 +1,8 @@
-"""Gives a stage a fresh mirror of each episode at each step."""
+"""Gives a stage a fresh mirror of each episode at each step.
+
+A mirror is a copy in which the values that actions copy from the text, such as the names of
+objects, are exchanged for others. The agent must then read them, and cannot learn them by heart.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,7 +30,7 @@ class MirrorSettings(Settings):
 
 
 class Mirroring:
-    """A mirror depends only on the seed, the step and the episode, so a run resumes exactly."""
+    """Draws mirrors. Each depends only on the seed, step and episode, so a run resumes exactly."""
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class Mirroring:
         return cls(data.episodes_in("train"), labels, share, seed)
 
     def _labelled(self, episode: Episode) -> Episode:
-        """An exchange must keep the labels true too, so it is drawn as if they had been taken."""
+        """Appends the labelled actions as steps, so that an exchange keeps them true too."""
         return replace(episode, steps=(*episode.steps, *self._labels.get(episode.id, ())))
 
     def _exchange(self, episode: Episode, step: int) -> Exchange:
@@ -66,7 +70,7 @@ class Mirroring:
         return self._mirrors.draw(self._labelled(episode), draws)
 
     def twins(self, episodes: Iterable[Episode], step: int) -> list[tuple[Episode, Exchange]]:
-        """Each episode as it is mirrored at this step, with the exchange that made it so."""
+        """Returns each episode's mirror at this step, with the exchange that made it."""
         found = []
         for _, (episode, *repeats) in groupby(episodes, id):
             exchange = self._exchange(episode, step)
@@ -74,7 +78,7 @@ class Mirroring:
         return found
 
     def pairs(self, pairs: Sequence[Pair], step: int) -> list[tuple[State, Pair]]:
-        """Each pair with its state, as they are in this step's mirror of their episode."""
+        """Returns each pair with its state, as they are in this step's mirror of their episode."""
         twins = self.twins((self._episodes[pair.episode_id] for pair in pairs), step)
         return [
             (twin.state(pair.step), exchange.pair(pair))
@@ -85,7 +89,7 @@ class Mirroring:
 def own_mistakes(
     policy: LocalGenerator, places: Sequence[tuple[tuple[Episode, Exchange], int]]
 ) -> list[tuple[State, Pair]]:
-    """Pairs of the right action and the policy's own, where it gets an exchanged value wrong.
+    """Pairs the right action with the policy's own, wherever that gets an exchanged value wrong.
 
     A place is a mirrored episode with its exchange, and a step. An action that differs in another
     way may be as good as the expert's, so it makes no pair.

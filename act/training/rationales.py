@@ -25,14 +25,14 @@ _END_OF_SENTENCE = re.compile(r"(?<=[.!?])\s|\n")
 
 
 class Consequences:
-    """What the simulator answers to each action of a training pair."""
+    """Finds out what the simulator answers to each action of a training pair."""
 
     def __init__(self, data: PairSet, pool: EnvPool) -> None:
         self._data, self._pool = data, pool
         self._tasks = tasks_of(pool.envs[0], data.episodes_in("train"))
 
     def of(self, pairs: Sequence[Pair]) -> dict[Pair, tuple[str, str]]:
-        """After the expert's action, and after the alternative, unless the simulator fails."""
+        """Returns the observation after each of a pair's actions, unless the simulator fails."""
         found = zip(pairs, self._pool.each(self._play, pairs), strict=True)
         return {pair: seen for pair, seen in found if seen is not None}
 
@@ -50,7 +50,7 @@ class Consequences:
 
 
 def foresight(state: State, candidates: Sequence[tuple[str, str]]) -> str:
-    """A thought on each action and its consequence: whether it was tried, and what it leads to."""
+    """Writes a thought that says of each action what it leads to, and whether it was tried."""
     taken, lines = {normalise(step.action) for step in state.history}, []
     for number, (action, consequence) in enumerate(candidates, 1):
         sentence = _END_OF_SENTENCE.split(consequence.strip(), maxsplit=1)[0]
@@ -60,7 +60,7 @@ def foresight(state: State, candidates: Sequence[tuple[str, str]]) -> str:
 
 
 def named_value(pair: Pair) -> str:
-    """A thought on a mirrored pair, which quotes the value that the alternative gets wrong."""
+    """Writes a thought that quotes the value which a mirrored pair's alternative gets wrong."""
     right, wrong = (re.findall(r"\w+", action) for action in (pair.expert, pair.alternative))
     changes = SequenceMatcher(a=right, b=wrong, autojunk=False).get_opcodes()
     spans = [right[start:stop] for kind, start, stop, *_ in changes if kind != "equal"]
@@ -75,12 +75,12 @@ def explanations(
     max_tokens: int,
     journal: Journal,
 ) -> dict[Pair, str]:
-    """The teacher's reasons. The pairs that got none are counted in a notice."""
+    """Asks the teacher to explain each pair. A notice counts those that get no explanation."""
     teacher = teacher.reserving(max_tokens)
     sampling = SamplingParams(max_tokens, temperature=0, stop=OPEN)
 
     def explain(waiting: list[Pair]) -> Iterator[tuple[str, str]]:
-        """Each pair's explanation, or else why it has none."""
+        """Yields each pair's explanation, with the reason if it is unusable."""
         with progress("Explaining pairs", len(waiting)) as advance:
             for start in range(0, len(waiting), _PAIRS_PER_CALL):
                 batch = waiting[start : start + _PAIRS_PER_CALL]
@@ -107,4 +107,6 @@ def _explanation(reply: Reply | None) -> tuple[str, str]:
     if reply is None:
         return "", "the simulator failed"
     text = after_thought(reply.text).partition(OPEN)[0].strip()
-    return text, "hit max_reply_tokens" if reply.truncated else "" if text else "empty"
+    if reply.truncated:
+        return text, "hit max_reply_tokens"
+    return text, "" if text else "empty"

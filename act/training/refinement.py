@@ -63,8 +63,11 @@ class RefinementSettings(GrpoSettings):
 
 @dataclass(frozen=True)
 class ShapedLoss:
-    """A refinement's loss, -mean A p / (p + γ). It needs no probability ratio, which would mean
-    little, since the tokens were sampled after a critique and are scored without it."""
+    """A refinement's loss: -mean A p / (p + γ), where p is a token's probability.
+
+    It has no probability ratio, because the tokens were sampled after a critique and are scored
+    without it.
+    """
 
     advantage: float
     gamma: float
@@ -87,7 +90,7 @@ class RefinedGroup(Group):
         return self.all_advantages(standardise)[: len(self.samples)]
 
     def all_advantages(self, standardise: bool) -> list[float]:
-        """The refinement competes with the other replies, and its advantage comes last."""
+        """Returns the advantages with the refinement's last, since it competes with the others."""
         refined = [self.refinement[1]] if self.refinement else []
         return group_advantages([*self.rewards, *refined], standardise)
 
@@ -171,7 +174,7 @@ class Refiner:
         return Update(examples, metrics=metrics, samples=logged)
 
     def _rescored(self, group: RefinedGroup, case: Case) -> RefinedGroup:
-        """The user's reward comes last, so it has no say in which groups get a critique."""
+        """Applies the user's reward. That comes last, so it does not decide what is critiqued."""
 
         def score(sample: Sample, reward: float | None) -> float | None:
             action = case.action(sample)
@@ -216,7 +219,7 @@ class Refiner:
     def _critiques(
         self, tries: Sequence[tuple[Case, str]], draws: random.Random, counts: Counter[str]
     ) -> list[str]:
-        """A review that is cut short or calls the reply correct gives way to the true answer."""
+        """Returns each try's critique. Where no review is usable, it gives the right answer."""
         kind = self._settings.critique
         template = _TEMPLATES.get(kind, _TEMPLATES["answer"])
         critiques = [template.format(case.truth) for case, _ in tries]

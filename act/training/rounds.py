@@ -1,4 +1,4 @@
-"""SFT in rounds: the agent plays, its episodes become lessons, and it learns from all so far."""
+"""SFT in rounds: the agent plays, its episodes are labelled, and it learns from all so far."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ from act.training.stage import Update
 
 
 class RoundSettings(TrainSettings, ValidationSettings, JointSettings, MirrorSettings):
-    """Here the decoding settings also say how the agent plays its training tasks."""
+    """The settings of a stage with rounds. Decoding also applies to its training play."""
 
     rounds: int = Field(4, ge=1, le=10_000)
     """How often the agent plays. `steps`, if given, is the length of the whole run instead."""
@@ -87,7 +87,7 @@ _LESSONS = TypeAdapter(list[Lesson])
 
 
 class Rounds(ABC):
-    """The demonstrations stay among the lessons, so that the agent does not forget them."""
+    """Alternates play and SFT. It keeps training on the demonstrations, lest they be forgotten."""
 
     def __init__(self, settings: RoundSettings, context: TrainContext, name: str) -> None:
         self.settings, self.context = settings, context
@@ -111,12 +111,12 @@ class Rounds(ABC):
 
     @abstractmethod
     def lesson(self, env: Env, task: Task, episode: Episode) -> Lesson | None:
-        """What is to be learnt from an episode that the agent played. It may use the simulator."""
+        """Returns what to learn from an episode that the agent played. It may use the simulator."""
 
     def second_tries(
         self, tasks: Sequence[Task], episodes: Sequence[Episode], number: int
     ) -> list[Episode]:
-        """More episodes to learn from, once the round's tasks have been played."""
+        """Returns more episodes to learn from, once the round's tasks have been played."""
         return []
 
     def keep(self, lessons: Sequence[Lesson]) -> dict[str, float]:
@@ -151,7 +151,8 @@ class Rounds(ABC):
             if settings.judge_weight and i in one.rejected:
                 cases.append((twin.state(i), exchange.pair(one.pair(i))))
         judging = judging_examples(direct.JUDGE, renderer, cases, settings.judge_weight)
-        metrics |= {"judged_pairs": len(judging)} if settings.judge_weight else {}
+        if settings.judge_weight:
+            metrics["judged_pairs"] = len(judging)
         yield Update(sft_examples(replies) + judging, metrics=metrics)
 
     def _mirroring_of(self, lessons: Sequence[Lesson]) -> Mirroring:
@@ -188,7 +189,7 @@ class Rounds(ABC):
         }
 
     def played(self, tasks: Sequence[Task], name: str, sample: bool = False) -> list[Episode]:
-        """One episode a task, unless the simulator fails in it. `name` seeds the sampling.
+        """Plays each task once, leaving out those where the simulator fails. `name` is a seed.
 
         Constrained decoding is greedy unless `sample` is given.
         """

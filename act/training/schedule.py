@@ -1,4 +1,4 @@
-"""Which items, and what learning rate, each step gets."""
+"""Decides which items, and what learning rate, each step gets."""
 
 import math
 import random
@@ -37,7 +37,7 @@ class Batches(Generic[T]):
 
 
 def learning_rate(step: int, steps: int, peak: float, warmup_steps: int) -> float:
-    """A linear rise, for at most a quarter of the run, then a cosine that stays above zero."""
+    """Rises linearly for at most a quarter of the run, then falls by a cosine, but not to zero."""
     rise = min(warmup_steps, steps // 4)
     if step < rise:
         return peak * (step + 1) / (rise + 1)

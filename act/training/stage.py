@@ -1,4 +1,4 @@
-"""What the loop asks of a method."""
+"""The interface between the training loop and a method."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,16 +33,16 @@ class Stage(Protocol):
     steps: int
 
     def updates(self, step: int) -> Iterator[Update]:
-        """Each update is applied before the next is asked for. `step` counts from 0."""
+        """Yields the updates of a step, counted from 0. Each is applied before the next is made."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What resuming needs besides the learners, as JSON values."""
+        """Returns what resuming needs besides the weights and the optimizer, as JSON values."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Stateless:
-    """For a stage that the seed and the step determine."""
+    """The base of a stage that needs only the seed and the step, and so has no state to save."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

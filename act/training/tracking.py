@@ -22,7 +22,7 @@ def require_trackers(names: Sequence[str]) -> None:
 def tracking(
     names: Sequence[str], run: Run, steps_done: int
 ) -> Iterator[Callable[[int, str, Mapping[str, float | None]], None]]:
-    """Yields `track(step, role, metrics)`."""
+    """Starts the named trackers, and yields `track(step, role, metrics)`, which writes to them."""
     with ExitStack() as stack:
         trackers = [stack.enter_context(_TRACKERS[name](run, steps_done)) for name in set(names)]
 

@@ -17,7 +17,7 @@ class Evaluation(Protocol):
 
 
 class Validation:
-    """`best` has the step and value of the best measurement so far. A tie goes to the later."""
+    """Measures a run on `dev`. `best` has the best step and its value. A tie goes to the later."""
 
     def __init__(
         self, settings: ValidationSettings, evaluation: Evaluation, learner: Learner
@@ -29,7 +29,7 @@ class Validation:
             learner.keep(_BEST)
 
     def after(self, done: int, steps: int) -> dict[str, float]:
-        """The figures after `done` steps, if it is time for them. The last step is measured too."""
+        """Measures the model if that is due after `done` steps, as it always is after the last."""
         if done % self._settings.eval_every and done < steps:
             return {}
         figures = self._evaluation.measure()

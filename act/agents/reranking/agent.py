@@ -29,7 +29,10 @@ E = TypeVar("E", bound=EvalSettings)
 
 @dataclass
 class RerankingAgent:
-    """Proposals and their Q are cached, so another `alpha` or `prior` costs nothing."""
+    """Proposes several actions, has a critic give each a value Q, and takes the best.
+
+    Proposals and their Q are cached, so trying another `alpha` or `prior` costs nothing.
+    """
 
     proposer: Proposer
     proposed: Cache
@@ -41,7 +44,7 @@ class RerankingAgent:
     """A candidate that is further behind the first in log π is left out, and not assessed."""
 
     def live(self) -> "RerankingAgent":
-        """The same agent, for a caller that asks about all of its running episodes at each step."""
+        """Returns a copy for live play, which keeps each running episode's KV cache."""
         return replace(self, proposer=replace(self.proposer, live=True))
 
     def act(self, states: Sequence[State]) -> list[str | None]:
@@ -62,7 +65,7 @@ class RerankingAgent:
 
 @dataclass(frozen=True)
 class Actor(Generic[E]):
-    """The run or model `name`, loaded. It is the critic too, if the settings name none."""
+    """The loaded run or model that acts. It is also the critic, if the settings name none."""
 
     name: str | Path
     generator: TextGenerator
@@ -82,7 +85,7 @@ class Actor(Generic[E]):
         return held.enter_context(critic).remembering()
 
     def reranking(self, *critic_reads: str) -> RerankingAgent:
-        """An agent with no assessor yet. `critic_reads` names the settings that decide its Q."""
+        """Returns an agent with no critic yet. `critic_reads` names the settings that affect Q."""
         settings, critic = self.settings, self.critic_settings
         scorer = None if settings.think else self.generator.scorer
         tokens = settings.microbatch(scorer.model.device.type) if scorer else 0
@@ -98,7 +101,7 @@ class Actor(Generic[E]):
 
 
 def open_judged(actor: Actor[EvalSettings], data: PairSet, held: ExitStack) -> RerankingAgent:
-    """The agent whose critic is one of ACT's judges."""
+    """Returns the reranking agent whose critic is one of ACT's judges."""
     agent, own = actor.reranking("judge", "max_reply_tokens"), actor.critic_settings
     agent.assessor = Tournament(actor.open_critic(held), own)
     if (weight := actor.settings.critic_weight) is not None:

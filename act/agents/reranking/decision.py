@@ -9,7 +9,10 @@ from act.data.records import State
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """`prior` is log π. `note` is the imagined future or the judge's reasoning behind `q`."""
+    """A proposed action, with the policy's log-probability `prior` and the critic's value `q`.
+
+    `note` holds the imagined future or the judge's reasoning that led to `q`.
+    """
 
     action: str
     prior: float
@@ -19,7 +22,7 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Candidates, likeliest first. `reflection` is on the step before.
+    """The candidates at one step, likeliest first, and any `reflection` on the step before.
 
     `tokens` are those that local models read or wrote for them, each shared token once a model.
     """
@@ -29,23 +32,24 @@ class Options:
     reflection: str = ""
 
     def within(self, reach: float) -> "Options":
-        """Only the candidates whose log π is no further than this behind the first's."""
+        """Keeps the candidates whose log π is within `reach` of the likeliest one's."""
         near = (one for one in self.candidates if self.candidates[0].prior - one.prior <= reach)
         return replace(self, candidates=tuple(near))
 
 
 class Assessor(Protocol):
     def assess(self, cases: Sequence[tuple[State, Options]]) -> list[Options]:
-        """The same candidates with their `q`, and its own tokens added."""
+        """Fills in each candidate's `q`, and adds the tokens that this took to `tokens`."""
 
 
 def choose(candidates: Sequence[Candidate], alpha: float, prior: bool = True) -> str | None:
-    """The action with the highest log π + αQ, or without `prior` the highest Q.
+    """Returns the action with the highest log π + αQ, or without `prior` the highest Q.
 
     A tie goes to the earlier candidate.
     """
 
     def worth(candidate: Candidate) -> float:
-        return prior * candidate.prior + alpha * (candidate.q or 0)
+        value = alpha * (candidate.q or 0)
+        return candidate.prior + value if prior else value
 
     return max(candidates, key=worth).action if candidates else None

@@ -20,7 +20,11 @@ _DRAWS_PER_CANDIDATE = 3
 
 @dataclass(frozen=True)
 class Proposer:
-    """Without a `scorer` (an endpoint, or a model that thinks first), π is a share of the draws."""
+    """Finds the `count` likeliest actions in each state, with their log-probabilities.
+
+    An endpoint or a model that thinks first has no `scorer`. An action's probability is then its
+    share of the sampled replies.
+    """
 
     agent: PolicyAgent
     scorer: LocalGenerator | None
@@ -70,7 +74,7 @@ class Proposer:
         ]
 
     def _pools(self, states: Sequence[State]) -> list[Counter[str]]:
-        """Each state's short list of valid actions, or else the greedy action and sampled ones."""
+        """Returns each state's valid actions if they are few, and else sampled actions."""
         permits = self.agent.decoding.permits
         pools = [
             Counter(a for a in state.admissible or () if self.scorer and permits(state, a))

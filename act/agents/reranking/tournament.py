@@ -20,7 +20,7 @@ MOST_CANDIDATES = 32
 
 @dataclass(frozen=True)
 class Tournament:
-    """A candidate's `q` is its mean chance of being picked over each of the others."""
+    """Sets each candidate's `q` to its mean chance of being picked over each of the others."""
 
     generator: TextGenerator
     settings: JudgeSettings

@@ -29,7 +29,7 @@ _WELL_FORMED_ENOUGH = 0.75
 
 
 class ReasonedCritic:
-    """The supervised steps come first, and add to the steps asked for."""
+    """Trains a judge by GRPO. Any supervised steps come first, and add to the steps asked for."""
 
     def __init__(
         self, settings: CriticSettings, context: TrainContext, judge: ReasonedJudge
@@ -70,7 +70,7 @@ class ReasonedCritic:
             yield replace(self._grpo_update(later), learning_rate=rate)
 
     def _warmup(self, pairs: Sequence[Pair]) -> list[Example]:
-        """Each candidate is the answer equally often in each place, so no label leaks."""
+        """Returns examples that teach the reply's format, and do not show which action is right."""
         examples = []
         for pair in pairs:
             for order in both_orders(pair):

@@ -26,7 +26,7 @@ _WARM_START_PAIRS = 16
 
 
 class WarmStart:
-    """SFT on a rationale and the expert's action. Its learning rate has a schedule of its own."""
+    """Trains by SFT on a rationale and the expert's action, with its own learning rate schedule."""
 
     def __init__(
         self, settings: CriticSettings, context: TrainContext, judge: Judge, mirroring: Mirroring
@@ -75,7 +75,7 @@ class WarmStart:
         )
 
     def _thoughts(self, exchanges: Mapping[Pair, Exchange]) -> dict[Pair, list[str]]:
-        """For each pair that has one, a thought on its mirror in each order of the candidates."""
+        """Returns two thoughts for each pair that can be explained, one for each order."""
         thoughts = {}
         if self._settings.rationales == "mirrored":
             for pair, exchange in exchanges.items():
@@ -96,7 +96,7 @@ class WarmStart:
         return thoughts
 
     def _explain(self) -> dict[Pair, str]:
-        """All at once and into the run's cache, so that a resumed run learns the same."""
+        """Has the teacher explain every pair, and caches that, so a resumed run learns the same."""
         settings, context = self._settings, self._context
         steps = range(min(self.steps, self._batches.steps_per_epoch))
         pairs = [pair for step in steps for pair in self._batches.at(step)]

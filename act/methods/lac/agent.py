@@ -29,7 +29,7 @@ def open_agent(actor: Actor[LacEvalSettings], data: PairSet, held: ExitStack) ->
 
 
 def _best_alpha(agent: RerankingAgent, settings: LacEvalSettings, data: PairSet) -> float:
-    """The one with the best next-action accuracy on `dev`, and of equals the smallest."""
+    """Returns the α with the best next-action accuracy on `dev`. A tie goes to the smallest."""
     if len(settings.alphas) == 1:
         return settings.alphas[0]
     episodes = data.with_corrections(data.episodes_in("dev")[: settings.dev_episodes])

@@ -96,7 +96,7 @@ class LacCritic:
         ]
 
     def _histories(self, states: Sequence[State]) -> list[list[list[Line]]]:
-        """Each state's real steps. A step is reflected on once, whichever state it is in."""
+        """Returns the lines of each state's past steps. Each step is reflected on only once."""
         histories = [real_steps(state) for state in states]
         longest = max(map(len, histories), default=0) if self._settings.reflection else 0
         for index in range(longest):
@@ -131,7 +131,9 @@ class LacCritic:
         sampling = SamplingParams(self._settings.max_imagined_tokens, temperature=0, stop="\n")
         drawn = self._generator.sampler.sample(prompts, sampling)
         for future, (sample,) in zip(futures, drawn, strict=True):
-            self._written, self._cut = self._written + 1, self._cut + sample.truncated
+            self._written += 1
+            if sample.truncated:
+                self._cut += 1
             self._add(future, (field, sample.text.partition("\n")[0].strip()))
 
     def _add(self, future: _Future, line: Line) -> None:

@@ -39,7 +39,7 @@ class LacEvalSettings(EvalSettings):
 
     @property
     def alphas(self) -> tuple[float, ...]:
-        """Those to choose among. Without a prior to outweigh, any is as good as another."""
+        """The values of α to choose among. Without a prior, every α picks the same action."""
         if self.alpha is None:
             return _ALPHAS if self.prior else (1.0,)
         return self.alpha if isinstance(self.alpha, tuple) else (self.alpha,)

@@ -54,7 +54,7 @@ class LacSettings(WithoutSampling):
 
 
 class Labelled(NamedTuple):
-    """A step's lines, after those of the expert's steps before it."""
+    """The transcript lines of one step to train on, with those of the steps before it."""
 
     before: Sequence[list[Line]]
     lines: list[Line]
@@ -91,7 +91,7 @@ class Lac(Stateless):
         )
 
     def _examples(self, episode: Episode, step: Labelled) -> Iterator[Example]:
-        """A line is an example, so that a verdict counts as much as a long result."""
+        """Yields one example for each line, so that a verdict counts as much as a long result."""
         transcript, imagined = self._transcript, self._settings.imagined_steps
         lines = [line for line in step.lines if imagined or line[0] != RESULT]
         prompt = transcript.encode(episode.state(0), step.before, len(transcript.lines(lines)))
@@ -104,7 +104,7 @@ class Lac(Stateless):
             prompt += transcript.lines([(field, text)])
 
     def _label(self, env: Env, episode: Episode, indices: Sequence[int]) -> list[Labelled]:
-        """Nothing, if the simulator fails or the expert's own actions no longer win."""
+        """Labels these steps by replaying them. It returns none if the replay fails or loses."""
         task, actions = self._tasks[episode.id], [step.action for step in episode.steps]
         try:
             if any(step.masked for step in episode.steps):
@@ -149,14 +149,14 @@ class Lac(Stateless):
     def _lines(
         self, action: str, before: Observation, after: Observation, *, verdict: str
     ) -> list[Line]:
-        reflection = [(REFLECTION, _reflection(before, after))] * self._settings.reflection
+        reflection = [(REFLECTION, _reflection(before, after))] if self._settings.reflection else []
         return [(ACTION, action), (RESULT, after.text), *reflection, (VERDICT, verdict)]
 
 
 def _tried(
     env: Env, task: Task, actions: Sequence[str], rest: Sequence[str]
 ) -> tuple[Observation, str]:
-    """The result and verdict of the last of `actions`, which replaces the first of `rest`."""
+    """Returns the result and verdict of the last of `actions`, played in place of `rest[0]`."""
     for verdict, going_on in ((GOOD, rest[1:]), (UNKNOWN, rest)):
         after = replay(env, task, actions)
         if carry_on(env, after, going_on).seen.success:

@@ -28,7 +28,7 @@ class Transcript:
         self._renderer, self._chat = renderer, renderer.chat
 
     def encode(self, state: State, steps: Sequence[Sequence[Line]], spare: int = 0) -> Tokens:
-        """The goal, then the steps, less the oldest if `spare` more tokens would not fit."""
+        """Encodes the goal and the steps. The oldest are left out until `spare` more tokens fit."""
         first = state.history[0].observation if state.history else state.observation
         system = {"role": "system", "content": paragraphs(state.system, _INSTRUCTION)}
         goal = "" if state.goal == first else state.goal
@@ -52,7 +52,7 @@ class Transcript:
         return self._chat.text(f"{field}:")
 
     def word(self, text: str) -> Tokens:
-        """As it stands after a label: with its space, in however many tokens."""
+        """Encodes text as it stands after a label: on one line, and with a space before it."""
         return self._chat.text(f" {' '.join(text.split())}")
 
     def text(self, text: str) -> Tokens:
@@ -60,7 +60,7 @@ class Transcript:
 
 
 def real_steps(state: State) -> list[list[Line]]:
-    """Each action so far, with what followed it."""
+    """Returns the lines of each action so far, and of the observation that followed it."""
     results = [*(step.observation for step in state.history[1:]), state.observation]
     return [
         [(ACTION, step.action), (RESULT, result)]

@@ -32,7 +32,7 @@ _HINDSIGHT = re.compile(
 
 
 class Answers:
-    """A question is a state, and an answer is an episode of one step, whose id is its index."""
+    """NLAC on questions. An answer is an episode of one step, whose id is the question's index."""
 
     def __init__(
         self, settings: NlacSettings, context: TrainContext, teacher: TextGenerator
@@ -83,7 +83,7 @@ class Answers:
         return _JUDGE.format(action)
 
     def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
-        """The verdict is always the checker's."""
+        """Returns the checker's verdict on each answer, after the teacher's list of its errors."""
         won = [one.episode.success for one in transitions]
         targets: list[str | None] = [f"Correct: {'yes' if right else 'no'}" for right in won]
         asked = {

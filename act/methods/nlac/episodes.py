@@ -90,7 +90,7 @@ class Episodes:
         return targets
 
     def as_played(self, transition: Transition) -> str | None:
-        """A small model writes no readable future until it has been shown some."""
+        """Uses the real outcome, since a small model must see some futures before it writes any."""
         episode = transition.episode
         if not self._settings.templates or episode.end_reason == "no_action":
             return None
@@ -125,7 +125,7 @@ class Episodes:
         return self._context.renderer.demonstration(state, action)
 
     def _backups(self, steps: Sequence[tuple[Transition, str, str, str]]) -> list[str | None]:
-        """From a transition, what was seen next, the action there, and that action's future."""
+        """Writes each target from a transition, the next observation and action, and its future."""
         if self._settings.templates:
             return [self._merged(*rest) for _, *rest in steps]
         asked = [(one.state, _BACKUP.format(one.action, *rest)) for one, *rest in steps]

@@ -39,7 +39,7 @@ class Transition:
 
     @property
     def following(self) -> State | None:
-        """None after an episode's last action, however it ended."""
+        """The next state, or None after an episode's last action, however the episode ended."""
         return (
             self.episode.state(self.step + 1) if self.step + 1 < len(self.episode.steps) else None
         )
@@ -71,7 +71,7 @@ class ReplayBuffer:
         return sum(len(entry.priorities) for entry in self._entries)
 
     def add(self, episodes: Sequence[Episode]) -> None:
-        """New transitions get the highest priority so far."""
+        """Adds episodes. Their transitions start with the highest priority so far."""
         top = max((max(entry.priorities) for entry in self._entries), default=1.0)
         self._entries += (_Entry(one, [top] * len(one.steps)) for one in episodes if one.steps)
         size = len(self)

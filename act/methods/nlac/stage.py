@@ -26,7 +26,7 @@ _BEST, _FIRST = "best", "first"
 
 @dataclass
 class _Draft:
-    """A state's action as it is refined. The two tables are by action."""
+    """An action that is being refined. `futures` and `critiques` are keyed by action."""
 
     state: State
     first: str
@@ -37,7 +37,7 @@ class _Draft:
 
 
 class Nlac:
-    """A last step trains nothing: it puts back the weights that did best on `dev`."""
+    """The NLAC stage. An extra last step puts back the weights that did best on `dev`."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class Nlac:
         )
 
     def _habits(self, batch: Sequence[Transition], draws: random.Random) -> list[Example]:
-        """The first policy's actions. Without them, predicting wears away the ability to act."""
+        """Imitates the starting policy, so that the model does not forget how to act."""
         states, sampling = [t.state for t in batch], self._settings.drawing(draws.getrandbits(63))
         with self._context.learner.using(_FIRST):
             drawn = zip(states, self._world.draw(states, sampling), strict=True)
@@ -200,7 +200,7 @@ class Nlac:
             draft.futures[action] = after_thought(reply.text)
 
     def _decision(self, draft: _Draft) -> dict[str, Any]:
-        """In the form of an evaluation's decisions, for the report."""
+        """Describes a draft in the form of an evaluation's decisions, which the report can show."""
         candidates = []
         for action in dict.fromkeys([*draft.futures, draft.action]):
             future, critique = draft.futures.get(action, ""), draft.critiques.get(action)

@@ -20,38 +20,38 @@ class World(Protocol):
     steps: int
 
     def collect(self, step: int, seed: int) -> list[Episode]:
-        """New episodes of the present policy."""
+        """Plays this step's tasks with the present policy."""
 
     def dev_score(self) -> float: ...
 
     def draw(self, states: Sequence[State], sampling: SamplingParams) -> list[str | None]:
-        """The policy's action in each state."""
+        """Samples the policy's action in each state."""
 
     def ask(
         self, generator: TextGenerator, cases: Sequence[tuple[State, str]], sampling: SamplingParams
     ) -> list[Reply]: ...
 
     def prompt(self, state: State, request: str) -> Tokens:
-        """The tokens that `ask` gives the policy."""
+        """Returns the tokens that `ask` would give the policy."""
 
     def prediction_request(self, action: str) -> str:
-        """All that the successor model is told besides the state."""
+        """Returns the request to predict the future after `action`."""
 
     def targets(self, transitions: Sequence[Transition]) -> list[str | None]:
-        """What the successor model should have predicted; None where that could not be written."""
+        """Returns what should have been predicted for each, or None if it could not be written."""
 
     def as_played(self, transition: Transition) -> str | None:
-        """A target from how the episode really went on, for where `targets` has none."""
+        """Returns a target from the episode's real outcome, to use where `targets` gives None."""
 
     def worth(self, prediction: str) -> Worth | None: ...
 
     def critiques(self, cases: Sequence[tuple[State, str, str]]) -> list[str]:
-        """Of each state's action, given its prediction."""
+        """Returns a critique for each state, action and predicted future."""
 
     def refinement_request(self, action: str, critique: str) -> str: ...
 
     def read_refinement(self, reply: Reply) -> str | None:
-        """The action alone, or None if there is none that a student may see."""
+        """Returns the refined action, or None if the reply has none that is fit to imitate."""
 
     def demonstration(self, state: State, action: str) -> Continuation:
-        """The action as the reply to the plain policy prompt."""
+        """Encodes the action as the reply to the policy's usual prompt."""

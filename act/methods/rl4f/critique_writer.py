@@ -43,7 +43,10 @@ class CritiqueWriter(ExitStack):
     def repair(
         self, question: str, answer: str, revise: Callable[[str, str, str], str], rounds: int = 1
     ) -> str:
-        """`revise(question, answer, critique)` asks your own model, and returns its new answer."""
+        """Critiques and revises an answer `rounds` times, and returns the last answer.
+
+        `revise(question, answer, critique)` must ask your own model, and return its new answer.
+        """
         for _ in range(rounds):
             answer = revise(question, answer, self.critique(question, answer))
         return answer

@@ -26,7 +26,7 @@ Advise = Callable[[Sequence[Attempt]], list[str]]
 def measure(
     target: str | Path, settings: Rl4fEvalSettings, data: QuestionSet, cache: Path | None
 ) -> Measured:
-    """Earlier rounds get metrics of their own, which end in their number. 0 is the first answer."""
+    """Measures the last answers. Earlier rounds get numbered metrics, counting from 0."""
     questions = data.questions_in(settings.split)[: settings.episodes]
     measured = Measured()
     with ExitStack() as held:

@@ -83,10 +83,10 @@ class Rl4fSettings(WithoutStates, RepairSettings, CheckSettings):
 
 
 class Rl4f:
-    """The warm start's steps come first, and add to the steps asked for."""
+    """The RL4F stage. The warm start's steps come first, and add to the steps asked for."""
 
     phases = 2
-    """A dry run spreads its steps over a stage that has phases."""
+    """A dry run spreads its steps over both the warm start and PPO."""
 
     def __init__(self, settings: Rl4fSettings, context: TrainContext) -> None:
         context = context.reserving(settings.max_critique_tokens)
@@ -223,7 +223,7 @@ class Rl4f:
 
 
 def gain(before: float | None, after: float | None) -> float | None:
-    """How much a revision's score rose or fell, and 1 for a right one."""
+    """Returns how much a revision raised the score, or 1 if the revision is right."""
     if before is None or after is None:
         return None
     return 1.0 if after == 1 else after - before

@@ -27,7 +27,7 @@ def writer_chat(asked: str, attempt: str) -> Chat:
 
 
 class TaskModel:
-    """Greedy, and shown `shots` examples from `train`. No request is made twice.
+    """The frozen model. It decodes greedily, sees `shots` examples, and has its replies cached.
 
     `max_requests` caps the replies that the cache may hold. `truncated` counts cut ones, and
     `cut` has their texts.
@@ -60,7 +60,7 @@ class TaskModel:
                 f"The question {lacking.text[:60]!r} has no 'attempt'. Give every question one, "
                 "or use first_answers=model."
             )
-        chats = (self._revision(Attempt(q, q.attempt * given), " ") for q in questions)
+        chats = (self._revision(Attempt(q, q.attempt if given else ""), " ") for q in questions)
         spare = settings.max_answer_tokens + settings.max_critique_tokens
         self._generator.require_chats_fit(chats, think=False, spare=spare)
 
@@ -73,7 +73,7 @@ class TaskModel:
         return list(map(Attempt, questions, texts))
 
     def revise(self, attempts: Sequence[Attempt], critiques: Sequence[str]) -> list[Attempt]:
-        """An empty critique asks for a revision without one."""
+        """Revises each attempt after its critique, or without one if the critique is empty."""
         chats = list(map(self._revision, attempts, critiques))
         texts = self._replies(chats, self._settings.max_answer_tokens)
         return [Attempt(one.question, text) for one, text in zip(attempts, texts, strict=True)]
@@ -86,7 +86,10 @@ class TaskModel:
 
     def _revision(self, attempt: Attempt, critique: str) -> Chat:
         shots = [
-            (shown(self._asked(q), q.attempt, critique and q.critique), q.reply(self._checker))
+            (
+                shown(self._asked(q), q.attempt, q.critique if critique else ""),
+                q.reply(self._checker),
+            )
             for q in self._critiqued
         ]
         return _chat(_REVISE, shots, shown(self._asked(attempt.question), attempt.text, critique))
@@ -150,7 +153,7 @@ def _chat(system: str, shots: Sequence[tuple[str, str]], case: str) -> Chat:
 
 
 def _varied(questions: Sequence[Question], count: int) -> list[Question]:
-    """Those with critiques come first, and among them one for each opening word."""
+    """Picks varied examples. It prefers those with critiques that begin with different words."""
     openings: dict[str, Question] = {}
     for question in questions:
         if question.critique:

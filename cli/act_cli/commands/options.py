@@ -32,7 +32,7 @@ def setting_options(command: F) -> F:
 
 
 def gather(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> dict[str, Any]:
-    """The user's settings: the file, then `--set`, then the flags that were given."""
+    """Merges the user's settings. Flags win over `--set`, which wins over the file."""
     from act.config import merge, parse_overrides, read_toml
 
     given = {key: value for key, value in flags.items() if value is not None}
