@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+_CLEAR_REFS = Path("/proc/self/clear_refs")
 _PACKAGES = ("torch", "triton", "transformers", "trl", "liger-kernel", "cut-cross-entropy")
 
 
@@ -70,7 +71,7 @@ def _reset_resident_peak() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     try:
-        Path("/proc/self/clear_refs").write_text("5")
+        _CLEAR_REFS.write_text("5")
     except OSError:
         notice("the peak of resident memory cannot be reset here: it covers the whole process")
 
@@ -106,7 +107,9 @@ def machine(device: torch.device) -> dict[str, Any]:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    return {"device": name, "threads": torch.get_num_threads(), "versions": versions}
+    resets = device.type == "cuda" or os.access(_CLEAR_REFS, os.W_OK)
+    found = {"device": name, "threads": torch.get_num_threads(), "versions": versions}
+    return found | {"peak_bytes_of": "the work" if resets else "the whole process"}
 
 
 class Report:

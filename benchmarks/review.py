@@ -25,7 +25,6 @@ from act.data.pairs import PairSet, read_pairs
 from act.data.records import Split, State
 from act.data.runs import Run, inherit, trained_with
 from act.inference.loading import open_generator
-from act.runtime.console import notice
 from act_data_builders import PairSettings
 from act_data_builders.logs.records import records_in
 from act_data_builders.logs.whole import every_episode
@@ -58,7 +57,8 @@ def episodes_of(log: str, data: PairSet, stride: int = 1) -> list[list[Item]]:
     return [tries[::stride] for tries in tasks.values()]
 
 
-def labelled_steps_of(log: str, field: str, stride: int) -> list[list[Item]]:
+def labelled_steps_of(log: str, field: str, stride: int) -> tuple[list[list[Item]], int]:
+    """Also how many episodes lack one label a step, and are left out."""
     settings = PairSettings.model_validate({"sources": [log], "skip_broken": True})
     records, groups = list(records_in(log, settings, Counter())), []
     chosen = list(every_episode(settings).items())[::stride]
@@ -69,9 +69,7 @@ def labelled_steps_of(log: str, field: str, stride: int) -> list[list[Item]]:
         if len(labels) == len(episode.steps):
             steps = enumerate(zip(episode.steps, labels, strict=True))
             groups.append([([(episode.state(i), s.action)], label < 0) for i, (s, label) in steps])
-    if left_out := len(chosen) - len(groups):
-        notice(f"{left_out} of {len(chosen)} episodes lack one label a step, and are left out.")
-    return groups
+    return groups, len(chosen) - len(groups)
 
 
 def auroc(groups: Sequence[Sequence[Item]], scores: Sequence[float]) -> list[float]:
@@ -98,8 +96,9 @@ def main() -> None:
     if options.step_labels and not options.log:
         parser.error("--step-labels needs --log")
     data = read_pairs(Run.open(options.critic).data)
+    left_out = 0
     if options.step_labels:
-        groups = labelled_steps_of(options.log, options.step_labels, options.stride)
+        groups, left_out = labelled_steps_of(options.log, options.step_labels, options.stride)
     else:
         groups = (
             episodes_of(options.log, data, options.stride)
@@ -125,7 +124,7 @@ def main() -> None:
         value, low, high = auroc(groups, np.maximum.reduceat(values, starts).tolist())
         mistakes = sum(wrong for group in groups for _, wrong in group)
         row = {"score": name, "auroc": value, "low": low, "high": high, "n": len(items)}
-        print(json.dumps(row | {"mistakes": mistakes}))
+        print(json.dumps(row | {"mistakes": mistakes, "unlabelled_episodes": left_out}))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
+from act.config.settings import TrainSettings
 from act.data.records import Episode, Step
 from act.errors import InputError
 from act.judges import direct
@@ -14,6 +15,7 @@ from act.training.example import Example
 from act.training.grpo import ClippedPolicyLoss, WithKl
 from act.training.learner import Learner
 from act.training.losses import NllLoss
+from act.training.setup import load_learner
 from tests import tiny
 
 LORA, FULL = Tuning(rank=4), Tuning(rank=0)
@@ -235,6 +237,12 @@ def test_an_adapter_of_virtual_tokens_is_refused(kind, tiny_model, tmp_path):
     adapted.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="virtual tokens"):
         load_model(tmp_path, "cpu", "bf16")
+
+
+def test_a_run_records_the_shape_of_an_adapter_that_it_goes_on_with(tiny_model, tmp_path):
+    load_model(tiny_model, "cpu", "fp32", Tuning(4, 12)).save(tmp_path)
+    settings, *_ = load_learner(tmp_path, TrainSettings(dtype="fp32", device="cpu"))
+    assert (settings.lora_rank, settings.lora_alpha) == (4, 12)
 
 
 def test_tied_embeddings_get_both_gradients():

@@ -126,7 +126,7 @@ class CachedDecoder:
             length, index = matches[group[0]]
             source = held[index]
             shelf = source.lane.shelf
-            shelf = shelf.copy() if shelf.solo and shelf in taken else shelf
+            shelf = shelf.fork() if shelf.solo and shelf in taken else shelf
             taken.add(shelf)
             self.lanes.append(lane := Lane(shelf, source.lane.index))
             for row in group:

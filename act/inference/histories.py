@@ -33,10 +33,11 @@ class HistoryCache:
     def totals(self, replies: Sequence[Continuation], tokens: int) -> list[float]:
         """Each reply's log-probability, in passes of at most `tokens`."""
         found: dict[int, float] = {}
-        if self._model.scoring_tokens(tokens) < tokens:
+        longest = max((len(one.prompt) + len(one.tokens) for one in replies), default=0)
+        if self._model.scoring_tokens(longest) < longest:
             # A policy's episodes may have filled the GPU.
             memory.free_caches()
-            tokens = self._model.scoring_tokens(tokens)
+        tokens = self._model.scoring_tokens(tokens)
         for rows in _by_episode(replies):
             for members in self._model.microbatches([[replies[row]] for row in rows], tokens):
                 own = [rows[member] for member in members]

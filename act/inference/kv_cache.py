@@ -81,10 +81,10 @@ class Shelf:
         self.solo, self.size, self.room = solo, 0, 0
         self.states: dict[torch.nn.Module, list[Tensor]] = {}
 
-    def copy(self) -> "Shelf":
+    def fork(self) -> "Shelf":
+        """One with no lanes yet. `arrange` then copies no more of this one than it needs."""
         other = Shelf(self.solo)
-        other.size, other.room = self.size, self.room
-        other.states = {module: [t.clone() for t in pair] for module, pair in self.states.items()}
+        other.room, other.states = self.room, {m: [*pair] for m, pair in self.states.items()}
         return other
 
     def arrange(self, model: LanguageModel, lanes: Sequence[Lane], room: int) -> None:

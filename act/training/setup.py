@@ -75,6 +75,12 @@ def load_learner(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         model = load(source, settings, tuning)
+    if settings.lora_rank:
+        # An adapter that goes on training keeps its shape, and the run records what it is.
+        adapter = model.module.active_peft_config
+        shape = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha}
+        own = {key: value for key, value in shape.items() if value != getattr(settings, key)}
+        settings = settings.model_copy(update=own)
     if values:
         model.become_value_model()
     else:
