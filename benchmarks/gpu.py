@@ -23,6 +23,7 @@ _TESTS = [
     "tests/test_sampler.py",
     "tests/test_families.py",
     "tests/test_gpu_paths.py",
+    "tests/test_memory.py",
 ]
 
 
