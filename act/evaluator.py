@@ -11,7 +11,7 @@ from act.agents.reranking.agent import open_judged
 from act.config import Mark, merge, validate
 from act.config.evaluation import QUESTIONS, EvalSettings
 from act.data.folders import Data, read_data
-from act.data.identity import code_content, require_same_base
+from act.data.identity import Content, code_content, require_same_base
 from act.data.pairs import PairSet
 from act.data.provenance import Provenance, runs_in
 from act.data.questions.folder import QuestionSet
@@ -103,7 +103,8 @@ def measure(
     arm = arm or _label(target, run, chosen)
     named = {"target": str(target), "env": env, "split": split, "items_digest": items}
     stamps = [model_stamp(model) for model in (target, chosen.critic)]
-    with journal_in(out, (stamps, code_content(chosen.env), items, chosen.definition())) as journal:
+    code = code_of(dataset, chosen.env)
+    with journal_in(out, (stamps, code, items, chosen.definition())) as journal:
         measured = work(journal)
         # Loading may have brought a Hub model up to date.
         for model in models:
@@ -112,10 +113,15 @@ def measure(
         chosen = with_true_decoding(chosen, target, measured.episodes)
         rows = _rows(measured, chosen, arm=arm, env=env, split=split)
         if out is not None:
-            config = {**named, "settings": chosen.model_dump(mode="json")}
+            config = {**named, "code": code, "settings": chosen.model_dump(mode="json")}
             folder = out / name if name else unused_name(out / folder_name(f"{env}-{split}"))
             Evaluation(config, measured, rows).store(folder)
     return rows
+
+
+def code_of(data: Data | None, env: str | None) -> Content:
+    """Of the user's own checker or simulator."""
+    return code_content(data.checker if isinstance(data, QuestionSet) else env)
 
 
 def _rows(measured: Measured, settings: EvalSettings, **labels: Any) -> list[dict[str, Any]]:

@@ -1,11 +1,13 @@
 """Knows logs, questions and weights by their content, so that a change in one can be named."""
 
+import ast
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +25,8 @@ ROWS = "the data set"
 """Stands for the files of a Hub data set."""
 _WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
 _BESIDE_WEIGHTS = re.compile(r"config\.json|tokenizer.*|chat_template\..*|vocab\..*|merges\.txt")
+_OF_ACT = ("act", "act_cli", "act_data_builders", "act_kernels")
+_INSTALLED = {"site-packages", "dist-packages"}
 _WHOLE_UP_TO_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MOST_HEADER_BYTES = 100_000_000
@@ -77,12 +81,44 @@ def model_content(name: str | Path) -> Content:
 
 
 def code_content(name: str | None) -> Content:
-    """Of the module of a user's `package.module:Class`. Opening it says why there is none."""
-    module, colon, attribute = (name or "").partition(":")
+    """Of the module of a user's `package.module:Class`, and of the user's own that it imports.
+
+    Neither act nor any other installed package counts. Opening it says why there is no module.
+    """
+    first, colon, attribute = (name or "").partition(":")
+    waiting, tried, found = [first] if colon and "/" not in attribute else [], set(), {}
+    while waiting:
+        if (module := waiting.pop()) not in tried:
+            tried.add(module)
+            if path := _source_of(module, first.partition(".")[0]):
+                found[module] = _hashed(path)
+                waiting += _imports_of(module, path)
+    return found
+
+
+def _source_of(module: str, named: str) -> Path | None:
+    """Imports nothing. The package that was `named` is the user's, wherever it is installed."""
+    top, *rest = module.split(".")
     with suppress(ImportError, ValueError):
-        if colon and "/" not in attribute and (spec := find_spec(module)) and spec.has_location:
-            return data_content(str(spec.origin))
-    return {}
+        if top in _OF_ACT or top in sys.stdlib_module_names or not (spec := find_spec(top)):
+            return None
+        places = [Path(one, *rest) for one in spec.submodule_search_locations or ()]
+        files = [one for place in places for one in (place / "__init__.py", Path(f"{place}.py"))]
+        for path in files if rest else [Path(spec.origin or "")]:
+            if path.is_file() and (top == named or _INSTALLED.isdisjoint(path.parts)):
+                return path
+    return None
+
+
+def _imports_of(module: str, path: Path) -> Iterator[str]:
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    with suppress(SyntaxError, ValueError, ImportError):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
 
 
 def change(before: Content, now: Content) -> str | None:

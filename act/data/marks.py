@@ -20,6 +20,7 @@ from act.data.records import Episode, normalise
 _COMMON = 0.1
 # A field with fewer values than this names no tasks, unless the folder was split by it.
 _FEWEST_NAMES = 3
+ORIGINS = ("logged", "simulated")
 
 
 def mark(*parts: object) -> str:
@@ -45,12 +46,39 @@ def question_marks(question: Question, generated: bool) -> set[str]:
     return {asked, mark("generated", question.answer)} if generated else {asked}
 
 
+def chat_marks(question: Question) -> set[str]:
+    """What is left by a conversation in which the question was put."""
+    return {_said("said", question.asked(checker)) for checker in ("exact", "math")}
+
+
+def _said(kind: str, text: str) -> str:
+    return mark(kind, text.casefold().split(), [])
+
+
+def _turns_of(episode: Episode, logged: bool) -> set[str]:
+    """What may be a question. The first turn may hold one beside instructions."""
+    goal = episode.goal
+    turns = {step.observation for step in episode.steps if logged and not step.results}
+    return turns | {goal, *goal.split("\n\n"), *goal.splitlines()}
+
+
+def opens_mark(name: str, episode: Episode) -> str:
+    """Says that the task `name` opened as `episode` does."""
+    return mark("id opens", name, opening_of(episode))
+
+
+def group_marks(env: str | None, episode: Episode) -> set[str]:
+    """What a simulator's task leaves of the problem that it is a variant of."""
+    return {mark("group", env, episode.group)} if episode.group else set()
+
+
 def task_marks(env: str | None, episode: Episode) -> set[str]:
     """What a simulator's task leaves, however it was played."""
     return {
         mark("task", episode.id, episode.goal),
         mark("id", env, episode.id),
-        mark("id opens", episode.id, opening_of(episode)),
+        opens_mark(episode.id, episode),
+        *group_marks(env, episode),
     }
 
 
@@ -63,7 +91,7 @@ def by_text(
     an id now stands for another task, as after a new shuffle.
     """
     renumbered = any(
-        mark("id", env, one.id) in marks and mark("id opens", one.id, opening_of(one)) not in marks
+        mark("id", env, one.id) in marks and opens_mark(one.id, one) not in marks
         for one in episodes
     )
     return ["logged"] * has_unnamed(env, ids, marks) + ["simulated"] * renumbered
@@ -102,6 +130,7 @@ class EpisodeMarks:
         starts, name, env = self._starts[episode.id], self.name(episode), self._data.env
         origin = "simulated" if self.simulated else "logged"
         found = {mark(origin, "whole", starts[-1])}
+        found |= {_said("said", text) for text in _turns_of(episode, not self.simulated)}
         if self._is_rare(opening_of(episode)):
             found.add(mark(origin, "opening", opening_of(episode)))
         if self.simulated:
@@ -111,25 +140,42 @@ class EpisodeMarks:
         if self._data.manifest.get("noted", {}).get("episodes_of_no_simulator_task"):
             found.add(mark("unnamed logs", env))
         if name:
-            found |= {mark("named", None, name), mark("named", env, name)}
+            found |= {
+                mark("named", None, name),
+                mark("named", env, name),
+                opens_mark(name, episode),
+            }
         return found | self._clues(episode)
 
     def seen(self, marks: set[str]) -> set[str]:
         """The ids of the episodes that have left `marks`, and of all other tries at their tasks."""
         env, episodes = self._data.env, self._episodes
-        origins, found = ["logged", "simulated"], set()
+        origins, found = [*ORIGINS], set()
         if self.simulated:
             origins = by_text(env, [one.id for one in episodes], episodes, marks)
             found = {one.id for one in episodes if is_named(env, one.id, marks)}
+            found |= self._moved(marks)
         # Tasks that go by a simulator's names may open alike, and yet differ in what is hidden.
         owned = env and any(mark("named", env, self.name(one)) in marks for one in episodes)
         found |= {one.id for one in episodes if self._is_in(one, marks, origins, bool(owned))}
         names = {self.name(one) for one in episodes if one.id in found} - {""}
         return found | {one.id for one in episodes if self.name(one) in names}
 
+    def _moved(self, marks: set[str]) -> set[str]:
+        """A simulator's episodes that were learnt word for word, under another id."""
+        wholes = {one.id: self._starts[one.id][-1] for one in self._episodes}
+        stayed = {wholes[one.id] for one in self._episodes if opens_mark(one.id, one) in marks}
+        return {
+            name
+            for name, whole in wholes.items()
+            if whole not in stayed and any(mark(one, "whole", whole) in marks for one in ORIGINS)
+        }
+
     def _is_in(self, episode: Episode, marks: set[str], origins: list[str], owned: bool) -> bool:
         starts, opening, name = self._starts[episode.id], opening_of(episode), self.name(episode)
-        signs = self._clues(episode)
+        signs = self._clues(episode) | {_said("question", t) for t in _turns_of(episode, False)}
+        if self.simulated:
+            signs |= group_marks(self._data.env, episode)
         if name and (self.simulated or self._is_its_own(episode.goal)):
             signs.add(mark("task", name, episode.goal))
         if name and self._data.env and not self.simulated:

@@ -1,7 +1,8 @@
 """What a run and its ancestors have learnt from, and so which test items are held out from it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,12 +10,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from act.data.folders import Data, read_data
 from act.data.marks import (
+    ORIGINS,
     EpisodeMarks,
     by_text,
+    chat_marks,
+    group_marks,
     has_unnamed,
     is_named,
     mark,
     opening_of,
+    opens_mark,
     question_marks,
     task_marks,
 )
@@ -33,6 +38,8 @@ Seen = int | Literal["unknown"]
 _FILE = "seen.json"
 _REMEDY = "Restore it from a copy. If you remove it, act works it out from the run's data."
 _FEWEST_LEFT = 5
+# Of the learnt tasks that opened as a test does, so many are begun to see whether they still do.
+_TWINS = 3
 # Of the stages that earlier releases had, these never played a task beyond their data.
 _OFFLINE = ("critic", "imitation", "dpo", "choice", "early-experience", "lac")
 
@@ -68,8 +75,11 @@ class Provenance:
         """Adds what a stage with these settings takes from `data`, and from its teachers."""
         self.learnt |= _marks_of(data, "train")
         if settings.get("keep_best") or settings.get("dev_episodes"):
-            self.chosen |= _marks_of(data, "dev")
+            self.choose_on(data)
         self._add(self.of(*runs_in(settings), data=data))
+
+    def choose_on(self, data: Data) -> None:
+        self.chosen |= _marks_of(data, "dev")
 
     def play(self, env: str, begun: Episode) -> None:
         """Adds a task that a stage has begun in a simulator."""
@@ -101,24 +111,33 @@ class Provenance:
         data: PairSet,
         env: str,
         options: Mapping[str, Any],
-        training_ids: Iterable[str] = (),
-        training_starts: Iterable[Episode] = (),
+        training_ids: Sequence[str] = (),
+        begin: Callable[[str], Episode] | None = None,
     ) -> tuple[list[Episode], Seen]:
         """Those of the episodes `played` in `env` whose tasks were not seen.
 
-        The simulator's training tasks show whether ids can be trusted: their ids, and how a few of
-        them begin. Nothing depends on how the agent played.
+        Tasks may open alike, and differ in what is hidden. So one that opens as a learnt task did
+        is new only if that is still another task of the simulator, which `begin` starts by its id.
+        Nothing depends on how the agent played.
         """
         marks, folder = self._against(split), EpisodeMarks(data)
         known = [*data.episodes.values()] * folder.simulated
         ids = [*training_ids, *(one.id for one in (*known, *played))]
-        origins = by_text(env, ids, [*known, *training_starts], marks)
+        origins = by_text(env, ids, known, marks)
         names = {folder.name(data.episodes[one]) for one in folder.seen(marks)} if marks else set()
+
+        def has_moved(one: Episode) -> bool:
+            opening = opening_of(one)
+            if begin is None or marks.isdisjoint(mark(o, "opening", opening) for o in ORIGINS):
+                return False
+            twins = [*islice((n for n in training_ids if opens_mark(n, one) in marks), _TWINS)]
+            return not twins or any(opening_of(begin(name)) != opening for name in twins)
 
         def is_seen(one: Episode) -> bool:
             signs = {mark(origin, "opening", opening_of(one)) for origin in origins}
-            signs.add(mark("task", one.id, one.goal))
-            return one.id in names or is_named(env, one.id, marks) or not signs.isdisjoint(marks)
+            signs |= {mark("task", one.id, one.goal), *group_marks(env, one)}
+            named = one.id in names or is_named(env, one.id, marks)
+            return named or not signs.isdisjoint(marks) or has_moved(one)
 
         kept = [one for one in played if not is_seen(one)]
         count = self._count(len(kept), len(played), f"{split} tasks of {env}")
@@ -131,7 +150,8 @@ class Provenance:
     ) -> tuple[list[bool], Seen]:
         """Whether each question is held out. They are from `data`, or else from a file."""
         marks, generated = self._against(split), bool(data and _is_generated(data))
-        kept = [marks.isdisjoint(question_marks(one, generated)) for one in questions]
+        signs = (question_marks(one, generated) | chat_marks(one) for one in questions)
+        kept = list(map(marks.isdisjoint, signs))
         return kept, self._count(sum(kept), len(kept), f"questions of {source}")
 
     def among(self, episodes: Sequence[Episode]) -> list[bool]:

@@ -89,10 +89,11 @@ class CheckedEnv:
             named = isinstance(task, Task) and (task.id, task.type)
             if not named or not all(isinstance(part, str | Integral) for part in named):
                 self._refuse(f"tasks({split!r}) must return a list of Task, with string ids", task)
-            if type(task.id) is str and type(task.type) is str:
+            if all(type(part) is str for part in (task.id, task.type, task.group)):
                 tasks.append(task)
             else:
-                tasks.append(_Converted(str(task.id), str(task.type), task))
+                group = "" if task.group is None else str(task.group)
+                tasks.append(_Converted(str(task.id), str(task.type), task, group=group))
         return tasks
 
     def reset(self, task: Task) -> Observation:

@@ -89,7 +89,9 @@ def open_pool(
 
 
 def start_of(task: Task, seen: Observation, dev: bool = False) -> Episode:
-    return Episode(task.id, "dev" if dev else "train", seen.goal, (seen.step(""),))
+    return Episode(
+        task.id, "dev" if dev else "train", seen.goal, (seen.step(""),), group=task.group
+    )
 
 
 def _telling(

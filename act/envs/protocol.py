@@ -11,7 +11,7 @@ from act.data.records import Split, Step
 class Task:
     """One problem. `id` is unique over all splits; results are broken down by `type`.
 
-    Tasks that are variants of one problem share a `group`, and count as one in intervals.
+    Tasks that are variants of one problem share a `group` and a split, and count as one task.
     """
 
     id: str

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from act.agents.decoding import Decoding
-from act.evaluation.conditions import conditions_of, whole_outcomes
+from act.evaluation.conditions import code_change, conditions_of, whole_outcomes
 from act.evaluation.intervals import SIGNIFICANCE, TASKS_NEEDED, difference_interval
 from act.evaluation.stored import Stored
 from act.evaluation.summary import (
@@ -78,6 +78,9 @@ class ArmResults:
         unlisted = all(one.unlisted == 1 for one in items.values())
         return conditions_of(stored, measure.metric, unlisted)
 
+    def behind(self, measure: Measure) -> list[Stored]:
+        return [stored for stored, _ in self._measured[measure].values()]
+
     def decoding(self, measure: Measure) -> Decoding:
         stored, _ = [*self._measured[measure].values()][-1]
         return Decoding.of(stored.settings)
@@ -125,7 +128,7 @@ def differences(arms: Sequence[ArmResults]) -> Iterator[Row]:
     """Each arm less each of its `versus`, wherever both took the same test."""
     for arm, other, measure, where in _common(arms):
         conditions = arm.conditions(measure)
-        if conditions == other.conditions(measure) and (
+        if not _unlike(arm, other, measure) and (
             found := _paired(arm.scores[measure], other.scores[measure])
         ):
             yield (
@@ -136,14 +139,20 @@ def differences(arms: Sequence[ArmResults]) -> Iterator[Row]:
 def not_compared(arms: Sequence[ArmResults]) -> Iterator[Row]:
     """Where an arm and its control had the same items under other conditions, and the `reason`."""
     for arm, other, measure, where in _common(arms):
-        ours, theirs = arm.conditions(measure), other.conditions(measure)
-        unlike = [
-            f"{key} is {json.dumps(ours.get(key))} against {json.dumps(theirs.get(key))}"
-            for key in ours | theirs
-            if ours.get(key) != theirs.get(key)
-        ]
-        if unlike:
+        if unlike := _unlike(arm, other, measure):
             yield where | {"reason": ", and ".join(unlike)}
+
+
+def _unlike(arm: ArmResults, other: ArmResults, measure: Measure) -> list[str]:
+    ours, theirs = arm.conditions(measure), other.conditions(measure)
+    found = [
+        f"{key} is {json.dumps(ours.get(key))} against {json.dumps(theirs.get(key))}"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    ]
+    if edit := code_change([*other.behind(measure), *arm.behind(measure)], measure.metric):
+        found.append(f"the code that scored them was edited ({edit})")
+    return found
 
 
 def verdict(row: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """What a stored evaluation measured, of which agent, and under which conditions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from act.agents.decoding import DECODED_METRICS, Decoding
 from act.agents.rollout import ENVIRONMENT_FAILURE
 from act.config.evaluation import QUESTIONS
+from act.data.identity import change
 from act.data.pairs import PairSet, read_pairs
 from act.data.runs import Run, kind_of
 from act.evaluation.stored import Stored
@@ -36,6 +37,13 @@ def conditions_of(stored: Stored, metric: str, unlisted: bool) -> dict[str, Any]
         names = _OF_ANSWERS if settings.get("task_model") else _OF_ANSWERS[:1]
         found |= {name: settings.get(name) for name in names}
     return found
+
+
+def code_change(evaluations: Iterable[Stored], metric: str) -> str | None:
+    """How the user's code that scored `metric` differs among those that recorded it."""
+    scored = metric in LIVE_METRICS or metric.startswith("answer_")
+    codes = [one.code for one in evaluations if scored and one.code]
+    return next(filter(None, (change(codes[0], other) for other in codes[1:])), None)
 
 
 def stages_of(chain: Sequence[Path]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 from act.config.evaluation import EvalSettings
 from act.data.pairs import PairSet
@@ -15,24 +16,19 @@ from act.envs.pool import start_of
 from act.evaluation.stored import Measured
 from act.runtime.journal import Journal
 
-# So many training tasks are begun, to see whether other options have renumbered them.
-_PROBES = 3
-
 
 def unseen_episodes(
     played: Sequence[Episode], provenance: Provenance, settings: EvalSettings, data: PairSet
 ) -> tuple[list[Episode], Seen]:
     """A task's text is known only once it has begun, so all are played first."""
     assert settings.env is not None
-    ids, starts = [], []
-    changed = settings.env_options != data.env_options
-    if provenance.learnt and (changed or not data.manifest.get("simulated")):
-        with closing(open_checked(settings.env, settings.env_options)) as env:
-            tasks = env.tasks("train")
-            ids = [task.id for task in tasks]
-            starts = [start_of(task, env.reset(task)) for task in tasks[: _PROBES * changed]]
-    where = data, settings.env, settings.env_options
-    return provenance.held_out_live(played, settings.split, *where, ids, starts)
+    where = played, settings.split, data, settings.env, settings.env_options
+    if not (provenance.learnt or provenance.chosen):
+        return provenance.held_out_live(*where)
+    with closing(open_checked(settings.env, settings.env_options)) as env:
+        tasks = {task.id: task for task in (*env.tasks("train"), *env.tasks("dev"))}
+        begin = cache(lambda name: start_of(tasks[name], env.reset(tasks[name])))
+        return provenance.held_out_live(*where, list(tasks), begin)
 
 
 def on_unseen_questions(

@@ -82,6 +82,8 @@ class Stored:
     seen: dict[str, Seen] = field(default_factory=dict)
     """By metric. An evaluation of an earlier release has none."""
     caveats: list[str] = field(default_factory=list)
+    code: dict[str, str] = field(default_factory=dict)
+    """A hash of each module of the user's own simulator or checker."""
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
@@ -89,7 +91,8 @@ class Stored:
         try:
             where = config["target"], config["env"], config["split"]
             found = config.get("alpha"), config.get("seen", {}), config.get("caveats", [])
-            return cls(folder, *where, config["items_digest"], config["settings"], *found)
+            items, settings = config["items_digest"], config["settings"]
+            return cls(folder, *where, items, settings, *found, code=config.get("code", {}))
         except KeyError as error:
             raise InputError(f"{folder / 'config.json'} has no {error}. {_REMEDY}") from None
 

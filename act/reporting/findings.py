@@ -151,7 +151,7 @@ def metrics_of(run: Path) -> list[dict[str, Any]]:
 
 
 def _arms_in(folder: Path) -> Iterator[ArmResults]:
-    """Of a run, one evaluation, or a folder of them. Those made differently are separate arms."""
+    """Of a run, one evaluation, or a folder of them. Each model and way is a separate arm."""
     chain = _lineage(folder)
     single = (folder / "outcomes.jsonl").is_file()
     stored = [Stored.open(folder)] if single else stored_in(folder / "eval" if chain else folder)
@@ -161,10 +161,12 @@ def _arms_in(folder: Path) -> Iterator[ArmResults]:
     usual = blank.model_dump(mode="json", include=blank.marked(Mark.NAMES_ARM))
     same_arm = blank.marked(Mark.MAY_CHANGE, Mark.SCOPE)
     ways = [{k: one.settings.get(k, usual[k]) for k in usual} for one in stored]
+    targets = {Path(one.target).resolve(): one.target for one in stored}
     groups: dict[str, list[Stored]] = {}
     for one, way in zip(stored, ways, strict=True):
         rivals = [o for o, w in zip(stored, ways, strict=True) if (o.env, w) == (one.env, way)]
-        shown = [f"{k}={v}" for k, v in way.items() if v != usual[k]]
+        shown = [targets[Path(one.target).resolve()]] if len(targets) > 1 else []
+        shown += [f"{k}={v}" for k, v in way.items() if v != usual[k]]
         shown += [
             f"{k}={v}"
             for k, v in one.settings.items()
@@ -172,7 +174,8 @@ def _arms_in(folder: Path) -> Iterator[ArmResults]:
         ]
         groups.setdefault(f" ({', '.join(shown)})" if shown else "", []).append(one)
     for label, group in (groups or {"": []}).items():
-        yield ArmResults(f"{folder}{label}", evaluations={0: group}, runs={0: chain})
+        runs = _lineage(group[0].target) if len(targets) > 1 else chain
+        yield ArmResults(f"{folder}{label}", evaluations={0: group}, runs={0: runs})
 
 
 def _lineage(folder: str | Path | None) -> list[Path]:

@@ -24,7 +24,7 @@ from act.runtime.console import notice
 from act.runtime.files import require_unused
 from act.runtime.journal import Journal, journal_in
 from act_data_builders.alternatives import Proposer, given_pairs, make_pairs
-from act_data_builders.experts import collect_experts
+from act_data_builders.experts import collect_experts, tasks_by_split
 from act_data_builders.hints import Phrasebook, Translator
 from act_data_builders.logs import Logs, read_logs
 from act_data_builders.logs.in_memory import are_in_memory, as_file
@@ -171,7 +171,8 @@ def _from_logs(out: Path, settings: PairSettings, journal: Journal, held: ExitSt
         # Opened now, so that a wrong name or option is not first met after training.
         with closing(open_checked(settings.env, settings.env_options)) as env:
             system = env.system
-            simulated = {task.id: split for split in SPLITS for task in env.tasks(split)}
+            tasks = tasks_by_split(env, settings.env)
+            simulated = {task.id: split for split in SPLITS for task in tasks[split]}
     logs = read_logs(settings, simulated)
     episodes = [e if e.system or not system else replace(e, system=system) for e in logs.episodes]
     if env:
@@ -389,7 +390,7 @@ def _report_logs(logs: Logs, manifest: Mapping[str, Any], settings: PairSettings
     if unknown := logs.noted["episodes_of_no_simulator_task"]:
         notice(
             f"{unknown:,} episodes name none of the simulator's tasks, so they cannot take its "
-            "splits. Give each the `task_id` of its task."
+            "splits. Give each the `task_id` of its task, or name its field with --group-field."
         )
     if logs.ood_values:
         notice(f"Held out as ood: {settings.ood_field} = {', '.join(logs.ood_values[:10])}")

@@ -62,9 +62,22 @@ class Experts:
         return True
 
 
+def tasks_by_split(env: Env, name: str | None) -> dict[Split, list[Task]]:
+    """Refuses a simulator that would be tested on variants of its training problems."""
+    tasks = {split: list(env.tasks(split)) for split in SPLITS}
+    trained = {task.group for task in tasks["train"]} - {""}
+    for split in SPLITS[1:]:
+        if shared := next((task for task in tasks[split] if task.group in trained), None):
+            raise InputError(
+                f"{name} has tasks of the group {shared.group!r} in both train and {split}, so "
+                "that problem is not held out. Keep each group in one split."
+            )
+    return tasks
+
+
 def collect_experts(pool: EnvPool, settings: PairSettings, journal: Journal) -> Experts:
     """Plays each split's first tasks. One that fails is replaced by the next in the list."""
-    tasks = {split: list(pool.envs[0].tasks(split)) for split in SPLITS}
+    tasks = tasks_by_split(pool.envs[0], settings.env)
     ids = Counter(task.id for split in SPLITS for task in tasks[split])
     if repeated := [name for name, count in ids.items() if count > 1]:
         raise InputError(

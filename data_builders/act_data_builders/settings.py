@@ -82,7 +82,7 @@ class PairSettings(RequestSettings, DecodingSettings):
     failed_pairs: Annotated[Literal["same_state", "same_calls", "none"], Mark.ADDED] = "same_state"
     """Where a won and a lost try at one task must agree, for their next actions to make a pair."""
     min_score: float | None = None
-    """The lowest score that is a success, whatever a log's flags say. Scores above 1 need it."""
+    """The lowest score of a success, if no flag or status says failure. Scores above 1 need it."""
     skip_broken: bool = False
     """Counts and leaves out a broken record, which otherwise ends the build."""
     max_step_chars: int = Field(default=16_000, ge=1)

@@ -115,10 +115,10 @@ def judge(
     is_settled = flag is not None or score is not None
     if score is None:
         flag = status if flag is None else flag
+    elif flag is False or status is False:
+        flag = False
     elif min_score is not None:
         flag = score >= min_score - _ROUNDING
-    elif status is False:
-        flag = False
     elif flag is None and score > 1 + _ROUNDING:
         raise InputError(
             f"{where}: the score {score:g} is above 1, so act cannot tell which episodes "
@@ -133,6 +133,24 @@ def judge(
 
 def has_outcome(fields: Mapping[str, Any]) -> bool:
     return any(one.sure for one in _found(with_metadata(fields)))
+
+
+def verdicts(fields: Mapping[str, Any], named: Sequence[str] = ()) -> dict[str, bool]:
+    """Whether each of a record's flags of success, and each of its scores, is filled in."""
+    found, fields = {}, with_metadata(fields)
+    for path in named:
+        above, _, key = path.rpartition(".")
+        holder = nested(fields, above) if above else fields
+        is_there = isinstance(holder, Mapping) and key in holder
+        if is_there and kind_of(key)[0] not in ("bad", "trouble"):
+            found[path] = folded(holder[key]) not in _BLANK
+    for key, value in () if named else fields.items():
+        kind, is_plain = kind_of(key)
+        if is_plain and kind in ("good", "score"):
+            found[key] = folded(value) not in _BLANK
+        if is_plain and isinstance(value, dict) and key != "metadata":
+            found |= {f"{key}.{path}": filled for path, filled in verdicts(value).items()}
+    return found
 
 
 def with_metadata(fields: Mapping[str, Any]) -> Mapping[str, Any]:

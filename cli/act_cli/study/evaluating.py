@@ -6,8 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from act.data.folders import read_data
+from act.data.folders import Data, read_data
+from act.data.marks import mark
 from act.data.pairs import PairSet
+from act.data.provenance import Provenance
+from act.data.records import Episode, Step
+from act.data.runs import Run
 from act.errors import InputError
 from act.evaluation.stored import Stored
 from act.runtime.console import notice
@@ -27,8 +31,10 @@ def keep_best(
 ) -> None:
     """Copies to `name` the run that does best on `dev`. A tie, or no `dev`, goes to the first."""
     dataset, best = read_data(out / data), runs[0]
-    if dataset.episodes_in("dev") if isinstance(dataset, PairSet) else dataset.questions_in("dev"):
-        values = {run: _on_dev(out, run, name, data, settings, metric) for run in runs}
+    tried: dict[str, Stored] = {}
+    if dataset.episodes_in("dev") if isinstance(dataset, PairSet) else dataset.splits["dev"]:
+        tried = {run: _on_dev(out, run, name, dataset, settings) for run in runs}
+        values = {run: _value(stored, metric) for run, stored in tried.items()}
         best = max(runs, key=values.__getitem__)
         listed = ", ".join(f"{run} {value:.3f}" for run, value in values.items())
         notice(f"The {metric} on dev is: {listed}. So {name} is {best}.")
@@ -37,15 +43,38 @@ def keep_best(
     with new_folder(out / name) as partial:
         unneeded = shutil.ignore_patterns("checkpoints", ".*")
         shutil.copytree(out / best, partial, ignore=unneeded, dirs_exist_ok=True)
+        if tried:
+            _after_choice(out / best, dataset, tried[best]).save(Run.open(partial))
 
 
-def _on_dev(
-    out: Path, run: str, name: str, data: str, settings: Mapping[str, Any], metric: str
-) -> float:
+def _after_choice(run: Path, data: Data, stored: Stored) -> Provenance:
+    provenance = Provenance.of(run, data=data)
+    provenance.choose_on(data)
+    # Live play may take tasks that the folder lacks.
+    for row in stored.rows_of("episodes"):
+        first = tuple(Step(step["observation"], "") for step in row["steps"][:1])
+        begun = Episode(row["id"], "dev", row["goal"], first, group=row["group"])
+        provenance.play(stored.settings["env"], begun)
+    return provenance
+
+
+def _on_dev(out: Path, run: str, name: str, data: Data, settings: Mapping[str, Any]) -> Stored:
+    """An earlier attempt's measurement is kept only if it is of this very run, and this test."""
+    from act.evaluator import code_of
+
     folder = out / "eval" / f"{name}.choice" / run
-    if not folder.exists():
-        evaluate_into(out / run, out / data, settings, run, folder)
-    values = [one.value for one in Stored.open(folder).outcomes if one.metric == metric]
+    code = code_of(data, settings.get("env") or (data.env if isinstance(data, PairSet) else None))
+    done = folder / f".{mark(Run.open(out / run).id, data.digest, settings, code)}"
+    if not done.exists():
+        if folder.exists():
+            shutil.rmtree(folder)
+        evaluate_into(out / run, data.folder, settings, run, folder)
+        done.touch()
+    return Stored.open(folder)
+
+
+def _value(stored: Stored, metric: str) -> float:
+    values = [one.value for one in stored.outcomes if one.metric == metric]
     if not values:
         raise InputError(
             f"`best_of` chooses by {metric}, which the recipe's [eval] does not measure."

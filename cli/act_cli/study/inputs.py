@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from act.config import split_paths
-from act.data.identity import ROWS, Content, change, data_content, model_change, model_content
+from act.data.identity import (
+    ROWS,
+    Content,
+    change,
+    code_content,
+    data_content,
+    model_change,
+    model_content,
+)
 from act.errors import InputError
 from act.runtime.files import read_versioned, write_json
 from act_cli.study.plan import Plan
@@ -13,11 +21,12 @@ from act_cli.study.plan import Plan
 FORMAT_VERSION = 1
 _DATA_KEYS = ("sources", "test", "ood", "tools", "questions")
 _MODEL_KEYS = ("model", "teacher", "task_model", "critic")
+_CODE_KEYS = ("env", "checker", "reward", "reader")
 _REMEDY = "Restore it from a copy. If you remove it, act takes the inputs as they are now."
 
 
 class _Input(NamedTuple):
-    """`kind` is `data`, `model`, or `built` for a data folder of the study itself."""
+    """`kind` is `data`, `model`, `code`, or `built` for a data folder of the study itself."""
 
     kind: str
     name: str
@@ -31,7 +40,7 @@ class Inputs:
         self._plan, self._path = plan, plan.out / "inputs.json"
         stored = read_versioned(self._path, FORMAT_VERSION, _REMEDY) if self._path.exists() else {}
         self._known: dict[str, dict[str, Content]] = {
-            kind: stored.get(kind, {}) for kind in ("data", "model", "built")
+            kind: stored.get(kind, {}) for kind in ("data", "model", "code", "built")
         }
         self._loaded: set[str] = set()
         kept = list(kept)
@@ -60,6 +69,10 @@ class Inputs:
         for name in self._plan.jobs[job].inputs:
             if self._plan.jobs[name].kind in ((self._plan.data,), ("mine",)):
                 yield _Input("built", name)
+        # Every job takes its simulator or checker from the study's data.
+        for asked in (definition, self._plan.jobs[self._plan.data].definition):
+            given = map(asked.get, _CODE_KEYS)
+            yield from (_Input("code", name) for name in given if isinstance(name, str))
 
     def _check(self, inputs: Iterable[_Input]) -> None:
         """What is gone has not changed: finished work is still true of it."""
@@ -67,22 +80,29 @@ class Inputs:
         for kind, name in inputs:
             known, place = self._known[kind], str(out / name) if kind == "built" else name
             if name not in known:
-                if found := model_content(name) if kind == "model" else self._data(place, None):
+                if (
+                    found := model_content(name)
+                    if kind == "model"
+                    else self._now(kind, place, None)
+                ):
                     known[name] = found
                 continue
             if kind == "model":
                 fault = model_change(known[name], name)
             else:
-                fault = change(known[name], self._data(place, known[name]) or known[name])
+                fault = change(known[name], self._now(kind, place, known[name]) or known[name])
             if fault:
+                mended = f" If that work is still true, remove its entry from {self._path}."
                 raise InputError(
                     f"{place} has changed since the work in {out} was done with it: {fault}. "
-                    "Restore it, or choose a new --out."
+                    f"Restore it, or choose a new --out.{mended if kind == 'code' else ''}"
                 )
         write_json(self._path, {"format_version": FORMAT_VERSION, **self._known})
 
-    def _data(self, source: str, known: Content | None) -> Content:
+    def _now(self, kind: str, source: str, known: Content | None) -> Content:
         """A Hub data set is read once, and a file that is gone is not sought on the Hub."""
+        if kind == "code":
+            return code_content(source)
         if not Path(source).expanduser().exists():
             if source in self._loaded or (known and ROWS not in known):
                 return {}

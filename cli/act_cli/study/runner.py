@@ -38,7 +38,7 @@ def run_recipe(
     """Runs a shipped recipe or a TOML file in the folder `out`, and returns the result rows.
 
     Work that `out` already holds is kept, and refused if the recipe now asks for it differently,
-    or if a log, a file of questions or a model that it was done with has changed.
+    or if a log, a file of questions, a model or code of yours that it was done with has changed.
     Up to `jobs` runs and evaluations go on at once, each in a process of its own. If `arms`
     names any, only those and their controls are run.
     """

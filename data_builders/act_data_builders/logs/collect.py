@@ -3,13 +3,13 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from act.data.conversations.draft import Draft, Record, first_of
 from act.data.conversations.marks import is_mark, is_to_be_learnt
-from act.data.conversations.outcomes import judge, kind_of, with_metadata
+from act.data.conversations.outcomes import judge, kind_of, verdicts, with_metadata
 from act.data.records import Episode, Pair, Split
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import UnknownValue, folded, nested
@@ -20,7 +20,13 @@ from act_data_builders.logs.formats import ALFRED, CHATS, read_record
 from act_data_builders.logs.origins import IDS, Origin, Origins, field_value, is_origin
 from act_data_builders.logs.records import records_in, tools_in
 from act_data_builders.logs.requests import Requests
-from act_data_builders.logs.splits import assign, held_out_values, identify, join_prefixes
+from act_data_builders.logs.splits import (
+    assign,
+    held_out_values,
+    identify,
+    join_prefixes,
+    opening_of,
+)
 from act_data_builders.settings import PairSettings
 
 _PLACES_LISTED = 20
@@ -94,6 +100,11 @@ class _Reader:
         self.names: Counter[str] = Counter()
         self.records = 0
         self.tools, self.requests = tools_in(settings), Requests()
+        self.lost_openings: Counter[bytes] = Counter()
+        self.filled: set[str] = set()
+        """The flags and scores that some record has a value for."""
+        self.blank: dict[str, Iterable[str]] = {}
+        """Those that each episode without an outcome leaves null."""
         self.unknown: list[tuple[str, UnknownValue]] = []
         self.unseen_outcomes = set(settings.outcome_fields) - {"none"}
 
@@ -151,6 +162,10 @@ class _Reader:
     def merge(self) -> None:
         logs = self.logs
         logs.episodes = self.requests.merge(logs.episodes, self.origin_of, logs.dropped_episodes)
+        blank = {name for name, paths in self.blank.items() if not self.filled.isdisjoint(paths)}
+        if unscored := self.requests.unscored(logs.episodes, self.origin_of, blank):
+            logs.episodes = [one for one in logs.episodes if one.id not in unscored]
+            logs.dropped_episodes["unscored"] = len(unscored)
         unsure = self.requests.without_outcome
         logs.noted["episodes_without_outcome"] = sum(e.id in unsure for e in logs.episodes)
         logs.noted["episodes_without_tool_schemas"] = sum(e.tools == "[]" for e in logs.episodes)
@@ -182,12 +197,19 @@ class _Reader:
         stated = draft.fields if named else draft.outcome or draft.fields
         success, score = judge(stated, settings.min_score, where, settings.outcome_values, named)
         split = named_split(fields, settings.split_values)
+        said = verdicts(stated, named)
+        self.filled.update(filter(said.get, said))
         if not draft.steps:
+            if success is False and not settings.group_field:
+                is_final = any(said.values()) and not is_request(draft)
+                self.requests.add_failure(Origins(None, {}).read(draft), is_final)
             return self._drop("failed" if success is False else "no_action")
         origin = self.origins.read(draft, split)
-        self.requests.note_spoilt(draft, origin)
+        self.requests.note(draft, origin)
         if success is False:
-            self.requests.add_lost(self._episode(draft, "", "", score, origin), origin)
+            lost = self._episode(draft, "", "", score, origin)
+            self.requests.add_lost(lost, origin)
+            self.lost_openings[opening_of(lost)] += 1
             return self._drop("failed", origin)
         if not is_to_be_learnt(fields):
             return self._drop("marked_not_to_learn", origin)
@@ -202,6 +224,8 @@ class _Reader:
         self.origin_of[episode.id] = origin
         if success is None:
             self.requests.without_outcome.add(episode.id)
+            if said:
+                self.blank[episode.id] = said
         if draft.rejected:
             logs.rejected[episode.id] = draft.rejected[0], self._mend(draft.rejected[1])
         if draft.rejected or draft.format in ("act episodes", "lists of steps"):
@@ -272,7 +296,7 @@ class _Reader:
         fields = self.origins.task_fields or self.origins.conversation_fields
         logs.group_field = ", ".join(fields) or None
         absent = sorted({*self.absent, *self.origin_of.values()}, key=repr)
-        places = assign(identities, absent, settings)
+        places = assign(identities, absent, settings, self.lost_openings)
         kept: list[Episode] = []
         groups: list[str] = []
         sizes: Counter[str] = Counter()
@@ -284,7 +308,7 @@ class _Reader:
             else:
                 sizes[split] += 1
                 kept.append(replace(episode, split=split))
-                groups.append(group)
+                groups.append(self.origins.distinct(group))
         if logs.dropped_episodes["task_in_other_split"] and not sizes["train"]:
             raise InputError(_ALL_HELD_OUT)
         # Lost runs are known by the task that they name, so the other groups are filled in after.
@@ -342,6 +366,7 @@ def _why_empty(logs: Logs, settings: PairSettings) -> str:
     remedies = {
         "alfred_plan": _ABOUT_ALFRED,
         "failed": "Add successful episodes, or accept lower scores with --set min_score=N.",
+        "unscored": "An episode whose outcome is null is no success, where others have one.",
         "marked_not_to_learn": "Remove the marks from the records to learn.",
         "too_long": "Raise the limit with --set max_step_chars=N.",
         "broken": f"The first broken one is {''.join(logs.broken[:1])}.",

@@ -20,6 +20,7 @@ _CONVERSATIONS = (
     "trace",
 )
 _CONVERSATION = re.compile(f"(parent|root|sub)?(?:genai)?({'|'.join(_CONVERSATIONS)})ids?")
+_OF_KNOWN_TASKS = ("act episodes", "ScienceWorld gold paths")
 _HOLDERS = re.compile(r"(info|meta|metadata|request|context|attributes)$")
 
 
@@ -37,6 +38,10 @@ class Origin:
     """The task is one of the simulator's."""
     follows: bool = False
     """It does not begin its conversation, as a sub-agent's episode or a later request does not."""
+    parents: tuple[str, ...] = ()
+    """The conversations that spawned it."""
+    sure: bool = False
+    """The user, the simulator or the format says that `task` names a task, and not a try at one."""
 
     @property
     def conversation(self) -> str:
@@ -49,6 +54,7 @@ class Origins:
 
     def __init__(self, group_field: str | None, simulated: Mapping[str, Split]) -> None:
         self._named, self._simulated = group_field, simulated
+        self._found: set[str] = set()
         self.task_fields: Counter[str] = Counter()
         self.conversation_fields: Counter[str] = Counter()
 
@@ -56,17 +62,26 @@ class Origins:
         """`split` is the record's own, which counts only for a task that may be trained on."""
         values = list(_values(draft.fields))
         task, own = self._task(draft, values), None
-        if self._simulated and (known := self._simulators(task, draft.fields, values)):
+        if self._simulated and (known := self._simulators(task, draft, values)):
             task, own = known, self._simulated[known]
+            self._found.add(known)
         split = split if split and own in (None, "train") else own
         found, follows = [], any(map(draft.fields.get, ("isSidechain", "parent_tool_use_id")))
+        parents = []
         for key, value in () if self._named else values:
             if match := _CONVERSATION.fullmatch(_squashed(key)):
                 self.conversation_fields[key] += 1
                 follows |= match[1] == "parent"
+                if match[1] in ("parent", "root"):
+                    parents.append(value)
                 found.append((bool(match[1]), _CONVERSATIONS.index(match[2]), match[2], value))
         conversations = tuple(dict.fromkeys(one[2:] for one in sorted(found)))
-        return Origin(task, conversations, split, own is not None, follows)
+        sure = bool(task and (self._named or own or draft.format in _OF_KNOWN_TASKS))
+        return Origin(task, conversations, split, own is not None, follows, tuple(parents), sure)
+
+    def distinct(self, group: str) -> str:
+        """A conversation's number must not pass for the simulator's task of that number."""
+        return f"log {group}" if group in self._simulated and group not in self._found else group
 
     def _task(self, draft: Draft, values: list[tuple[str, str]]) -> str:
         if self._named:
@@ -81,11 +96,13 @@ class Origins:
                 return value
         return ""
 
-    def _simulators(
-        self, task: str, fields: Mapping[str, Any], values: list[tuple[str, str]]
-    ) -> str | None:
-        """Any field may hold the simulator's id, but a number is one only where an id belongs."""
-        own = "" if task else _text(first_of(fields, "task", *IDS)) or ""
+    def _simulators(self, task: str, draft: Draft, values: list[tuple[str, str]]) -> str | None:
+        """Any field may hold the simulator's id, but a number is one only where a task's belongs.
+
+        A record's own `id` may count the log's lines, unless act wrote it.
+        """
+        keys = ("task", *IDS) if draft.format == "act episodes" else ("task",)
+        own = "" if task else _text(first_of(draft.fields, *keys)) or ""
         # DAgger names its episodes TASK@NUMBER.
         names = [task, own, own.rpartition("@")[0], *(v for _, v in values if not v.isdecimal())]
         return next((name for name in names if name and name in self._simulated), None)

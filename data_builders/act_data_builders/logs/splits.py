@@ -46,6 +46,12 @@ class Place(NamedTuple):
     left_out: str = ""
 
 
+def opening_of(episode: Episode) -> bytes:
+    return hashlib.sha256(
+        json.dumps([episode.goal, episode.steps[0].observation]).encode()
+    ).digest()
+
+
 def identify(episode: Episode, origin: Origin | None) -> Identity:
     first = episode.goal, episode.steps[0].observation
     digest = hashlib.sha256(json.dumps(first).encode())
@@ -91,9 +97,15 @@ def held_out_values(values: set[str], settings: PairSettings) -> list[str]:
 
 
 def assign(
-    identities: Sequence[Identity], absent: Iterable[Origin], settings: PairSettings
+    identities: Sequence[Identity],
+    absent: Iterable[Origin],
+    settings: PairSettings,
+    lost: Counter[bytes],
 ) -> list[Place]:
-    """Places each episode. `absent` are the origins of the records that were left out.
+    """Places each episode.
+
+    `absent` are the origins of the records that were left out, and `lost` counts the openings of
+    those that failed.
 
     Episodes are *tied* by the task and conversations that they name, and *alike* if they are
     twins or open in the same words. Where ties cross splits, the most held-out one keeps its
@@ -101,7 +113,8 @@ def assign(
     """
     origins = _without_shared_ids([*(one.origin for one in identities), *absent])
     identities = [replace(one, origin=o) for one, o in zip(identities, origins, strict=False)]
-    tied, alike = _groups(identities, origins)
+    trusted = _names_tasks([one.origin for one in identities])
+    tied, alike = _groups(identities, origins, trusted, lost)
     declared = [origin.split for origin in origins]
     of_tied, of_alike = _most_held_out(tied, declared), _most_held_out(alike, declared)
     free = {g for g in alike[: len(identities)] if of_alike.get(g, "train") == "train"}
@@ -122,7 +135,7 @@ def assign(
     ]
     homes = _homes(staying)
     places = []
-    names = _names(origins, tied, alike, splits)
+    names = _names(origins, tied, alike, splits, trusted)
     for one, split, name, out in zip(identities, splits, names, displaced, strict=True):
         has_twin = one.whole in homes and (out or split not in homes[one.whole])
         reason = "twin_in_other_split" if has_twin else "task_in_other_split" * out
@@ -146,8 +159,14 @@ def _without_shared_ids(origins: list[Origin]) -> list[Origin]:
     ]
 
 
+def _names_tasks(origins: Sequence[Origin]) -> bool:
+    """Ids that seldom come twice may be those of tries, so only the text tells their tasks."""
+    tries = Counter(origin.task for origin in origins if origin.task and not origin.follows)
+    return any(origin.sure for origin in origins) or median(tries.values() or [0]) > 1
+
+
 def _groups(
-    identities: Sequence[Identity], origins: Sequence[Origin]
+    identities: Sequence[Identity], origins: Sequence[Origin], trusted: bool, lost: Counter[bytes]
 ) -> tuple[list[bytes], list[bytes]]:
     """For each origin, the group that it is tied to, and the larger one of all that are alike."""
     parents: dict[bytes, bytes] = {}
@@ -171,21 +190,27 @@ def _groups(
     for key, one in zip(own, identities, strict=False):
         if not one.origin.follows:
             starts.setdefault((one.origin.task, one.origin.conversations or key), (key, one))
-    frequent, general = _common_openings([one for _, one in starts.values()])
+    frequent, general = _common_openings([one for _, one in starts.values()], lost)
     for key, one in starts.values():
-        is_common = one.opening in (frequent if one.origin.task else general)
+        is_common = one.opening in (frequent if one.origin.task and trusted else general)
         join(key, _LINK + one.whole, one.whole if is_common else one.opening)
     return tied, list(map(root, own))
 
 
-def _common_openings(identities: Sequence[Identity]) -> tuple[set[bytes], set[bytes]]:
-    """The frequent openings, and those of them that are not one of a few much-tried tasks."""
+def _common_openings(
+    identities: Sequence[Identity], lost: Counter[bytes]
+) -> tuple[set[bytes], set[bytes]]:
+    """The frequent openings, and those of them that are not one of a few much-tried tasks.
+
+    Such an opening is a mere greeting, or else it is that of most tries, won or lost.
+    """
     tries = Counter({one.whole: one.opening for one in identities}.values())
     frequent = {one for one, count in tries.items() if count > max(1, COMMON * tries.total())}
     general = {one.opening for one in identities if one.greets} & frequent
+    tries += lost
     for opening in frequent:
         others = [count for one, count in tries.items() if one != opening]
-        if tries[opening] > 3 * median(others or [0]):
+        if tries[opening] > max(sum(others), 3 * median(others or [0])):
             general.add(opening)
     return frequent, general
 
@@ -219,13 +244,22 @@ def _homes(placed: Sequence[tuple[Identity, Split]]) -> dict[bytes, set[Split]]:
 
 
 def _names(
-    origins: Sequence[Origin], tied: list[bytes], alike: list[bytes], splits: list[Split]
+    origins: Sequence[Origin],
+    tied: list[bytes],
+    alike: list[bytes],
+    splits: list[Split],
+    trusted: bool,
 ) -> list[str]:
-    """Each episode's task: its own, its relatives', a conversation's id, or else a hash."""
+    """Each episode's task: its own, its relatives', a conversation's id, or else a hash.
+
+    Unless the log's ids are `trusted`, all that are alike get one name, even across splits.
+    """
     tasks = {tie: origin.task for tie, origin in zip(tied, origins, strict=True) if origin.task}
     named = [o.task or tasks.get(tie, "") for o, tie in zip(origins, tied, strict=True)]
-    groups = list(zip(alike, splits, strict=False))
-    offered: dict[tuple[bytes, Split], list[tuple[bool, bool, str]]] = defaultdict(list)
+    groups = [
+        (like, split if trusted else None) for like, split in zip(alike, splits, strict=False)
+    ]
+    offered: dict[tuple[bytes, Split | None], list[tuple[bool, bool, str]]] = defaultdict(list)
     for group, task, origin in zip(groups, named, origins, strict=False):
         name = task or next((name for kind, name in origin.conversations if kind), "")
         offered[group].append((not task, not name or origin.follows, name))
@@ -233,7 +267,10 @@ def _names(
         group: min(offers)[2] or hashlib.sha256(group[0]).hexdigest()[:12] * (len(offers) > 1)
         for group, offers in offered.items()
     }
-    return [task or shared[group] for task, group in zip(named, groups, strict=False)]
+    return [
+        task if task and trusted else shared[group]
+        for task, group in zip(named, groups, strict=False)
+    ]
 
 
 def _rank(key: bytes, seed: int) -> bytes:

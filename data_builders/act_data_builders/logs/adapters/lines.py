@@ -9,6 +9,7 @@ from typing import Any
 from act.data.conversations.draft import Record, first_of
 from act.data.conversations.items import is_message
 from act.data.conversations.marks import ENDINGS, is_mark
+from act.data.conversations.outcomes import has_outcome, kind_of, verdicts
 from act.data.sources.decoding import BrokenRecord
 from act.data.sources.fields import nested
 from act_data_builders.logs.adapters.branches import is_result, live_branches
@@ -22,10 +23,12 @@ _POSITIONS = ("turn_index", "message_index", "position", "sequence", "seq", "tur
 _OWN = {"role", "content", "message", "payload", "parts", "from", "value", "type", "id", "name"}
 _OWN |= {"response", *ENDINGS}
 _OWN |= {"tool_calls", "tool_call_id", "input", "output", *_POSITIONS}
-# The types of line that tell how a conversation ended.
-_VERDICT = re.compile(
-    r"(?!.*(tool|function|step)).*(result|outcome|eval|score|reward|feedback|_end)"
-)
+# Types of line. The first kind tells how a conversation ended wherever it stands, the second only
+# after the last message, and the third never.
+_VERDICT = re.compile("result|outcome|eval|score|reward|feedback|_end")
+_ENDING = re.compile(r"\bend|done|final|finish|complete|summary")
+_OF_A_PART = re.compile("tool|function|hook|(?<!max_)step(?!_limit)")
+_OPENING = re.compile("start|begin|init")
 _SIDE_LINES = ("summary", "file-history-snapshot", "queue-operation")
 _ROLLED_BACK = "the session was rolled back here, and its earlier lines hold the abandoned turns"
 
@@ -36,7 +39,7 @@ def conversations(
     """Other records pass through. Without an id, a file is one conversation to a system prompt."""
     for _, in_file in groupby(records, lambda record: record.file):
         found: dict[Any, list[Record]] = defaultdict(list)
-        others, unnamed, rollbacks = [], 0, []
+        others, unnamed, rollbacks, remarks = [], 0, [], _Remarks()
         for record in in_file:
             fields = record.fields
             if isinstance(fields, BrokenRecord) or is_episode(fields):
@@ -45,13 +48,13 @@ def conversations(
                 name = first_of(fields, *CONVERSATION_KEYS)
                 if name is None and message.get("role") == "system":
                     unnamed += any(_role(one) != "system" for one in found.get(unnamed, ()))
-                side = bool(fields.get("isSidechain")) and str(fields.get("agentId", "side"))
-                side = side or str(fields.get("parent_tool_use_id") or "")
-                found[unnamed if name is None else (str(name), side)].append(record)
+                found[_scope(fields) or unnamed].append(record)
+                remarks.add_message(record)
             elif nested(fields, "payload.type") == "thread_rolled_back":
                 rollbacks.append(record)
             elif isinstance(fields.get("type"), str):
                 others.append(record)
+                remarks.add(fields)
             else:
                 yield record
         if rollbacks:
@@ -69,7 +72,58 @@ def conversations(
             notes = about[name[0]] if isinstance(name, tuple) else []
             notes = [*notes, *about[None]] if len(found) == 1 or isinstance(name, int) else notes
             for some in _by_id(lines) if isinstance(name, int) else [lines]:
-                yield from _branches(some, notes, left_out)
+                yield from _branches(some, notes, remarks.verdicts_on(some, notes), left_out)
+
+
+class _Remarks:
+    """The lines that hold no message. Each is about the conversation that it names or follows."""
+
+    def __init__(self) -> None:
+        self._last: dict[object, Record] = {}
+        self._after: dict[int, list[dict[str, Any]]] = defaultdict(list)
+        self._placed: set[int] = set()
+
+    def add_message(self, record: Record) -> None:
+        fields = _fields(record)
+        keys = "any", _scope(fields), ascii(fields.get("id"))
+        self._last |= dict.fromkeys(keys, record)
+
+    def add(self, line: dict[str, Any]) -> None:
+        named = _scope(line)
+        own = [ascii(line["id"])] if line.get("id") is not None else []
+        keys = [named, None] if named else [*own, "any"]
+        if last := next(filter(None, map(self._last.get, keys)), None):
+            self._after[id(last)].append(line)
+            self._placed.add(id(line))
+
+    def verdicts_on(self, lines: list[Record], notes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """What they say of how `lines` ended. Those of `notes` that follow nothing are headers."""
+        found = []
+        for note in (note for note in notes if id(note) not in self._placed):
+            flags = {path.partition(".")[0] for path in verdicts(note)}
+            found.append(_verdict(note, False) or {k: v for k, v in note.items() if k in flags})
+        for line in lines:
+            found += [_verdict(note, line is lines[-1]) for note in self._after.get(id(line), ())]
+        return found
+
+
+def _verdict(line: dict[str, Any], is_last: bool) -> dict[str, Any]:
+    """The line, if it says how the conversation ended. An error that was got over does not."""
+    kind = line["type"].lower()
+    if _OF_A_PART.search(kind) or "hook" in str(line.get("subtype")):
+        return {}
+    inner = payload if isinstance(payload := line.get("payload"), dict) else {}
+    if is_last and (said := kind_of(line["type"])[0]) in ("bad", "trouble"):
+        return inner | line | {"failed" if said == "bad" else "error": True}
+    ends = is_last and not _OPENING.search(kind) and (_ENDING.search(kind) or has_outcome(line))
+    return inner | line if ends or _VERDICT.search(kind) else {}
+
+
+def _scope(line: dict[str, Any]) -> tuple[str, str] | None:
+    """The conversation that a line names, and its sub-agent there."""
+    name = first_of(line, *CONVERSATION_KEYS)
+    side = bool(line.get("isSidechain")) and str(line.get("agentId", "side"))
+    return None if name is None else (str(name), side or str(line.get("parent_tool_use_id") or ""))
 
 
 def _fields(record: Record) -> dict[str, Any]:
@@ -99,9 +153,12 @@ def _role(record: Record) -> Any:
 
 
 def _branches(
-    lines: list[Record], notes: list[dict[str, Any]], left_out: Counter[str]
+    lines: list[Record],
+    notes: list[dict[str, Any]],
+    ends: list[dict[str, Any]],
+    left_out: Counter[str],
 ) -> Iterator[Record]:
-    """`notes` are the conversation's lines that hold no message."""
+    """`notes` are the conversation's lines that hold no message, and `ends` say how it ended."""
     # A session that is resumed may write some of its lines again.
     rows = list(map(_fields, lines))
     rows = list({(n if "uuid" not in r else ascii(r)): r for n, r in enumerate(rows)}.values())
@@ -113,7 +170,9 @@ def _branches(
     left_out["rewound_messages"] += len(rows) - sum(map(len, branches))
     for number, places in enumerate(branches):
         live = [rows[place] for place in places]
-        fields = _shared(live, notes) | {"messages": _replies_joined(list(map(_marked, live)))}
+        fields = _shared(live, notes, ends) | {
+            "messages": _replies_joined(list(map(_marked, live)))
+        }
         fields |= {"isSidechain": True} if number else {}
         yield Record(f"{lines[0].where} and the lines of its conversation", fields, lines[0].file)
 
@@ -125,11 +184,15 @@ def _marked(row: dict[str, Any]) -> dict[str, Any]:
     return marks | (_message(row) or {}) | failed
 
 
-def _shared(rows: list[dict[str, Any]], notes: list[dict[str, Any]]) -> dict[str, Any]:
+def _shared(
+    rows: list[dict[str, Any]], notes: list[dict[str, Any]], ends: list[dict[str, Any]]
+) -> dict[str, Any]:
     """The conversation's own fields. On a tool's line, an outcome is that of the call."""
     spoken = [r for r in rows if not (is_result(_message(r) or {}) or r.get("isApiErrorMessage"))]
-    ending = [*spoken[-1:], *(note for note in notes if _VERDICT.match(str(note.get("type"))))]
-    shared = {
+    ending = [*spoken[-1:], *ends]
+    # A reward that is null is not the same as none.
+    shared: dict[str, Any] = {key: None for row in ending for key in verdicts(row) if key in row}
+    shared |= {
         key: value
         for row in [*spoken, *ending]
         for key, value in row.items()
