@@ -34,6 +34,8 @@ from tests.toy_env import Chain
 COLOURS = ("red", "blue")
 LOST = "It ends. Outcome: score 0."
 SMALL = FAST | {"max_reply_tokens": 56, "observation_chars": 0, "dev_episodes": 1}
+# Enough that an episode which is lost at its last step is played, and replayed.
+SOME_LOST = {"episodes_per_step": 5, "replays_per_step": 12}
 
 
 def state_after(*actions):
@@ -121,7 +123,7 @@ def test_replay_follows_priorities_and_forgets_the_oldest():
 
 def test_the_target_trails_and_priorities_are_losses(chain, tmp_path):
     pairs, model = chain
-    settings = SMALL | {"steps": 2, "checkpoint_every": 1, "keep_checkpoints": 3}
+    settings = SMALL | SOME_LOST | {"steps": 2, "checkpoint_every": 1, "keep_checkpoints": 3}
     run = act.train("nlac", pairs, tmp_path / "r", model=model, settings=settings)
     target = load_file(model / "model.safetensors")
     for step in (1, 2):
@@ -132,7 +134,8 @@ def test_the_target_trails_and_priorities_are_losses(chain, tmp_path):
             assert not stored[f"{name}/weight"].allclose(expected)
     memory = json.loads((run / "checkpoints/step_000001/state.json").read_text())["stage"]["memory"]
     # The model already predicts a lost last step, and has never written a backup.
-    first, _, last = min(memory, key=lambda entry: entry["priorities"][-1])["priorities"]
+    ended = [entry for entry in memory if entry["episode"]["end_reason"] == "done"]
+    first, _, last = min(ended, key=lambda entry: entry["priorities"][-1])["priorities"]
     assert last < 0.5 and first > 1
 
 
@@ -222,7 +225,7 @@ def test_a_student_sees_nothing_that_only_the_teacher_saw(chain, tmp_path, monke
     with serving(chain[1]) as server, trained_texts() as seen:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
         server.chat = teacher
-        settings = SMALL | {"steps": 1, "teacher": "openai:x"}
+        settings = SMALL | SOME_LOST | {"steps": 1, "teacher": "openai:x", "temperature": 0.5}
         run = act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
     assert any("Then you see: 2" in str(body) for _, body, _ in server.requests)
     futures = {"It ends. Outcome: score 0.", "Fine. Outcome: score 7 in 2 steps."}
