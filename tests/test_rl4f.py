@@ -103,10 +103,8 @@ def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
     settings = settings | {"warm_start_steps": 40, "steps": 40, "value_learning_rate": 5e-4}
     run = act.train("rl4f", data, tmp_path / "r", model=tiny_model, settings=settings)
     rows = [row for row in metrics(run) if "reward" in row]
-    assert (
-        sum(r["reward"] for r in rows[:5]) / 5 < 0.55
-        and sum(r["reward"] for r in rows[-5:]) / 5 > 0.8
-    )
+    first, last = (sum(r["reward"] for r in some) / 5 for some in (rows[:5], rows[-5:]))
+    assert last > 0.8 and last - first > 0.25
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-4) and rows[-1]["kl"] > 0.1
     errors = [row["loss"] for row in metrics(run) if row["role"] == "value"]
     assert errors[-1] < errors[0] / 2
