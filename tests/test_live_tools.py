@@ -107,7 +107,7 @@ def test_async_tools_run_models_become_json_and_ids_must_differ():
     task = ToolTask("t", ["Go."])
     env = ToolEnv([look], {"id": [task]}, lambda *_: 0)
     env.reset(Task("t"))
-    assert env.step("look({})").results == ('{"id": "a", "type": ""}',)
+    assert env.step("look({})").results == ('{"id": "a", "type": "", "group": ""}',)
     with pytest.raises(act.InputError, match="same id"):
         ToolEnv([look], {"id": [task], "train": [task]}, lambda *_: 0)
 

@@ -134,7 +134,7 @@ class EpisodeMarks:
         if self._is_rare(opening_of(episode)):
             found.add(mark(origin, "opening", opening_of(episode)))
         if self.simulated:
-            return found | task_marks(env, episode)
+            return found | task_marks(env, episode) | {self._under_options(starts[-1])}
         found |= {mark(origin, "start", start) for start in starts[:-1]}
         found |= {mark("task", name or episode.id, episode.goal), mark("logs", env)}
         if self._data.manifest.get("noted", {}).get("episodes_of_no_simulator_task"):
@@ -162,14 +162,18 @@ class EpisodeMarks:
         return found | {one.id for one in episodes if self.name(one) in names}
 
     def _moved(self, marks: set[str]) -> set[str]:
-        """A simulator's episodes that were learnt word for word, under another id."""
+        """A simulator's episodes that were learnt word for word, under other options and ids."""
         wholes = {one.id: self._starts[one.id][-1] for one in self._episodes}
         stayed = {wholes[one.id] for one in self._episodes if opens_mark(one.id, one) in marks}
+        stayed |= {whole for whole in wholes.values() if self._under_options(whole) in marks}
         return {
             name
             for name, whole in wholes.items()
             if whole not in stayed and any(mark(one, "whole", whole) in marks for one in ORIGINS)
         }
+
+    def _under_options(self, whole: str) -> str:
+        return mark("under", self._data.env, self._data.env_options, whole)
 
     def _is_in(self, episode: Episode, marks: set[str], origins: list[str], owned: bool) -> bool:
         starts, opening, name = self._starts[episode.id], opening_of(episode), self.name(episode)
