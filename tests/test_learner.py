@@ -99,18 +99,6 @@ def test_bfloat16_follows_float32_and_keeps_float32_weights(rank, checkpoint, de
     assert torch.cosine_similarity(found, expected, dim=0) > 0.99
 
 
-def test_attention_for_amx_follows_float32_on_any_cpu(monkeypatch):
-    from act.models import amx_attention, matmul_attention
-
-    asked = []
-    monkeypatch.setattr(matmul_attention, "suits", lambda _: False)
-    monkeypatch.setattr(amx_attention, "_has_amx", lambda: asked.append(1) or True)
-    examples = mixed_examples()[::3]
-    found = gradient(tiny.model("qwen3", LORA, torch.bfloat16), examples)[1]
-    expected = gradient(tiny.model("qwen3", LORA), examples)[1]
-    assert asked and torch.cosine_similarity(found, expected, dim=0) > 0.99
-
-
 def saved_bytes(model, examples, budget):
     """The most that autograd holds for any one micro-batch."""
     sizes, held = [], {}

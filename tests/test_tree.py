@@ -77,30 +77,6 @@ def test_blocks_equal_attention_along_each_path(seed, window, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-12), (torch.bfloat16, 0.015)])
-def test_amx_attention_has_the_output_and_gradients_of_float64(seed, dtype, error):
-    from act.models.amx_attention import AmxAttention
-
-    draw = torch.Generator().manual_seed(seed)
-    shapes = (3, 37 + seed, 16), (3, 50, 16), (3, 50, 16), (3, 37 + seed, 16)
-    *inputs, weight = (torch.randn(shape, generator=draw).to(dtype) for shape in shapes)
-    # Trained heads have scores near 100, where bfloat16 is off by as much as a quarter.
-    inputs[0][..., 0], inputs[1][..., 0] = 18, 18
-    exact = [one.double().clone().requires_grad_() for one in inputs]
-    inputs = [one.requires_grad_() for one in inputs]
-    visible = (torch.rand(37 + seed, 50, generator=draw) < 0.6).index_fill(1, torch.tensor(0), True)
-    found = AmxAttention.apply(*inputs, attention.additive(visible, dtype), 0.3)
-    scores = (exact[0] @ exact[1].mT * 0.3).masked_fill(~visible, -torch.inf)
-    expected = scores.softmax(-1) @ exact[2]
-    ours = found, *torch.autograd.grad(found, inputs, weight)
-    theirs = expected, *torch.autograd.grad(expected, exact, weight.double())
-    # Along that axis the true gradient cancels to nothing, and bfloat16 leaves only its rounding.
-    axes = slice(int(dtype == torch.bfloat16), None)
-    for one, other in zip(ours, theirs, strict=True):
-        assert (one - other)[..., axes].norm() < error * other[..., axes].norm()
-
-
-@pytest.mark.parametrize("seed", range(4))
 def test_matmul_attention_has_the_output_and_gradients_of_pytorchs(seed):
     from act.models.matmul_attention import MatmulAttention
 

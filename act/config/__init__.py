@@ -32,8 +32,6 @@ class Mark(Enum):
     """It shapes the LoRA adapter, so a stage that continues an adapter cannot change it."""
     MAY_CHANGE = auto()
     """It says how work is done, and not what it is, so it may change when work is resumed."""
-    ADDED = auto()
-    """The first release lacked it. At its default it is left out of the keys of stored work."""
     NAMES_ARM = auto()
     """It changes who acts, or how. A report names an arm by it, where it is not the default."""
     SCOPE = auto()
@@ -91,14 +89,8 @@ class Settings(BaseModel):
 
     def definition(self, names: Collection[str] | None = None) -> dict[str, Any]:
         """Returns the settings that can change a result, for the key of a journal or cache."""
-        fields = type(self).model_fields
-        unchanged = {
-            k
-            for k in self.marked(Mark.ADDED)
-            if getattr(self, k) == fields[k].get_default(call_default_factory=True)
-        }
-        left_out = self.marked(Mark.MAY_CHANGE) | unchanged
-        return self.model_dump(include=set(names or fields) - left_out)
+        chosen = set(names or type(self).model_fields) - self.marked(Mark.MAY_CHANGE)
+        return self.model_dump(include=chosen)
 
     def require_defaults(self, names: Iterable[str], reason: str) -> None:
         """Raises in a validator if any of these settings was changed, as it would not be read."""

@@ -56,7 +56,7 @@ class EvalSettings(ModelSettings, ServerSettings, CheckSettings, DecodingSetting
     candidates: Annotated[int, Mark.NAMES_ARM] = Field(5, ge=2, le=32)
     """How many of the policy's proposals are reranked."""
 
-    critic_weight: Annotated[PositiveFloat | None, Mark.NAMES_ARM, Mark.ADDED] = None
+    critic_weight: Annotated[PositiveFloat | None, Mark.NAMES_ARM] = None
     """The `judged` agent takes the highest log π + this × the judge's chance, so that a weak critic
     cannot overrule a sure policy. Unset, the critic decides alone."""
 

@@ -39,20 +39,20 @@ class PromptSettings(Settings):
     longest step needs. The model's context may lower it."""
     show_admissible: Annotated[bool, Mark.INHERITED] = True
     """Lists the valid actions in the prompt, where the environment gives them."""
-    repeat_observations: Annotated[bool, Mark.INHERITED, Mark.ADDED] = True
+    repeat_observations: Annotated[bool, Mark.INHERITED] = True
     """If false, an observation that equals the one before it is shown as a short note."""
-    text_beside_calls: Annotated[bool, Mark.INHERITED, Mark.ADDED] = False
+    text_beside_calls: Annotated[bool, Mark.INHERITED] = False
     """Shows what a log's agent said beside a tool call, and has imitation learn it."""
 
 
 class DecodingSettings(Settings):
     """Which actions an agent may take when it is measured."""
 
-    decoding: Annotated[Literal["free", "valid"], Mark.NAMES_ARM, Mark.ADDED] = "free"
+    decoding: Annotated[Literal["free", "valid"], Mark.NAMES_ARM] = "free"
     """`free` is greedy decoding. `valid` chooses among the environment's valid actions."""
-    avoid_repeats: Annotated[bool, Mark.NAMES_ARM, Mark.ADDED] = False
+    avoid_repeats: Annotated[bool, Mark.NAMES_ARM] = False
     """Bars an action that the agent has already taken in the same state."""
-    avoid_loops: Annotated[bool, Mark.NAMES_ARM, Mark.ADDED] = False
+    avoid_loops: Annotated[bool, Mark.NAMES_ARM] = False
     """When the agent comes back to a state, bars every action taken since it was first there."""
 
     @model_validator(mode="after")
@@ -86,7 +86,7 @@ class ValidationSettings(DecodingSettings):
 
 
 class JointSettings(Settings):
-    judge_weight: Annotated[NonNegativeFloat, Mark.ADDED] = 0.0
+    judge_weight: NonNegativeFloat = 0.0
     """Above 0, each update also trains the direct judge on the pairs of its states. At 1, a pair
     counts as much as an action."""
 
@@ -125,7 +125,7 @@ class ModelSettings(PromptSettings, RequestSettings):
     shrink to fit the free memory."""
 
     def microbatch(self, device_type: str) -> int:
-        """By default, the longest prompt with room for the replies that share it."""
+        """Returns the tokens of a micro-batch: by default, the longest prompt and some replies."""
         spare = _TOKENS_BESIDE_A_PROMPT[device_type]
         return self.tokens_per_microbatch or self.max_prompt_tokens + spare
 
@@ -172,17 +172,17 @@ class TrainSettings(ModelSettings, ServerSettings):
     """A list of module names, or a regular expression: PEFT's `target_modules`."""
     lora_depth: Annotated[float, Mark.INHERITED, Mark.ADAPTER] = Field(1.0, gt=0, le=1)
     """The share of layers, from the top, that get an adapter. Backward stops below them."""
-    text_only: Annotated[bool | None, Mark.ADDED] = None
+    text_only: bool | None = None
     """Trains only a multimodal model's text model, and keeps `all-linear` off a mixture's experts
     and router. Unset, it is true, except in a resumed run that began without it."""
-    add_tool_template: Annotated[bool | None, Mark.ADDED] = None
+    add_tool_template: bool | None = None
     """Teaches a model whose chat template has no tools to call them in the Hermes form, which
     servers can parse. If false, its calls are text in `<action>` tags. Unset, it is true where the
     data has tools, unless the run goes on from one that learnt tags."""
     checkpoint_activations: Annotated[bool, Mark.MAY_CHANGE] = False
     """Gradient checkpointing: recomputes every layer in backward, to save memory. If false, only as
     many are recomputed as a GPU's free memory requires."""
-    torch_compile: Annotated[bool, Mark.ADDED, Mark.MAY_CHANGE] = False
+    torch_compile: Annotated[bool, Mark.MAY_CHANGE] = False
     """Compiles the layers' norms and MLPs for training. That takes about half a minute, and on a
     CPU it needs a C++ compiler. Results change by rounding."""
     checkpoint_every: Annotated[NonNegativeInt, Mark.MAY_CHANGE] = 50
@@ -204,7 +204,7 @@ class TrainSettings(ModelSettings, ServerSettings):
         return 1.0
 
     def suited(self, parameters: int) -> Self:
-        """These settings, with those that the user left alone fitted to the model's size."""
+        """Returns a copy in which the settings that were left alone suit the model's size."""
         values = self._defaults(small=parameters < _SMALL_MODEL_PARAMETERS)
         if self.lora_rank == 0:
             rates = (key for key in type(self).model_fields if key.endswith("learning_rate"))

@@ -185,7 +185,8 @@ def _judged(
         return Measured()
     judge = judge_for(settings.judge)
     generator = judge.prepare(generator, settings)
-    generator.require_pairs_fit(data.episodes, pairs, judge)
+    if generator.scorer:
+        judge.require_fit(generator.scorer.renderer, data, pairs)
     judgments = judge_pairs(
         lambda cases: judge.judge(cases, generator, settings), data, pairs, journal
     )

@@ -38,7 +38,7 @@ def try_model(
     renderer = renderer.reserving(sampling.max_tokens)
     uncut = replace(renderer, max_tokens=maxsize, context_tokens=None)
     sizes = [len(uncut.acting(e.state(len(e.steps) - 1))) for e in data.episodes.values()]
-    renderer.require_pairs_fit(data.episodes, pairs, JUDGE)
+    JUDGE.require_fit(renderer, data, pairs)
     draw = random.Random(settings.seed).choice
     prompts = [JUDGE.prompt(renderer, data.state(p), draw(both_orders(p))) for p in pairs]
     groups = LocalSampler(model, settings.samples_per_batch).sample(prompts, sampling)

@@ -94,7 +94,8 @@ class Client:
                 reason = reason.replace("Value error, ", "")
             except ValueError as error:
                 reason = str(error)
-            time.sleep(_back_off(attempt) * (attempt + 1 < tries))
+            if attempt + 1 < tries:
+                time.sleep(_back_off(attempt))
         raise ActError(
             f"{self.url}{path} gave {tries} unusable answers ({reason}). Check the server."
         )
@@ -121,7 +122,8 @@ class Client:
                 with suppress(ValueError):
                     asked = float(response.headers.get("Retry-After", ""))
                     wait = min(asked, _LONGEST_ASKED_WAIT) if asked > 0 else wait
-            time.sleep(wait * (attempt < retries))
+            if attempt < retries:
+                time.sleep(wait)
         raise fault
 
     def _try(self, path: str, body: Any) -> str:

@@ -13,7 +13,7 @@ _LONGEST = 64
 
 
 def drafts(prompts: Sequence[Tokens], stop_ids: Collection[int], limit: int) -> list[Tokens]:
-    """For each prompt, how a longer one goes on from it, to the end of that turn."""
+    """Returns, for each prompt, how a longer prompt goes on from it to the end of that turn."""
     found = {}
     for prompt, longer in pairwise(sorted(set(prompts))):
         if longer[: len(prompt)] == prompt:

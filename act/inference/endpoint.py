@@ -90,7 +90,7 @@ class _Completion(BaseModel):
         return reason == "model_length" or (reason == "length" and 0 < spent < max_tokens)
 
     def fault(self) -> str | None:
-        """Why the reply is of no use, if the server shows that."""
+        """Returns why the reply is of no use, if the server shows that."""
         message, reason = self.choices[0].message, self.choices[0].finish_reason
         if message.refusal:
             return "refused by the model"
@@ -189,7 +189,7 @@ class Endpoint(TextGenerator):
         return [done.choices[0] for done, _ in results]
 
     def _one(self, chat: _Request, seed: int, sampling: SamplingParams) -> tuple[_Completion, bool]:
-        """A completion, and whether its prompt was shortened."""
+        """Returns a completion, and whether its prompt was shortened."""
         halvings = 0
         while True:
             options: dict[str, Any] = {"seed": seed, "temperature": sampling.temperature}

@@ -2,19 +2,18 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from act.data.chats import Chat
-from act.data.records import Episode, Pair, State
+from act.data.records import Episode, State
 from act.errors import InputError
 from act.inference.histories import HistoryCache
 from act.inference.protocol import Reply, Sample, Sampler, SamplingParams
 from act.inference.split import total_logprobs
 from act.models.language_model import LanguageModel
 from act.models.tree import Continuation, Tokens
-from act.prompts.messages import Judge
 from act.prompts.renderer import Renderer
 from act.runtime import ranks
 
@@ -23,27 +22,27 @@ _SPARE_ACTION_TOKENS = 16
 
 
 class TextGenerator(ABC):
-    """The defaults are those of a model that gives only text, and whose server keeps its limits."""
+    """A model that is asked in text. The defaults suit an endpoint, which has no logits."""
 
     @abstractmethod
     def act(
         self, states: Sequence[State], sampling: SamplingParams, think: bool
     ) -> list[list[str | None]]:
-        """`sampling.count` actions a state; None for a reply that names none."""
+        """Samples `sampling.count` actions for each state. A reply that names none gives None."""
 
     @abstractmethod
     def ask(
         self, cases: Sequence[tuple[State, str]], sampling: SamplingParams, think: bool
     ) -> list[Reply]:
-        """One reply to each question about a state."""
+        """Returns one reply to each question about a state."""
 
     @abstractmethod
     def answer(self, chats: Sequence[Chat], sampling: SamplingParams, think: bool) -> list[Reply]:
-        """One reply to each chat that is about no state."""
+        """Returns one reply to each chat, which shows no state."""
 
     @property
     def scorer(self) -> "LocalGenerator | None":
-        """The same model, if it has logits to give."""
+        """This generator if its model has logits to give, and otherwise None."""
         return None
 
     def require_scorer(self, user: str, remedy: str) -> "LocalGenerator":
@@ -54,23 +53,23 @@ class TextGenerator(ABC):
         return self.scorer
 
     def caveats(self) -> list[str]:
-        """Sentences on what has happened so far that changes the meaning of a result."""
+        """Returns a sentence on each thing so far that changes the meaning of a result."""
         return []
 
     def reserving(self, reply_tokens: int) -> Self:
-        """One that leaves room in the context for replies this long."""
+        """Returns a generator whose prompts leave room in the context for replies this long."""
         return self
 
     def remembering(self) -> Self:
-        """One for running episodes: it scores a step without reading the history again."""
+        """Returns a generator for running episodes, which does not reread their histories."""
         return self
 
     def action_tokens(self, episodes: Sequence[Episode], most: int = 0) -> int:
-        """How long a reply may be. An endpoint may think before it acts, so it gets the `most`."""
+        """Returns the longest reply to allow. An endpoint may think first, so it gets `most`."""
         return most
 
     def require_chats_fit(self, chats: Iterable[Chat], think: bool, spare: int = 0) -> None:
-        """Like the two below, it refuses what is too long before anything is answered."""
+        """Refuses a chat that is too long, before anything is answered."""
         if scorer := self.scorer:
             for chat in chats:
                 scorer.renderer.alone(chat, think, spare)
@@ -78,12 +77,6 @@ class TextGenerator(ABC):
     def require_steps_fit(self, episodes: Iterable[Episode], think: bool) -> None:
         if scorer := self.scorer:
             scorer.renderer.require_steps_fit(episodes, think)
-
-    def require_pairs_fit(
-        self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
-    ) -> None:
-        if scorer := self.scorer:
-            scorer.renderer.require_pairs_fit(episodes, pairs, judge)
 
 
 @dataclass(frozen=True)
@@ -109,7 +102,7 @@ class LocalGenerator(TextGenerator):
         return replace(self, histories=HistoryCache(self.model))
 
     def totals(self, replies: list[Continuation], tokens_per_microbatch: int) -> list[float]:
-        """Each reply's log-probability."""
+        """Returns each reply's log-probability."""
         if self.histories and self.model.uses_tree and ranks.size() == 1:
             return self.histories.totals(replies, tokens_per_microbatch)
         return total_logprobs(self.model, replies, tokens_per_microbatch)
@@ -118,8 +111,8 @@ class LocalGenerator(TextGenerator):
         answer = self.renderer.answer
         said = self.renderer.text_beside_calls
         steps = ((episode.state(0), step) for episode in episodes for step in episode.steps)
-        longest = max(len(answer(state, step.action, step.said * said)) for state, step in steps)
-        return longest + _SPARE_ACTION_TOKENS
+        replies = (answer(state, step.action, step.said if said else "") for state, step in steps)
+        return max(map(len, replies)) + _SPARE_ACTION_TOKENS
 
     def act(
         self, states: Sequence[State], sampling: SamplingParams, think: bool
@@ -157,7 +150,7 @@ class LocalGenerator(TextGenerator):
 
 
 def sampling_of_thoughts(model: LanguageModel) -> dict[str, Any]:
-    """What a model with a thinking mode asks for in place of greedy decoding, which loops."""
+    """Returns the sampling that a thinking model's makers ask for, since greedy thoughts loop."""
     chat, config = model.chat, model.causal_lm.generation_config
     switched = "enable_thinking" in str(chat.tokenizer.chat_template)
     if not (config.do_sample and (switched or chat.opens_thought or chat.template.thought_frame)):

@@ -11,7 +11,7 @@ from act.models.chat import ChatEncoder
 
 
 class GrammarMask:
-    """For one reply, which may be taken back and begun again."""
+    """Tracks a grammar through one reply, whose tokens may be taken back."""
 
     def __init__(self, grammar: str, chat: ChatEncoder) -> None:
         # Nothing else needs it, so that the learner and the benchmarks run without it.
@@ -21,7 +21,7 @@ class GrammarMask:
         self._read: list[int] = []
 
     def allowed(self, tokens: list[int]) -> NDArray[np.uint8]:
-        """One bit for each token that might follow `tokens`, lowest first."""
+        """Returns a bit mask of the tokens that may follow `tokens`, lowest bit first."""
         if tokens[: len(self._read)] != self._read:
             self._matcher.reset()
             self._read = []

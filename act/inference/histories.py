@@ -31,7 +31,7 @@ class HistoryCache:
     @torch.no_grad()
     @memory.memory_advice("scoring", SHORTER)
     def totals(self, replies: Sequence[Continuation], tokens: int) -> list[float]:
-        """Each reply's log-probability, in passes of at most `tokens`."""
+        """Returns each reply's log-probability, computed in passes of at most `tokens`."""
         found: dict[int, float] = {}
         longest = max((len(one.prompt) + len(one.tokens) for one in replies), default=0)
         if self._model.scoring_tokens(longest) < longest:

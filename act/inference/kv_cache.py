@@ -204,7 +204,7 @@ class _Call:
         return output.reshape(self.tokens, heads * sharing, -1)
 
     def _mask(self, window: int | None, sharing: int, width: int, dtype: torch.dtype) -> Tensor:
-        """(lanes, queries, columns)"""
+        """Returns the attention mask, shaped (lanes, queries, columns)."""
         positions = self._positions[:, :width][self._span_of]
         visible = positions <= self._position_of
         if window is not None:

@@ -29,7 +29,7 @@ _LIMIT_STEP = 512
 def load(
     source: str | Path, settings: ModelSettings, tuning: Tuning | None = None
 ) -> LanguageModel:
-    """Under several ranks, a model that is to be trained must be given to `ShardedModel` next."""
+    """Loads a model. Under several ranks, one that is to be trained must be sharded next."""
     how = settings.device, settings.dtype, tuning, settings.load_in_4bit
     model = load_model(source, *how, for_sharding=tuning is not None and ranks.size() > 1)
     model.chat = _as_asked(model.chat, settings)
@@ -45,7 +45,7 @@ def renderer_for(model: LanguageModel, settings: PromptSettings) -> Renderer:
 
 
 def load_renderer(source: str | Path, settings: PromptSettings) -> Renderer:
-    """Without loading the model's weights."""
+    """Returns a model's renderer, without loading its weights."""
     chat, context = load_chat(source)
     return _renderer(_as_asked(chat, settings), context, settings)
 
@@ -83,7 +83,7 @@ def with_prompt_limit(settings: P, source: str | Path, data: Data) -> P:
 def open_generator(
     name: str | Path, settings: ModelSettings, server: str | None = None
 ) -> Iterator[TextGenerator]:
-    """`name` is a run, a model, or `openai:` and the name that an endpoint serves.
+    """Opens a run, a model, or `openai:` followed by the name that an endpoint serves.
 
     With the address of a vLLM `server`, that samples, and the model that is loaded only scores.
     """
@@ -114,6 +114,6 @@ def open_generator(
 
 @ranks.together
 def _load(source: str | Path, settings: ModelSettings) -> tuple[LanguageModel, Sampler]:
-    """Each rank holds the whole model."""
+    """Loads the whole model on every rank."""
     model = ranks.mirror(load(source, settings))
     return model, SplitSampler(model, settings.samples_per_batch)

@@ -15,7 +15,7 @@ from act.models.tree import Tokens
 
 
 class PlainDecoder:
-    """Through the model's own forward and cache, with prompts padded on the left.
+    """Decodes through the model's own forward and cache, with prompts padded on the left.
 
     After the first step, each row must add one token.
     """
@@ -94,7 +94,7 @@ class Rereader:
 
 
 def ignores_padding(model: LanguageModel) -> bool:
-    """Some recurrent models read their padding, whatever the mask says."""
+    """Whether the model ignores padding. Some recurrent ones read it despite the mask."""
     short, scores = (3, 4), []
     for prompts in ([short], [short, (*short, 5, 6, 7, 8, 9)]):
         decoder = PlainDecoder(Reader(model))

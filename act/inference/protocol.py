@@ -41,14 +41,14 @@ class SamplingParams:
     top_p: float = 1.0
 
     def of(self, rows: Sequence[int]) -> "SamplingParams":
-        """For those of the prompts alone."""
+        """Returns the parameters for only these rows of the prompts."""
         own = tuple(self.constraints[row] for row in rows) if self.constraints else ()
         return replace(self, constraints=own)
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """The exact ids drawn, with the stop token, and their log-probabilities at the temperature."""
+    """A sampled reply: its exact ids with the stop token, and their log-probabilities."""
 
     text: str
     tokens: Tokens
@@ -68,7 +68,7 @@ class Reply:
 
 class Sampler(Protocol):
     def sample(self, prompts: Sequence[Tokens], sampling: SamplingParams) -> list[list[Sample]]:
-        """`sampling.count` samples for each prompt, in order."""
+        """Returns `sampling.count` samples for each prompt, in order."""
 
 
 @dataclass
@@ -84,6 +84,6 @@ class Meter:
         return groups
 
     def read(self) -> int:
-        """The count since the last reading."""
+        """Returns the number of tokens since the last call."""
         tokens, self._tokens = self._tokens, 0
         return tokens

@@ -55,7 +55,7 @@ class Room:
 
 
 def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
-    """Equal prompts share a lane."""
+    """Groups the rows so that equal prompts share a lane."""
     ordered = sorted(rows, key=lambda row: row.prompt)
     return [list(some) for _, some in groupby(ordered, lambda row: row.prompt)]
 

@@ -169,7 +169,7 @@ class ServerSampler:
         return self._client.ask("/models", None, _Cards.model_validate_json).data
 
     def _unload_all_but(self, kept: str | None) -> None:
-        """Also those that a killed attempt at this run left behind."""
+        """Unloads this run's other adapters, including any that a killed attempt left behind."""
         for card in self._cards():
             if card.id.startswith(self._prefix) and card.id != kept:
                 # A repeated request finds the adapter gone.

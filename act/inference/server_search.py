@@ -39,7 +39,7 @@ _MOST_DESCENTS = 3
 
 @dataclass
 class Search:
-    """For one reply."""
+    """Searches for one constrained reply."""
 
     ask: Continue
     sampling: SamplingParams
@@ -86,7 +86,7 @@ class Search:
     def _scores(
         self, begun: Tokens, tokens: list[int], ahead: Sequence[Tokens], known: dict[Tokens, Table]
     ) -> Table:
-        """Of `tokens` after `begun`. `known` also gains what the replies `ahead` will need."""
+        """Scores `tokens` after `begun`, and adds to `known` what the replies `ahead` will need."""
         later = [token for reply in ahead for token in reply[len(begun) :]]
         most = max((len(reply) - len(begun) for reply in ahead), default=1)
         while missing := [token for token in tokens if token not in known.get(begun, ())]:
@@ -150,7 +150,7 @@ class _Grammar:
         self._read: Tokens = ()
 
     def allowed(self, tokens: Tokens) -> np.ndarray:
-        """For each token of the vocabulary, whether it may come after `tokens`."""
+        """Returns, for each token of the vocabulary, whether it may come after `tokens`."""
         if tokens[: len(self._read)] != self._read:
             self._matcher.reset()
             self._read = ()

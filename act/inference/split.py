@@ -13,7 +13,7 @@ from act.runtime import ranks
 
 
 class SplitSampler:
-    """Make it inside `ranks.together`. In a lone process it is a `LocalSampler`."""
+    """Shares the prompts out among the ranks. Make it inside `ranks.together`."""
 
     def __init__(self, model: LanguageModel, samples_per_batch: int) -> None:
         self._model = model
@@ -37,7 +37,7 @@ class SplitSampler:
 
 @ranks.together
 def total_logprobs(model: LanguageModel, replies: list[Continuation], tokens: int) -> list[float]:
-    """Each reply's log-probability, under a model that every rank holds whole."""
+    """Returns each reply's log-probability, under a model that every rank holds whole."""
 
     def totals(own: Sequence[Continuation]) -> list[float]:
         return torch.stack([scores.sum() for scores in model.score_all(own, tokens)]).tolist()

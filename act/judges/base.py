@@ -1,13 +1,14 @@
 """What all judges have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from act.data.pairs import PairSet
 from act.data.records import Pair, State
 from act.errors import InputError
 from act.inference.generators import TextGenerator
@@ -65,6 +66,12 @@ class Judge(ABC):
 
     def prompt(self, renderer: Renderer, state: State, candidates: Sequence[str]) -> Tokens:
         return renderer.asking(state, self.ask(*candidates), self.thinks)
+
+    def require_fit(self, renderer: Renderer, data: PairSet, pairs: Iterable[Pair]) -> None:
+        """Raises now if the prompt of any pair would later be too long."""
+        for pair in pairs:
+            question = self.ask(*sorted((pair.expert, pair.alternative), key=len, reverse=True))
+            renderer.require_fit(data.episodes[pair.episode_id], pair.step, question, self.thinks)
 
     @abstractmethod
     def prepare(self, generator: TextGenerator, settings: JudgeSettings) -> TextGenerator:

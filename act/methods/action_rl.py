@@ -8,11 +8,10 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import fmean
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from act.config import Mark
 from act.config.settings import Simulators, ValidationSettings
 from act.data.records import Episode
 from act.inference.protocol import Sample, SamplingParams
@@ -34,9 +33,9 @@ class ActionRlSettings(RefinementSettings, ValidationSettings):
     simulators: Simulators = 8
     """How many episodes are played side by side."""
 
-    advantage: Annotated[Literal["episode", "step"], Mark.ADDED] = "episode"
+    advantage: Literal["episode", "step"] = "episode"
     """Online, `step` also compares the steps that were taken in the same state, as GiGPO does."""
-    discount: Annotated[float, Mark.ADDED] = Field(0.95, gt=0, le=1)
+    discount: float = Field(0.95, gt=0, le=1)
     """With `advantage=step`, a step's return is the score times this for each step that follows."""
 
     @model_validator(mode="after")

@@ -1,11 +1,10 @@
 """Imitation: maximise the likelihood of the expert's action, averaged over reply tokens."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from act.config import Mark
 from act.config.settings import JointSettings, TrainSettings, ValidationSettings
 from act.config.stages import SERVER_SETTINGS
 from act.data.pairs import PairSet
@@ -25,7 +24,7 @@ class ImitationSettings(TrainSettings, ValidationSettings, JointSettings, Mirror
     tokens: PositiveInt | None = Field(None, le=10**13)
     """Trains until this many tokens have been computed, in place of `steps`."""
 
-    think: Annotated[bool, Mark.ADDED] = False
+    think: bool = False
     """Learns a log's reasoning before each action. Evaluations then let the agent think too."""
 
     @model_validator(mode="after")

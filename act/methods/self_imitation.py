@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
 from act.agents.decoding import Decoding
-from act.config import Mark
 from act.data.records import Episode, State, Step, normalise
 from act.envs import Env, Task
 from act.runtime.console import notice
@@ -21,10 +20,10 @@ _MOST_DEMONSTRATIONS = 100
 
 
 class SelfImitationSettings(RoundSettings):
-    prune: Annotated[Literal["loops", "needless"], Mark.ADDED] = "loops"
+    prune: Literal["loops", "needless"] = "loops"
     """What is cut from a win. `needless` also cuts each step that the episode wins without, unless
     the demonstrations explore in that way too."""
-    explore: Annotated[bool, Mark.ADDED] = False
+    explore: bool = False
     """While it plays its training tasks, the agent may not repeat an action until it has made
     progress. It then wins tasks in which it would search the same places again and again. This
     needs `prune=needless`, which learns from the demonstrations what progress is. Play is then

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from act.models import amx_attention, matmul_attention
+from act.models import matmul_attention
 from act.models.tree import Indices, PrefixTree
 
 IMPLEMENTATION = "act_tree"
@@ -53,24 +53,15 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     if layer.has_sinks:
         key, value, mask = pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1)), pad(mask, (0, 1))
         key[..., -1, -1] = 1
-    if layer.softcap is None and mask.dim() == 2 and (kernel := _cpu_kernel(query, value)):
+    if layer.softcap is None and mask.dim() == 2 and matmul_attention.suits(query):
         flat = (states.flatten(0, 1) for states in (query, key, value))
-        output: Tensor = kernel.apply(*flat, mask, layer.scale)
+        output: Tensor = matmul_attention.MatmulAttention.apply(*flat, mask, layer.scale)
         return output.unflatten(0, query.shape[:2])
     if layer.softcap is None:
         with sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else nullcontext():
             return scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap
     return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-
-
-def _cpu_kernel(query: Tensor, value: Tensor) -> type[torch.autograd.Function] | None:
-    if matmul_attention.suits(query):
-        return matmul_attention.MatmulAttention
-    # The fused kernel needs values of the keys' size, which latent attention lacks.
-    if amx_attention.suits(query) and query.shape[-1] == value.shape[-1]:
-        return amx_attention.AmxAttention
-    return None
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -49,7 +49,7 @@ class ChatEncoder:
         self.stop_ids |= set(self._end_of_call[-1:])
 
     def with_tools(self) -> "ChatEncoder":
-        """One whose template can show tool calls. This may change the tokenizer's."""
+        """Returns an encoder whose template can show tool calls. It may change the tokenizer's."""
         if self.template.shows_calls:
             return self
         add_tools(self.tokenizer)
@@ -67,7 +67,7 @@ class ChatEncoder:
         tools: Any = None,
         may_call: bool = False,
     ) -> Tokens:
-        """The chat up to where the assistant speaks. `thinking` is for templates with that mode."""
+        """Encodes a chat up to the assistant's turn. `thinking` is for templates with that mode."""
         served = self._encode_rendered(self._rendered(messages, True, thinking, tools))
         return served if thinking else served + self._begun(may_call, _after_tool(messages))
 
@@ -77,26 +77,26 @@ class ChatEncoder:
         return Continuation(one.prompt[:cut], one.prompt[cut:] + one.tokens)
 
     def text(self, text: str) -> Tokens:
-        """Part of a reply."""
+        """Encodes text as a part of a reply."""
         return self._encode(text, True)
 
     def opening(self, text: str) -> Tokens:
-        """The start of a reply in words."""
+        """Encodes the start of a reply in words, without ending the turn."""
         lead = self.template.lead(False)
         return self._following(lead, self._escape(text), False, False, len(lead.rstrip(" ")))
 
     def reply(self, text: str) -> Tokens:
-        """A whole reply in words, through the token that ends the turn."""
+        """Encodes a whole reply in words, through the token that ends the turn."""
         return self.opening(text) + self.end_of_turn
 
     def reasoned_reply(self, thought: str, text: str) -> Tokens:
-        """For a prompt with `thinking`. The thought is in the open, unless the prompt began one."""
+        """Encodes a thought and its answer. The thought has tags only if the prompt opened one."""
         lead = "" if self.opens_thought else self.template.lead(False)
         said = self._escape(thought + (END_OF_THOUGHT if self.opens_thought else " ") + text)
         return self._following(lead, said, False, True) + self.end_of_turn
 
     def turn(self, message: Message, after_tool: bool, thought: str | None = None) -> Tokens:
-        """A whole reply to a prompt with `may_call`, and with `thinking` if it has a `thought`."""
+        """Encodes a whole reply that may call tools, after its `thought` if it has one."""
         safe, template = self._escape(message), self.template
         if thought is None:
             closure = template.closure(after_tool)
@@ -130,11 +130,11 @@ class ChatEncoder:
             )
 
     def spell(self, tokens: Sequence[int]) -> str:
-        """The exact text, special tokens included."""
+        """Decodes tokens to their exact text, special tokens included."""
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A reply's own words, with any thought in `<think>` tags."""
+        """Decodes a reply to its own words, with any thought in `<think>` tags."""
         if tuple(tokens[-len(self.end_of_turn) :]) == self.end_of_turn:
             tokens = tokens[: -len(self.end_of_turn)]
         elif tokens and tokens[-1] in self.stop_ids:
@@ -209,7 +209,7 @@ class ChatEncoder:
 
 
 def _through(tokens: Tokens, stops: Container[int]) -> Tokens:
-    """The tokens up to the first of `stops`, with it; nothing if there is none."""
+    """Returns the tokens through the first of `stops`, or nothing if there is none."""
     return next((tokens[: i + 1] for i, token in enumerate(tokens) if token in stops), ())
 
 

@@ -69,7 +69,7 @@ def adapts_whole(adapter: Path) -> bool:
 
 
 def text_decoder(module: Any) -> Any:
-    """The part of a transformers model that turns tokens into hidden states."""
+    """Returns the part of a transformers model that turns tokens into hidden states."""
     is_multimodal = module.config.get_text_config() is not module.config
     return module.get_decoder() if is_multimodal else module.base_model
 

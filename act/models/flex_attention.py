@@ -26,7 +26,7 @@ _CHIPS = ((8, 0), (9, 0))
 def tree_attention(
     tree: PrefixTree, device: torch.device, queries: Indices | None = None
 ) -> Attention:
-    """The faster kernel for this tree. `queries` are as in `TreeAttention`."""
+    """Returns the faster kernel for this tree. `queries` are as in `TreeAttention`."""
     queries = np.arange(len(tree)) if queries is None else queries
     wanted = len(queries) >= _FEWEST_QUERIES and os.environ.get("ACT_FLEX_ATTENTION") == "1"
     able = wanted and triton_runs_on(device) and torch.cuda.get_device_capability(device) in _CHIPS

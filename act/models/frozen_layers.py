@@ -1,10 +1,7 @@
 """Keeps the output of the layers below an adapter, which later epochs would compute again."""
 
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from itertools import takewhile
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,36 +10,57 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 _MOST_BYTES = 1 << 30
 
 
+class _Replay(torch.nn.Module):
+    """Stands in for a frozen layer, and returns a stored output instead of computing one."""
+
+    def __init__(self, layer: torch.nn.Module, output: Tensor) -> None:
+        super().__init__()
+        self.layer, self.output = layer, output
+
+    def forward(self, *_: Any, **__: Any) -> Tensor:
+        return self.output.clone()
+
+    def __getattr__(self, name: str) -> Any:
+        # A decoder may read a layer's attributes, such as its kind of attention.
+        return getattr(super().__getattr__("layer"), name)
+
+
 class FrozenLayerCache:
-    """An entry is one whole micro-batch, so a hit gives the very bits that computing would.
+    """Stores the frozen layers' output for whole micro-batches, so a hit gives the very same bits.
 
     Once it is full it takes no more. In shuffled epochs, an eviction would gain nothing.
     """
 
-    def __init__(self, layers: list[torch.nn.Module]) -> None:
-        self._layers = layers
+    def __init__(self, model: torch.nn.Module, layers: dict[str, torch.nn.Module]) -> None:
+        self._model, self._layers = model, layers
         self._outputs: dict[Hashable, Tensor] = {}
         self._bytes = 0
 
     @classmethod
     def of(cls, model: Any) -> "FrozenLayerCache | None":
-        """None if no layer is frozen, or if upper layers borrow the keys of lower ones."""
-        layers = (m for m in model.modules() if isinstance(m, GradientCheckpointingLayer))
-        frozen = list(takewhile(lambda m: not any(w.requires_grad for w in m.parameters()), layers))
+        """Returns None if no layer is frozen, or if upper layers borrow the keys of lower ones."""
+        frozen: dict[str, torch.nn.Module] = {}
+        for name, module in model.named_modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                if any(weight.requires_grad for weight in module.parameters()):
+                    break
+                frozen[name] = module
         borrows = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
-        return cls(frozen) if frozen and not borrows else None
+        return cls(model, frozen) if frozen and not borrows else None
 
     def run(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
-        """`forward()`, whose input `key` must determine."""
+        """Returns `forward()`. Calls with equal keys must give the model equal inputs."""
         if (stored := self._outputs.get(key)) is None:
-            with self._layers[-1].register_forward_hook(lambda _, __, out: self._keep(key, out)):
+            *_, last = self._layers.values()
+            with last.register_forward_hook(lambda _, __, output: self._keep(key, output)):
                 return forward()
-        with ExitStack() as patches:
-            for layer in self._layers:
-                patches.enter_context(
-                    patch.object(layer, "forward", lambda *_, **__: stored.clone())
-                )
+        try:
+            for name, layer in self._layers.items():
+                self._model.set_submodule(name, _Replay(layer, stored))
             return forward()
+        finally:
+            for name, layer in self._layers.items():
+                self._model.set_submodule(name, layer)
 
     def _keep(self, key: Hashable, output: Any) -> None:
         # With trained embeddings, the output has a gradient and changes from step to step.

@@ -38,7 +38,7 @@ class TokenHead:
         return logprobs(logits, targets, temperature)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits, for the few rows of a decoding step. Call it under autocast."""
+        """Returns float32 logits for the few rows of a decoding step. Call it under autocast."""
         logits: Tensor = self.linear(hidden).float()
         if self.softcap is not None:
             logits = torch.tanh(logits / self.softcap) * self.softcap

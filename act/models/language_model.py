@@ -127,7 +127,7 @@ class LanguageModel:
             self._frozen = FrozenLayerCache.of(self.decoder)
 
     def whole(self) -> "LanguageModel":
-        """A model with the present weights, that this process can run without any other."""
+        """Returns a model with the present weights that this process can run by itself."""
         return self
 
     def precision(self) -> torch.autocast:
@@ -152,7 +152,7 @@ class LanguageModel:
         attention: Attention,
         recurrence: Recurrence | None = None,
     ) -> Tensor:
-        """The last hidden states of a flat list of tokens. Call it under `precision`."""
+        """Returns the last hidden states of a flat list of tokens. Call it under `precision`."""
         if self._fused:
             return self._fused(tokens, positions, attention)
         output = self.decoder(
@@ -166,7 +166,7 @@ class LanguageModel:
         return hidden
 
     def last_logits(self, tokens: Tokens, count: int) -> Tensor:
-        """Those of the last `count` positions, by the model's own forward and with no cache."""
+        """Returns the logits of the last `count` positions, by the model's own uncached forward."""
         kept = {"logits_to_keep": count} if "logits_to_keep" in self.forward_arguments else {}
         output = self.causal_lm(input_ids=self.tensor([tokens]), use_cache=False, **kept)
         logits: Tensor = output.logits[0, -count:].float()
@@ -182,7 +182,7 @@ class LanguageModel:
         return _ENOUGH_FOR_A_CPU if self.device.type == "cpu" else tokens
 
     def cost(self, continuations: Sequence[Continuation]) -> int:
-        """The tokens that `score` would compute."""
+        """Returns the number of tokens that `score` would compute."""
         inputs = [one.inputs for one in continuations]
         if self.uses_tree:
             return len(PrefixTree.build(inputs, self.share))
@@ -209,7 +209,7 @@ class LanguageModel:
     def score_all(
         self, continuations: Sequence[Continuation], tokens: int, temperature: float = 1.0
     ) -> list[Tensor]:
-        """Token log-probabilities without gradients, in micro-batches of at most `tokens`."""
+        """Scores continuations without gradients, in micro-batches of at most `tokens`."""
         results: dict[int, Tensor] = {}
         groups = [[one] for one in continuations]
         waiting = [*self.microbatches(groups, self.scoring_tokens(tokens))]

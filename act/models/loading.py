@@ -34,7 +34,7 @@ _FEED_FORWARD = re.compile(r"\.(\w*mlp|\w*moe|feed_forward|experts|router)\.")
 
 @dataclass(frozen=True)
 class Tuning:
-    """What trains: a LoRA adapter on the top `depth` of the layers, or with `rank` 0 all.
+    """Says what is trained: a LoRA adapter on the top `depth` of the layers, or at rank 0 all.
 
     `text_only` leaves a multimodal model's towers alone, and `all-linear` experts and routers too.
     """
@@ -109,7 +109,7 @@ def load_model(
 
 
 def load_chat(source: str | Path) -> tuple[ChatEncoder, int | None]:
-    """A model's encoder and the length of its context, without its weights."""
+    """Returns a model's chat encoder and context length, without loading its weights."""
     source, base, tokenizer = _resolve(source)
     with _loading(source):
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
@@ -121,7 +121,7 @@ def load_chat(source: str | Path) -> tuple[ChatEncoder, int | None]:
 
 
 def _resolve(source: str | Path) -> tuple[str, str, Any]:
-    """The full name of a model or adapter, that of its base, and its tokenizer."""
+    """Returns the full name of a model or adapter, the name of its base, and its tokenizer."""
     is_adapter = (Path(source) / "adapter_config.json").is_file()
     # An adapter records its base by this name, which must hold from any working folder.
     source = str(Path(source).resolve()) if Path(source).is_dir() else str(source)

@@ -32,7 +32,7 @@ def free_caches() -> None:
 
 
 def free_bytes(device: torch.device) -> float:
-    """What work may still take. A CPU has no limit, since its allocator knows of none."""
+    """Returns the bytes that work may still take. On a CPU there is no limit."""
     if device.type != "cuda":
         return math.inf
     free, total = torch.cuda.mem_get_info(device)

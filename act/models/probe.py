@@ -1,7 +1,7 @@
 """Finds out whether the prefix tree and the fused head reproduce a model's own forward."""
 
+from copy import copy
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -71,8 +71,10 @@ def _compare(model: LanguageModel, probes: list[Continuation], expected: Tensor)
 
         return hidden(tokens, positions, record, recur)
 
-    with patch.object(model, "hidden", watched):
-        found = torch.cat(list(model.score(probes).logprobs))
+    # A shallow copy shares the weights, and leaves the model itself unwatched.
+    observed: Any = copy(model)
+    observed.hidden = watched
+    found = torch.cat(list(observed.score(probes).logprobs))
     if not windows:
         return _IRREPLACEABLE
     if unreached:

@@ -61,7 +61,7 @@ class State:
 
 
 def mixers_of(decoder: torch.nn.Module) -> list[torch.nn.Module]:
-    """Each such layer begins with a convolution over the tokens."""
+    """Finds the layers that have a state, by the convolution with which each begins."""
     return [
         m for m in decoder.modules() if any(isinstance(c, torch.nn.Conv1d) for c in m.children())
     ]

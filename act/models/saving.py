@@ -16,7 +16,7 @@ from act.runtime.files import new_folder, require_unused
 
 @contextmanager
 def saved_base(model: Any, tokenizer: Any, run: Path) -> Iterator[Path]:
-    """Its weights may differ from those that its name stands for, so they are always saved.
+    """Saves a loaded model, since its weights may differ from those that its name stands for.
 
     The copy is removed again if the block ends without having made the run.
     """

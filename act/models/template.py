@@ -61,7 +61,9 @@ class ChatTemplate:
         # The generation prompt holds a thought, empty or still open, that a finished turn lacks.
         shared = _OPEN_TAG.sub("", prompt[: common_prefix(prompt, whole)])
         rest = whole[len(shared) :]
-        return END_OF_THOUGHT * (_ends_in_thought(prompt) and "</think>" not in rest[:12]) + rest
+        if _ends_in_thought(prompt) and "</think>" not in rest[:12]:
+            return END_OF_THOUGHT + rest
+        return rest
 
     def _lead(self, after_tool: bool) -> str:
         """What comes before the words of a reply that has no thought, such as a channel's name."""

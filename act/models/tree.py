@@ -25,7 +25,7 @@ class Continuation:
 
     @property
     def inputs(self) -> Tokens:
-        """What the model must read: the last token is only predicted."""
+        """The tokens that the model must read. The last token is only predicted."""
         return self.prompt + self.tokens[:-1]
 
 
@@ -67,7 +67,7 @@ class PrefixTree:
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
-    """The number of leading items that agree. Bisection keeps the comparisons out of Python."""
+    """Returns how many leading items agree. Bisection keeps the comparisons out of Python."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -79,7 +79,7 @@ def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 def longest_match(ordered: Sequence[Tokens], sequence: Tokens) -> tuple[int, int]:
-    """The length of the longest prefix shared with one of `ordered`, and the index of that one."""
+    """Returns the longest prefix length shared with one of `ordered`, and that one's index."""
     at = bisect_left(ordered, sequence)
     neighbours = range(max(at - 1, 0), min(at + 1, len(ordered)))
     return max(((common_prefix(ordered[i], sequence), i) for i in neighbours), default=(0, 0))

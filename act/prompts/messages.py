@@ -6,7 +6,6 @@ that the steps of an episode share their prefix.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Protocol
 
 from act.data.chats import (
     TAG_INSTRUCTION,
@@ -31,14 +30,6 @@ _WHY_BETTER = (
     "In a few sentences, reason from the goal to why the first serves it better. Write as if you "
     "had yet to choose, and do not give the action in tags."
 )
-
-
-class Judge(Protocol):
-    """What the renderer needs to know of a judge. The judges themselves are in `act.judges`."""
-
-    thinks: bool
-
-    def ask(self, first: str, second: str = "") -> str: ...
 
 
 def tagged(action: str) -> str:

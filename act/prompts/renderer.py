@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from act.data.chats import Message
-from act.data.records import Episode, Pair, State
+from act.data.records import Episode, State
 from act.data.tool_calls import parse_calls
 from act.errors import InputError
 from act.models.chat import ChatEncoder
@@ -17,7 +17,6 @@ from act.prompts.call_forms import Form, forms_for, read_reply
 from act.prompts.call_grammar import call_grammar
 from act.prompts.messages import (
     THINK_FIRST,
-    Judge,
     action_message,
     messages,
     parse_action,
@@ -150,7 +149,7 @@ class Renderer:
         for episode in episodes:
             for index, step in enumerate(episode.steps):
                 state = episode.state(index)
-                self._require_fit(episode, index, self.request(state, think), think)
+                self.require_fit(episode, index, self.request(state, think), think)
                 if self.is_native(state):
                     if not self._parallel and len(parse_calls(step.action) or ()) > 1:
                         lost["calls"] += 1
@@ -166,14 +165,6 @@ class Renderer:
     def needed_tokens(self, episode: Episode, step: int, question: str = "") -> int:
         """Returns the length of a step's shortest possible prompt, which has no history."""
         return len(self._encode(episode.state(step), question, False, dropped=step))
-
-    def require_pairs_fit(
-        self, episodes: Mapping[str, Episode], pairs: Iterable[Pair], judge: Judge
-    ) -> None:
-        for pair in pairs:
-            longer_first = sorted((pair.expert, pair.alternative), key=len, reverse=True)
-            question = judge.ask(*longer_first)
-            self._require_fit(episodes[pair.episode_id], pair.step, question, judge.thinks)
 
     def caveats(self) -> list[str]:
         """Returns a sentence on each thing in the prompts so far that affects a result."""
@@ -194,7 +185,8 @@ class Renderer:
         for caveat in self.caveats():
             notice(caveat)
 
-    def _require_fit(self, episode: Episode, step: int, question: str, thinking: bool) -> None:
+    def require_fit(self, episode: Episode, step: int, question: str, thinking: bool) -> None:
+        """Raises if a step's prompt is too long even without history, or cannot be encoded."""
         state = episode.state(step)
         try:
             self._check(self._encode(state, question, thinking, dropped=step))

@@ -1,4 +1,4 @@
-"""What a stage will cost, from a few of its steps."""
+"""Estimates what a stage will cost, from a few of its steps."""
 
 import math
 import sys
@@ -30,7 +30,7 @@ class _Step:
 
 
 def estimate(stage: Stage, learners: Mapping[str, Learner], any_order: bool) -> dict[str, Any]:
-    """Takes real steps, so the learners are spoilt. With `any_order`, they are spread over the run.
+    """Times real steps, which changes the learners. `any_order` spreads them over the run.
 
     A stage that plays once in `steps_per_round` steps has that attribute.
     """
@@ -72,7 +72,7 @@ def estimate(stage: Stage, learners: Mapping[str, Learner], any_order: bool) -> 
 
 
 def _fits(learner: Learner) -> dict[str, int]:
-    """The tokens that a GPU's free memory is enough for. It is empty on a CPU."""
+    """Returns how many tokens a GPU's free memory is enough for. On a CPU it is empty."""
     memory.free_caches()
     capacity = learner.capacity()
     tokens = {

@@ -56,7 +56,7 @@ class Learner:
         self._attempted = 0, 0
 
     def update(self, examples: Sequence[Example], learning_rate: float) -> dict[str, float]:
-        """One step. It is skipped, and says so, if its loss or gradient is not finite."""
+        """Takes one optimizer step, or reports it as skipped if its gradient is not finite."""
         memory.free_caches()
         with memory.memory_advice("training", self._remedy):
             return self._step(self._accumulate_what_fits(examples), learning_rate)
@@ -99,10 +99,14 @@ class Learner:
         return True
 
     def capacity(self) -> Capacity:
-        """For activations, once the gradients and the optimiser's state have their memory."""
+        """Returns the room for activations, after the gradients and the optimizer's state."""
         trained = sum(weight.nbytes for weight in self.weights) / ranks.size()
         # Autocast keeps a copy of each trained weight, of half its size.
-        copies = 1 + 2 * (not self.optimizer.state) + (self.model.dtype != torch.float32) / 2
+        copies = 1.0
+        if not self.optimizer.state:
+            copies += 2
+        if self.model.dtype != torch.float32:
+            copies += 0.5
         return Capacity(self.model, self.model.free_bytes() - copies * trained)
 
     def accumulate(self, examples: Sequence[Example]) -> Sums:
@@ -181,7 +185,7 @@ class Learner:
         return bool(torch.stack([weight.isfinite().all() for weight in self.weights]).all())
 
     def cost(self, examples: Sequence[Example]) -> int:
-        """The `computed_tokens` that an update would report. Free memory does not change them."""
+        """Returns the `computed_tokens` that an update would report, whatever memory is free."""
         groups = [one.continuations for one in examples if one.weight and one.continuations]
         return self._cost(groups, self.tokens_per_microbatch)
 
@@ -192,7 +196,7 @@ class Learner:
         )
 
     def score(self, continuations: Sequence[Continuation]) -> list[Tensor]:
-        """Token log-probabilities, without gradients."""
+        """Returns each continuation's token log-probabilities, without gradients."""
         return self.model.score_all(continuations, self.tokens_per_microbatch, self.temperature)
 
     def fix_reference(self) -> None:
@@ -200,7 +204,7 @@ class Learner:
         self._reference = [weight.detach().clone() for weight in self.weights]
 
     def score_reference(self, continuations: Sequence[Continuation]) -> list[Tensor]:
-        """As `score`, under the weights that `fix_reference` kept."""
+        """Scores continuations under the weights that `fix_reference` kept."""
         self._exchange(self._reference)
         try:
             return self.score(continuations)
@@ -217,7 +221,7 @@ class Learner:
             copy.lerp_(weight, share)
 
     def swap(self, name: str) -> None:
-        """The model and a copy exchange their weights."""
+        """Exchanges the weights of the model and of a copy."""
         self._exchange(self.copies[name])
         self.model.version += 1
 

@@ -223,7 +223,7 @@ def plan_pairs(
 ) -> tuple[Batches[Pair], int]:
     pairs = context.data.pairs_in("train")
     if judge:
-        context.renderer.require_pairs_fit(context.data.episodes, pairs, judge)
+        judge.require_fit(context.renderer, context.data, pairs)
     by_episode = (list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id))
     return plan(by_episode, settings, context, "pairs")
 

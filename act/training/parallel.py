@@ -51,7 +51,7 @@ class ShardedLearner(Learner):
 
     @ranks.together
     def capacity(self) -> Capacity:
-        """That of the fullest rank, since all must cut an update alike."""
+        """Returns the capacity of the fullest rank, since all must split an update alike."""
         own, model = super().capacity(), self.model
         # FSDP holds the embeddings, the head and two layers whole, with their gradients.
         parts = [model.decoder.get_input_embeddings(), model.head.linear, *model.layers[-2:]]
@@ -63,7 +63,7 @@ class ShardedLearner(Learner):
         return replace(own, free=min(ranks.gather(own.free - gathered)))
 
     def _shrink(self) -> bool:
-        """The other ranks are waiting in the middle of the pass that failed."""
+        """Never shrinks, because the other ranks are waiting inside the pass that failed."""
         return False
 
     def _passes(

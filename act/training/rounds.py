@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from act.agents.decoding import Decoding
 from act.agents.policy import PolicyAgent
 from act.agents.rollout import ENVIRONMENT_FAILURE, collect_rollouts
-from act.config import Mark
 from act.config.settings import JointSettings, Simulators, TrainSettings, ValidationSettings
 from act.data.pairs import PairSet
 from act.data.records import Episode, Pair, State
@@ -32,7 +31,7 @@ class RoundSettings(TrainSettings, ValidationSettings, JointSettings, MirrorSett
     """How often the agent plays. `steps`, if given, is the length of the whole run instead."""
     episodes_per_round: PositiveInt = 64
     """How many of the simulator's training tasks a round plays, demonstrated or not."""
-    rounds_played: Annotated[NonNegativeInt, Mark.ADDED] = 0
+    rounds_played: NonNegativeInt = 0
     """For a stage that continues another: how many rounds of tasks to skip, so that it gets new
     ones."""
     steps_per_round: PositiveInt = 100

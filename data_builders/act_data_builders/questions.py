@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from act.config import Mark, Settings, split_paths, validate
+from act.config import Settings, split_paths, validate
 from act.config.settings import Seed
 from act.data.questions.folder import QuestionSet, write_questions
 from act.data.questions.question import BOXED, Question
@@ -39,7 +39,7 @@ class QuestionSettings(Settings):
     """What scores a reply. Unset, it is `math`, or `edit` for a generated task."""
     columns: Columns = Columns()
     """The names of a file's columns, as in `columns.question=Goal`."""
-    split_values: Annotated[dict[str, Split], Mark.ADDED] = Field(default_factory=dict)
+    split_values: dict[str, Split] = Field(default_factory=dict)
     """What the values of a `split` column mean, as in `split_values.canary=dev`."""
     questions: PositiveInt | None = None
     """The most questions in each held-out split."""

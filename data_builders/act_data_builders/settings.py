@@ -44,11 +44,11 @@ class PairSettings(RequestSettings, DecodingSettings):
     """The seed of the alternatives. It does not change a simulator's tasks."""
     verify: bool = False
     """Plays each alternative, and drops its pair if it is as good as the expert's action."""
-    require_pairs: Annotated[bool, Mark.ADDED] = True
+    require_pairs: bool = True
     """If false, episodes without any pair are no error. Imitation needs none."""
     mine: str | None = None
     """A pairs folder whose training episodes get new alternatives."""
-    played: Annotated[list[Split], Mark.ADDED] = Field(default_factory=list)
+    played: list[Split] = Field(default_factory=list)
     """With `mine`, the splits whose tasks `model` plays. The new folder holds those episodes, with
     a pair wherever the environment's `advise()` would have acted otherwise."""
     sources: list[str] = Field(default_factory=list)
@@ -59,27 +59,27 @@ class PairSettings(RequestSettings, DecodingSettings):
     """The values to hold out. Unset, a fifth of the field's values are drawn."""
     held_out_share: float = Field(default=0.1, ge=0, le=0.4)
     """The share of a log that goes to each of `dev` and `id`."""
-    group_field: Annotated[str | None, Mark.ADDED] = None
+    group_field: str | None = None
     """The field that names an episode's task, or several, as in `domain,task_id`. Unset, `task_id`,
     `session_id` and the like are looked for."""
-    messages_field: Annotated[str | None, Mark.ADDED] = None
+    messages_field: str | None = None
     """Where a record keeps its messages, as in `data.turns`."""
-    reader: Annotated[str | None, Mark.ADDED] = None
+    reader: str | None = None
     """Your `package.module:function`, which turns a record into a form that act reads."""
-    tools: Annotated[str | None, Mark.ADDED] = None
+    tools: str | None = None
     """A JSON file of tool schemas, for records that list none."""
-    outcome_fields: Annotated[list[str], Mark.ADDED] = Field(default_factory=list)
+    outcome_fields: list[str] = Field(default_factory=list)
     """The only fields that say how an episode ended, as in `eval.passed`, or `none`. Unset, they
     are found by their names."""
-    outcome_values: Annotated[dict[str, Literal["success", "failure", "unknown"]], Mark.ADDED] = (
-        Field(default_factory=dict)
+    outcome_values: dict[str, Literal["success", "failure", "unknown"]] = Field(
+        default_factory=dict
     )
     """What a log's own outcomes mean, as in `outcome_values.escalated=failure`."""
-    split_values: Annotated[dict[str, Split], Mark.ADDED] = Field(default_factory=dict)
+    split_values: dict[str, Split] = Field(default_factory=dict)
     """What a log's own names of splits mean, as in `split_values.canary=dev`."""
-    role_values: Annotated[dict[str, Role], Mark.ADDED] = Field(default_factory=dict)
+    role_values: dict[str, Role] = Field(default_factory=dict)
     """What a log's own names of speakers mean, as in `role_values.customer=user`."""
-    failed_pairs: Annotated[Literal["same_state", "same_calls", "none"], Mark.ADDED] = "same_state"
+    failed_pairs: Literal["same_state", "same_calls", "none"] = "same_state"
     """Where a won and a lost try at one task must agree, for their next actions to make a pair."""
     min_score: float | None = None
     """The lowest score of a success, if no flag or status says failure. Scores above 1 need it."""

@@ -11,7 +11,6 @@ from pydantic import (
     model_validator,
 )
 
-from act.config import Mark
 from act.config.settings import TrainSettings
 from act.config.stages import WithoutSampling
 from act.judges import check_judge_name, judge_for
@@ -30,14 +29,14 @@ class CriticSettings(RefinementSettings, MirrorSettings):
     format_steps: NonNegativeInt | None = Field(None, le=1_000_000)
     """Supervised steps that teach the reply format first. Unset, there are 8 if needed."""
 
-    rationales: Annotated[Literal["none", "mirrored", "simulator", "teacher"], Mark.ADDED] = "none"
+    rationales: Literal["none", "mirrored", "simulator", "teacher"] = "none"
     """Where the thoughts come from that the reasoned judge learns by SFT before GRPO. `mirrored`
     has it quote the value that tells a mirrored pair's actions apart. `simulator` has it foresee
     what each candidate really leads to, and recall whether it was tried before. `teacher` has a
     model explain each pair."""
-    warm_start_steps: Annotated[PositiveInt | None, Mark.ADDED] = Field(None, le=10**8)
+    warm_start_steps: PositiveInt | None = Field(None, le=10**8)
     """How many steps train on the rationales. Unset, it is one pass over the pairs."""
-    warm_start_learning_rate: Annotated[PositiveFloat, Mark.ADDED] = 1e-4
+    warm_start_learning_rate: PositiveFloat = 1e-4
     """The peak learning rate of those steps."""
 
     @property

@@ -18,7 +18,7 @@ class LacEvalSettings(EvalSettings):
     """How many `dev` episodes `alpha` is chosen on."""
     prior: Annotated[bool, Mark.NAMES_ARM] = True
     """If false, LAC ignores the policy's probabilities, and its critic decides alone."""
-    min_p: Annotated[float, Mark.NAMES_ARM, Mark.ADDED] = Field(0.0, ge=0, le=1)
+    min_p: Annotated[float, Mark.NAMES_ARM] = Field(0.0, ge=0, le=1)
     """LAC leaves out a candidate whose probability is under this share of the likeliest one's. Its
     critic is then not asked where the policy is sure."""
     reflection: Annotated[bool, Mark.NAMES_ARM, Mark.FROM_CRITIC] = True
