@@ -34,7 +34,7 @@ class _Stopwatch(TrainerCallback):
 
 class _GrpoOnIds(GRPOTrainer):
     def _tokenize_prompts(self, prompts: list[str]) -> Any:
-        return [[int(word) for word in prompt.split()] for prompt in prompts], None, {}
+        return [[int(word) for word in prompt.split()] for prompt in prompts], None
 
 
 def prepare(
