@@ -63,6 +63,8 @@ def build_pairs(
         quickstart = load_recipe("quickstart").data
         if "episodes" in values:
             del quickstart["train_episodes"]
+            # A few episodes may have too few values to mirror.
+            quickstart["alternatives"] = ["mirrored", "matched"]
         values = merge(quickstart, values)
         notice("No --env was given, so these are the quickstart's ScienceWorld tasks.")
     settings = validate(act_data_builders.PairSettings, values, "build-pairs")
