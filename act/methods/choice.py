@@ -15,7 +15,7 @@ from act.training.stage import Stateless, Update
 class Choice(Stateless):
     def __init__(self, settings: WithoutSampling, context: TrainContext) -> None:
         self._context = context
-        self._batches, self.steps = plan_pairs(settings, context, direct.JUDGE)
+        self._batches, self.steps = plan_pairs(settings, context, "direct")
 
     def updates(self, step: int) -> Iterator[Update]:
         data, renderer = self._context.data, self._context.renderer

@@ -51,7 +51,7 @@ class Imitation:
         self._data, self._judge_weight = context.data, settings.judge_weight
         needs_pairs = context.data.manifest.get("settings", {}).get("require_pairs", True)
         if settings.judge_weight and (needs_pairs or context.data.pairs_in("train")):
-            plan_pairs(settings, context, direct.JUDGE)
+            plan_pairs(settings, context, "direct")
         self._batches, self.steps = plan_states(settings, context, settings.think)
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         self._policy = context.policy

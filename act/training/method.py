@@ -24,7 +24,7 @@ from act.errors import InputError, SimulatorError
 from act.inference.generators import LocalGenerator, TextGenerator
 from act.inference.loading import open_generator
 from act.inference.protocol import Sample, Sampler, SamplingParams
-from act.judges.base import Judge
+from act.judges import judge_for
 from act.models.tree import Continuation, Tokens
 from act.prompts.messages import CLOSE
 from act.prompts.renderer import MAX_ACTION_TOKENS, Renderer
@@ -202,6 +202,7 @@ def plan(
 def plan_states(
     settings: TrainSettings, context: TrainContext, think: bool = False
 ) -> tuple[Batches[tuple[Episode, int]], int]:
+    """Batches the steps to imitate, each as its episode and its index."""
     episodes = context.data.episodes_in("train")
     context.renderer.require_steps_fit(episodes, think)
     return plan(map(context.data.targets, episodes), settings, context, "episodes")
@@ -219,11 +220,12 @@ def plan_labelled(
 
 
 def plan_pairs(
-    settings: TrainSettings, context: TrainContext, judge: Judge | None = None
+    settings: TrainSettings, context: TrainContext, judge: str | None = None
 ) -> tuple[Batches[Pair], int]:
+    """Batches the training pairs. Given a judge's name, it checks that every prompt will fit."""
     pairs = context.data.pairs_in("train")
     if judge:
-        judge.require_fit(context.renderer, context.data, pairs)
+        judge_for(judge).require_fit(context.renderer, context.data, pairs)
     by_episode = (list(group) for _, group in groupby(pairs, lambda pair: pair.episode_id))
     return plan(by_episode, settings, context, "pairs")
 

@@ -39,7 +39,7 @@ class ReasonedCritic:
         self._settings, self._context, self._judge = settings, context, judge
         self._read = context.renderer.read_reasoned
         self._refiner = Refiner(settings, grpo)
-        self._batches, self._grpo_steps = plan_pairs(settings, context, judge)
+        self._batches, self._grpo_steps = plan_pairs(settings, context, settings.judge)
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         self._warm = None
         if settings.rationales != "none":

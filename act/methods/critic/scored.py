@@ -17,7 +17,7 @@ class PointwiseCritic(Stateless):
         self, settings: CriticSettings, context: TrainContext, judge: PointwiseJudge
     ) -> None:
         self._context, self._judge = context, judge
-        plan_pairs(settings, context, judge)
+        plan_pairs(settings, context, settings.judge)
         self._batches, self.steps = plan_labelled(settings, context)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
@@ -40,7 +40,7 @@ class PointwiseCritic(Stateless):
 class DirectCritic(Stateless):
     def __init__(self, settings: CriticSettings, context: TrainContext, judge: DirectJudge) -> None:
         self._context, self._judge = context, judge
-        self._batches, self.steps = plan_pairs(settings, context, judge)
+        self._batches, self.steps = plan_pairs(settings, context, settings.judge)
         self.steps_per_epoch = self._batches.steps_per_epoch
         self._mirroring = Mirroring.of(context.data, settings.mirror, settings.seed)
         if self.steps > self.steps_per_epoch and not settings.mirror:
