@@ -16,7 +16,7 @@ from act_cli.settings import default_settings
 from act_cli.study import run_recipe
 from tests.run_folders import weights
 
-SERVER = {"server": "http://127.0.0.1:8000", "concurrent_requests": 2, "request_retries": 1}
+SERVER = {"server": "http://unused.invalid", "concurrent_requests": 2, "request_retries": 1}
 SAMPLING = SERVER | {"samples_per_batch": 3}
 STATES = {"show_admissible": False, "states_per_episode": 3, "add_tool_template": True}
 UNREAD = [
