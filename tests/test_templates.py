@@ -135,6 +135,11 @@ def test_trained_text_is_the_templates_own(name):
                 assert_as_served(made, shown, chat, enable_thinking=False, tools=TOOLS)
             else:
                 assert f"<action>{step.action}</action>" in made.chat.spell(shown.tokens)
+            if name in ("mistral_7b_v0_3", "mistral_nemo") and chat[-2]["role"] == "tool":
+                # These allow no user's turn after a tool's result, where the request to think goes.
+                with pytest.raises(act.InputError, match="roles must alternate"):
+                    made.logged(episode, index, think=True)
+                continue
             reasoned = made.chat.decode(made.logged(episode, index, think=True).tokens)
             assert reasoned.count(step.thought) == 1
             if made.is_native(episode.state(0)):

@@ -194,7 +194,7 @@ class Renderer:
                 taken = episode.steps[step]
                 said = taken.said if self.text_beside_calls else ""
                 chat = self._messages(state, "", dropped=max(step - 1, 0))
-                chat.append(self._message(state, taken.action, said, turn=1))
+                chat.append(self._message(state, taken.action, said))
                 self.chat.verify(chat, self.answer(state, taken.action, said), self._tools(state))
         except InputError as error:
             raise InputError(f"At step {step} of episode {episode.id!r}: {error}") from error
@@ -221,8 +221,8 @@ class Renderer:
         native = self.is_native(state)
         return messages(state, question, dropped, native, not native or self._parallel)
 
-    def _message(self, state: State, action: str, said: str, turn: int = 0) -> Message:
-        message = action_message(action, self.is_native(state), turn, said)
+    def _message(self, state: State, action: str, said: str) -> Message:
+        message = action_message(action, self.is_native(state), len(state.history), said)
         if "tool_calls" in message and not self._parallel:
             del message["tool_calls"][1:]
         return message
