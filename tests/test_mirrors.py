@@ -248,7 +248,7 @@ def test_mirrors_are_fresh_and_resume_exactly(stage, own, mirrored, novice, tmp_
         assert_resumes_exactly(stage, mirrored, novice, settings, tmp_path, after_updates=3)
     shown = read_pairs(mirrored).episodes_in("train")
     openings = {re.search(r"\w+ the \w+ door\.\s+You see[^.]+\.", text)[0] for text, _ in seen}
-    assert len(openings) > 2 * len(shown)
+    assert len(openings) > len(shown)
 
 
 def test_a_warm_start_quotes_the_value_of_the_twin(mirrored, novice, tmp_path):

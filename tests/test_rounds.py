@@ -130,13 +130,14 @@ def test_an_exploring_agent_repeats_nothing_until_it_has_made_progress():
 
 def test_a_later_stage_explores_the_tasks_of_the_next_round(few_demos, tmp_path, monkeypatch):
     data, start, _ = few_demos
-    played, play = [], rounds.play
+    played, play = [], rounds.Rounds.played
 
-    def watched(agent, pool, tasks, split):
-        played.append((type(agent.decoding), [task.id for task in tasks]))
-        return play(agent, pool, tasks, split)
+    def watched(stage, tasks, name, sample=False):
+        if not sample:
+            played.append((type(stage.decoding), [task.id for task in tasks]))
+        return play(stage, tasks, name, sample)
 
-    monkeypatch.setattr(rounds, "play", watched)
+    monkeypatch.setattr(rounds.Rounds, "played", watched)
     first = {"rounds": 2, "steps_per_round": 1, "episodes_per_round": 4, "decoding": "valid"}
     later = first | {"rounds": 1, "rounds_played": 1, "prune": "needless", "explore": True}
     for name, settings in (("first", first), ("later", later)):

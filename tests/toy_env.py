@@ -80,8 +80,8 @@ class Bridge:
         self._rot = rot
 
     def tasks(self, split):
-        kinds = ("sound", "rotten" if self._rot else "sound")
-        return [Task(f"{split}/{index}", kinds[index % 2]) for index in range(8)]
+        tasks = [Task(f"{split}/{index}", ("sound", "rotten")[index % 2]) for index in range(8)]
+        return tasks if self._rot else tasks[::2]
 
     def expert(self, task):
         return ["take ford" if task.type == "rotten" else "take bridge"]
