@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import act
+from act.config.settings import ModelSettings
 from act.data.chats import paragraphs, turns
 from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
-from act.inference.protocol import Sample
+from act.inference.loading import open_generator
+from act.inference.protocol import Sample, SamplingParams
 from act.judges import reasoned
 from act.prompts.messages import tagged
 from act.training import refinement as attempts
@@ -23,7 +25,7 @@ from act.training.setup import set_up
 from act_data_builders import QuestionSettings, build_questions
 from tests.run_folders import metrics
 from tests.stand_in import serving
-from tests.teaching import assert_resumes_exactly, taught, totals, trained_texts
+from tests.teaching import assert_resumes_exactly, taught, trained_texts
 from tests.tiny import FAST_ON_QUESTIONS
 
 QUESTIONS = [Question("Enter", "blue"), Question("Lock", "green"), Question("Open", "red")]
@@ -94,7 +96,10 @@ def test_critiques_rescue_a_task_on_which_plain_grpo_stays_flat(tmp_path):
         run = act.train("critique-grpo", data, tmp_path / "b", model=model, settings=settings)
     first = metrics(run)[0]
     assert (first["reward"], first["failed_groups"], first["rescued_groups"]) == (0, 1, 1)
-    assert totals(run)["answer_accuracy"] == 1
+    # The question was trained on, so an evaluation would refuse it.
+    with open_generator(run, ModelSettings()) as trained:
+        (reply,) = trained.answer([turns(question.text)], SamplingParams(16, temperature=0), True)
+    assert reply.text == question.answer
     # No critique, and no failed answer, reaches a trained context.
     assert {prompt for prompt, _ in seen} == {
         "<|im_start|>user\nOpen<|im_end|>\n<|im_start|>assistant\n"

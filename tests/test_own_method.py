@@ -43,11 +43,11 @@ def broken(completion):
 
 @pytest.mark.long
 def test_an_outside_method_learns_and_resumes(novice, toy_pairs, tmp_path):
-    settings = {"steps": 24, "episodes_per_step": 24, "learning_rate": 1e-3, "simulators": 24}
+    settings = {"steps": 40, "episodes_per_step": 24, "learning_rate": 1e-3, "simulators": 24}
     settings |= {"max_reply_tokens": 16, "dtype": "fp32"}
     run = act.train(OWN_WINS, toy_pairs, tmp_path / "r", init=novice, settings=settings)
     rewards = [row["reward"] for row in metrics(run)]
-    assert sum(rewards[-6:]) / 6 > sum(rewards[:6]) / 6 + 0.1
+    assert sum(rewards[-20:]) / 20 > sum(rewards[:6]) / 6 + 0.1
     short = settings | {"steps": 2, "checkpoint_every": 1}
     assert_resumes_exactly(OWN_WINS, toy_pairs, novice, short, tmp_path, after_updates=1)
 
