@@ -9,6 +9,7 @@ import torch
 
 import act
 from act.data.chats import turns
+from act.data.provenance import Provenance
 from act.data.questions.folder import write_questions
 from act.data.questions.question import Question
 from act.methods.rl4f import task_model as repair
@@ -110,6 +111,8 @@ def test_ppo_beats_the_warm_start_and_leaves_the_task_model_alone(
     assert errors[-1] < errors[0] / 2
     assert sum(errors[-20:]) < sum(errors[:20]) / 2
     assert fingerprint(models[0][0]) == models[0][1]
+    # A tiny writer can only learn its three questions by heart, so here they pass as held out.
+    monkeypatch.setattr(Provenance, "held_out_questions", lambda *_: ([True] * len(ANSWERS), 0))
     assert totals(run, rounds=2) == {
         "answer_accuracy": 1,
         "answer_accuracy_0": 0,
