@@ -288,6 +288,12 @@ def test_a_second_try_turns_a_lost_task_into_a_lesson_and_a_pair(toy_pairs, novi
     assert twice["judged_pairs"] - once["judged_pairs"] == rescued
 
 
+def test_a_run_whose_cost_is_unknown_cannot_promise_its_tokens(mirrored, tiny_model, tmp_path):
+    settings = {"tokens": 1000, "judge_weight": 1}
+    with pytest.raises(act.InputError, match="its control the tokens"):
+        act.train("imitation", mirrored, tmp_path / "r", model=tiny_model, settings=settings)
+
+
 def test_data_with_nothing_to_mirror_is_refused(tiny_model, tmp_path):
     data = build_pairs(tmp_path / "p", {"env": "tests.toy_env:Bridge", "require_pairs": False})
     with pytest.raises(act.InputError, match="nothing to mirror"):

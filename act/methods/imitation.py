@@ -31,6 +31,11 @@ class ImitationSettings(TrainSettings, ValidationSettings, JointSettings, Mirror
     def _one_length(self) -> Self:
         if self.tokens and self.steps:
             raise ValueError("steps and tokens both set the run's length. Give one of them")
+        if self.tokens and self.judge_weight and self.mirror:
+            raise ValueError(
+                "with judge_weight and mirror, the tokens of a step depend on the agent's "
+                "mistakes. Give this run steps or epochs, and its control the tokens"
+            )
         return self
 
     @model_validator(mode="after")
@@ -59,7 +64,7 @@ class Imitation:
         if settings.tokens:
             self.steps = spent = 0
             while spent < settings.tokens:
-                spent += context.learner.cost(self._update(self.steps, ahead=True).examples)
+                spent += context.learner.cost(self._update(self.steps).examples)
                 self.steps += 1
             self._renderer.counts.clear()
         self.steps_per_epoch = self._batches.steps_per_epoch
@@ -81,8 +86,7 @@ class Imitation:
     def updates(self, step: int) -> Iterator[Update]:
         yield self._update(step)
 
-    def _update(self, step: int, ahead: bool = False) -> Update:
-        """Makes one step's update. With `ahead`, it leaves out the agent's yet unknown mistakes."""
+    def _update(self, step: int) -> Update:
         episodes, indices = zip(*self._batches.at(step), strict=True)
         places = list(zip(self._mirroring.twins(episodes, step), indices, strict=True))
         acting = sft_examples(self._renderer.logged(e, i, self._think) for (e, _), i in places)
@@ -94,8 +98,7 @@ class Imitation:
             if not exchange.couples
             for pair in self._data.pairs_at(episode.id, i)
         ]
-        if not ahead:
-            cases += own_mistakes(self._policy, places)
+        cases += own_mistakes(self._policy, places)
         judging = judging_examples(direct.JUDGE, self._renderer, cases, self._judge_weight)
         return Update(acting + judging, metrics={"judged_pairs": len(judging)})
 
