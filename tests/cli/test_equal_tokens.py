@@ -42,6 +42,13 @@ def test_a_comparison_with_imitation_gets_a_control_with_equal_tokens(recipe, ti
     assert {row["versus"] for row in compared} == {"imitation", "imitation-as-long-as-act"}
 
 
+def test_a_start_that_two_arms_share_is_not_matched_again(recipe, tmp_path):
+    stages = {"longer": {"stage": "imitation", "tokens_of": "act"}}
+    arms = {"longer": {"stages": ["critic", "longer"]}}
+    jobs = plan_recipe(recipe, tmp_path, {"stages": stages, "arms": arms}).jobs
+    assert jobs["critic+longer"].inputs == ["pairs", "critic", "critic+imitation"]
+
+
 def test_the_control_can_be_declined(recipe):
     assert list(load_recipe(recipe, {"equal_tokens": False}).arms) == ["imitation", "act"]
 

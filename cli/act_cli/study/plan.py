@@ -232,13 +232,13 @@ def _chain(plan: Plan, stages: Sequence[str], seed: int) -> list[str]:
             if "best_of" in plan.recipe.stages[entry]:
                 plan.jobs[name] = _choosing(plan, name, stages[:length], seed)
             else:
-                plan.jobs[name] = _training(plan, name, entry, names[-1:], seed)
+                plan.jobs[name] = _training(plan, name, entry, names, seed)
         names.append(name)
     return names
 
 
-def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -> Job:
-    where, out = f"the recipe's [stages.{entry}]", plan.out
+def _training(plan: Plan, name: str, entry: str, earlier: list[str], seed: int) -> Job:
+    where, out, before = f"the recipe's [stages.{entry}]", plan.out, earlier[-1:]
     settings = {"seed": seed} | plan.recipe.stages[entry]
     stage = str(settings.pop("stage", entry))
     source = str(out / before[0]) if before else plan.recipe.model
@@ -252,6 +252,8 @@ def _training(plan: Plan, name: str, entry: str, before: list[str], seed: int) -
     elif mine is not False:
         data = _mining(plan, name, source, before, mine, seed)
     matched = [] if rival is None else _chain(plan, plan.recipe.chain_of(rival), seed)
+    # A start that both arms share has already cost them the same.
+    matched = [run for run in matched if run not in earlier] or matched
     method = method_for(stage)
     validate(method.settings, settings | ({"tokens": 1} if matched else {}), where)
     if plan.data not in method.kinds or (mine and plan.data != _PAIRS):
