@@ -58,6 +58,8 @@ def build_data(folder: Path) -> tuple[Path, Path]:
 def train(case: str, data: tuple[Path, Path], model: Path, out: Path, **changes: Any) -> Path:
     stage, own = CASES[case]
     settings = {"steps": 2, "episodes_per_step": 2} | own | changes
+    # A tiny model meets no method's precondition.
+    settings |= {"precondition_items": 0} if stage in ("lac", "nlac", "rl4f") else {}
     settings |= {"task_model": str(model)} if stage == "rl4f" else {}
     source = data[stage in ("critique-grpo", "rl4f")]
     return act.train(stage, source, out, model=model, settings=settings)

@@ -6,6 +6,7 @@ from typing import Any
 _RENAMED = {"nlac": {"dev_every": "eval_every", "dev_episodes": "eval_episodes"}}
 _DELETED = {"critic": {"shaping_gamma"}, "action-rl": {"shaping_gamma", "teacher"}}
 _DELETED_EVERYWHERE = {"torch_compile"}
+_ADDED = {stage: {"precondition_items": 0} for stage in ("lac", "nlac", "rl4f")}
 
 UNSTORED = {"text_only": False, "add_tool_template": False}
 """The values to assume for stored runs that lack these settings. Such runs trained every part of a
@@ -18,7 +19,8 @@ def migrated(stage: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     if not used_critiques(stage, settings) and stage in ("critic", "action-rl"):
         deleted |= {"critique"}
     renamed = _RENAMED.get(stage, {})
-    return {renamed.get(key, key): value for key, value in settings.items() if key not in deleted}
+    kept = {renamed.get(key, key): value for key, value in settings.items() if key not in deleted}
+    return _ADDED.get(stage, {}) | kept
 
 
 def used_critiques(stage: str, settings: Mapping[str, Any]) -> bool:

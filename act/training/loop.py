@@ -16,6 +16,7 @@ from act.runtime.console import notice, progress
 from act.runtime.files import new_folder
 from act.training import checkpoints
 from act.training.learner import Learner
+from act.training.preconditions import Preconditioned
 from act.training.schedule import learning_rate
 from act.training.settings import StageSettings
 from act.training.stage import POLICY, Stage, Stateless, Update
@@ -59,9 +60,24 @@ def run_stage(
             provenance.save(run)
             checkpoints.save(run.checkpoints, done, state, learners, settings.keep_checkpoints)
 
-    def stop(done: int, signal: int) -> NoReturn:
+    def keep(done: int) -> None:
         if not (run.checkpoints / f"step_{done:06d}").exists():
             save(done)
+
+    def check(done: int) -> None:
+        items = getattr(settings, "precondition_items", 0)
+        if not (items and isinstance(stage, Preconditioned)):
+            return
+        if unmet := stage.unmet_precondition(done, items):
+            if done:
+                keep(done)
+            raise ActError(
+                f"{unmet} To train all the same, add --set precondition_items=0 to "
+                f"{run.how_to_resume}."
+            )
+
+    def stop(done: int, signal: int) -> NoReturn:
+        keep(done)
         notice(f"Saved step {done}. Go on with {run.how_to_resume}.")
         signals.stop(signal)
 
@@ -83,6 +99,7 @@ def run_stage(
         for step in range(first, stage.steps):
             done, note, finite = step + 1, "", True
             try:
+                check(step)
                 for update, row in _updates(stage, step, learners, settings):
                     # JSON has no NaN.
                     logged = {key: x if math.isfinite(x) else None for key, x in row.items()}

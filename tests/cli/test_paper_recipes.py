@@ -30,7 +30,7 @@ def shrunk(recipe, model, folder):
     stages = {}
     for name, table in recipe.stages.items():
         fields = method_for(table.get("stage", name)).settings.model_fields
-        own = SMALL | {"task_model": model}
+        own = SMALL | {"task_model": model, "precondition_items": 0}
         own |= {"warm_start_steps": min(table.get("warm_start_steps", 0), 1)}
         unused = {"eval_episodes", "warm_start_steps"} - table.keys()
         if table.get("stage", name) in ("imitation", "dpo", "choice"):

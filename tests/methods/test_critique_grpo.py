@@ -170,7 +170,7 @@ def test_public_maths_files_train_on_the_real_model(stage, name, tmp_path):
         pytest.skip("needs ACT_TEST_DATA")
     data = build_questions(tmp_path / "q", QuestionSettings(sources=path, questions=2)).folder
     settings = {"steps": 1, "episodes_per_step": 2, "max_reply_tokens": 32}
-    settings |= {"samples_per_prompt": 2} if stage == "critique-grpo" else {}
+    settings |= {"samples_per_prompt": 2} if stage == "critique-grpo" else {"precondition_items": 0}
     run = act.train(stage, data, tmp_path / "r", settings=settings)
     assert metrics(run)[0].get("failed_groups") or metrics(run)[0]["targets"]
     assert [

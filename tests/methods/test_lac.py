@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 import act
@@ -21,6 +22,7 @@ from act.runtime.files import read_jsonl
 from act.runtime.journal import Cache
 from act_cli.study.plan import plan_recipe
 from act_data_builders import PairSettings, build_pairs
+from tests.support import tiny
 from tests.support.marks import long_but
 from tests.support.stand_in import serving
 from tests.support.teaching import assert_resumes_exactly, totals, trained_texts
@@ -178,6 +180,28 @@ def test_an_alternative_that_wins_is_good_and_the_run_resumes(bridge, tiny_model
     run = assert_resumes_exactly("lac", bridge[0], tiny_model, settings, tmp_path, 2)
     row = read_jsonl(run / "metrics.jsonl")[0]
     assert (row["good"], row["bad"], row["unknown"]) == (12, 4, 0)
+
+
+def test_a_verdict_counts_in_full_however_many_tokens_it_has(bridge, tiny_model, tmp_path):
+    """The loss is the mean of the verdicts' total log-probabilities, up to a common factor."""
+    settings = {"steps": 1, "episodes_per_step": 8, "reflection": False, "imagined_steps": 0}
+    settings |= {"dtype": "fp32", "precondition_items": 0}
+    with trained_texts() as seen:
+        run = act.train("lac", bridge[0], tmp_path / "r", model=tiny_model, settings=settings)
+    (row,) = read_jsonl(run / "metrics.jsonl")
+    plain, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), tiny.tokenizer()
+    replies = [Continuation(*(tuple(tokenizer.encode(text)) for text in pair)) for pair in seen]
+    scores = [own_logprobs(plain, reply) for reply in replies]
+    assert len({*map(len, scores)}) > 1
+    assert row["loss"] == pytest.approx(-torch.cat(scores).mean().item(), abs=1e-4)
+
+
+def test_a_model_that_already_avoids_every_bad_action_is_stopped(agent, toy_pairs, tmp_path):
+    with pytest.raises(
+        act.ActError, match=r"[1-9]\d* have a BAD action, and in 0 of those.*--mine"
+    ):
+        act.train("lac", toy_pairs, tmp_path / "r", init=agent, settings={"steps": 1})
+    assert not (tmp_path / "r/model").exists()
 
 
 def test_an_endpoint_proposes_and_its_prior_is_the_share_of_draws(bridge, tmp_path, monkeypatch):

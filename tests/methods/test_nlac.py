@@ -42,6 +42,7 @@ from tests.toy_env import Chain
 COLOURS = ("red", "blue")
 LOST = "It ends. Outcome: score 0."
 SMALL = FAST | {"max_reply_tokens": 56, "observation_chars": 0, "eval_episodes": 1}
+SMALL |= {"precondition_items": 0, "critic_only_steps": 0}
 # Enough that an episode which is lost at its last step is played, and replayed.
 SOME_LOST = {"episodes_per_step": 5, "replays_per_step": 12}
 
@@ -151,11 +152,39 @@ def test_the_backup_asks_the_target_and_not_the_model(chain, tmp_path, monkeypat
             weight.zero_()
 
     monkeypatch.setattr(Learner, "blend", ruin)
-    settings = SMALL | {"steps": 2, "learning_rate": 1e-6, "critic_only_steps": 2}
+    settings = SMALL | {"steps": 2, "learning_rate": 1e-6}
     run = act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
-    before, after = (row for row in metrics(run) if row["role"] == "policy")
+    before, after = (row for row in metrics(run) if "targets" in row)
     assert before["played_targets"] == after["unusable_targets"] == 0
     assert 3 * after["played_targets"] == 2 * after["targets"] > 0
+
+
+def test_the_warm_start_is_written_from_real_episodes(chain, tmp_path):
+    """Only red, red, red wins, so what replaces a losing action is always red."""
+    settings = SMALL | {"steps": 1, "critic_only_steps": 1, "episodes_per_step": 16}
+    with trained_texts() as seen:
+        act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
+    refined = {
+        ("considered: red\n" in prompt, "Keep it, unless" in prompt, reply)
+        for prompt, reply in seen
+        if "You considered" in prompt
+    }
+    assert refined == {(True, True, tagged("red")), (False, False, tagged("red"))}
+    futures = {reply for prompt, reply in seen if "Predict the future" in prompt}
+    assert {LOST, "Then red. Outcome: score 100 in 3 steps."} <= futures
+
+
+def test_a_model_that_cannot_forecast_is_stopped_and_keeps_its_warm_start(chain, tmp_path):
+    settings = SMALL | {"steps": 2, "critic_only_steps": 1, "precondition_items": 3}
+    settings |= {"learning_rate": 1e-6, "temperature": 0.3}
+    act.train("nlac", chain[0], tmp_path / "able", model=chain[1], settings=settings)
+    # An action fits in so few tokens, and a future does not.
+    settings["max_reply_tokens"], run = 14, tmp_path / "r"
+    with pytest.raises(act.ActError, match=r"3 actions, 0 futures.*critic_only_steps"):
+        act.train("nlac", chain[0], run, model=chain[1], settings=settings)
+    assert (run / "checkpoints/step_000001").exists() and not (run / "model").exists()
+    act.train("nlac", chain[0], run, settings={"precondition_items": 0}, resume=True)
+    assert sorted({row["step"] for row in metrics(run)}) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +259,7 @@ def test_a_run_that_kept_its_own_best_weights_resumes(step, chain, tmp_path, mon
     config = json.loads((run / "config.json").read_text())
     for name in ("every", "episodes"):
         config["settings"][f"dev_{name}"] = config["settings"].pop(f"eval_{name}")
-    del config["settings"]["keep_best"]
+    del config["settings"]["keep_best"], config["settings"]["precondition_items"]
     (run / "config.json").write_text(json.dumps(config))
     shutil.rmtree(run / "model")
     if step == 1:
@@ -301,6 +330,7 @@ def test_the_single_step_form_learns_verdicts_and_refined_answers(tmp_path, monk
         monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
         server.chat = teacher
         settings = FAST | {"steps": 12, "teacher": "openai:x", "max_reply_tokens": 12}
+        settings["precondition_items"] = 0
         run = act.train(
             "nlac", data, tmp_path / "r", model=model, settings=settings | {"temperature": 0.3}
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from contextlib import nullcontext
 from itertools import islice
 
 import pytest
@@ -11,11 +12,13 @@ import act
 from act.data.chats import turns
 from act.data.provenance import Provenance
 from act.data.questions.folder import write_questions
-from act.data.questions.question import Question
+from act.data.questions.question import Attempt, Question
+from act.methods.rl4f import stage
 from act.methods.rl4f import task_model as repair
 from act.methods.rl4f.stage import gain
 from act.rewards import sorting
 from act_cli.study import run_recipe
+from act_data_builders import build_questions
 from tests.support import tiny
 from tests.support.marks import long_but
 from tests.support.run_folders import metrics
@@ -146,6 +149,48 @@ def test_requests_are_capped_and_never_repeated(toy, tiny_model, tmp_path, monke
     assert not any(b"sk-secret" in path.read_bytes() for path in tmp_path.rglob("*.json*"))
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"task_model": None}, "help the task model with 0 of 3.*task_model"),
+        (
+            {"warm_start_steps": 1, "warm_start_learning_rate": 1e-9},
+            "help with 0 of 3.*warm_start_steps",
+        ),
+        ({"warm_start_steps": 60, "temperature": 0.1}, None),
+    ],
+)
+def test_ppo_begins_only_if_a_critique_can_earn_something(change, words, toy, tiny_model, tmp_path):
+    asked = [Question(t, a, attempt="black", critique=a) for t, a in ANSWERS.items()]
+    manifest = {"checker": "exact", "env_label": "colours"}
+    data = write_questions(tmp_path / "q", {"train": asked, "dev": asked}, manifest).folder
+    settings = toy[1] | {"steps": 1} | change
+    settings["task_model"] = settings["task_model"] or str(tiny_model)
+    with pytest.raises(act.ActError, match=words) if words else nullcontext():
+        act.train("rl4f", data, tmp_path / "r", model=tiny_model, settings=settings)
+    assert any("reward" in row for row in metrics(tmp_path / "r")) == (words is None)
+
+
+def test_an_answer_that_was_right_anyway_earns_its_critique_no_advantage(
+    toy, tiny_model, tmp_path, monkeypatch
+):
+    asked = [Question("Open", answer, attempt="red", critique="red") for answer in ("red", "blue")]
+    data = write_questions(tmp_path / "q", {"train": asked}, {"checker": "exact", "env_label": "c"})
+    given, examples = [], stage.ppo_examples
+    monkeypatch.setattr(stage, "ppo_examples", lambda *a: given.extend(a[0]) or examples(*a))
+    monkeypatch.setattr(repair.TaskModel, "revise", lambda _, attempts, __: list(attempts))
+    settings = toy[1] | {"steps": 1, "warm_start_steps": 0, "first_answers": "given"}
+    run = act.train("rl4f", data.folder, tmp_path / "r", model=tiny_model, settings=settings)
+    assert [rollout.reward for rollout in given] == [0, 0] and metrics(run)[0]["reward"] == 0.5
+
+
+@pytest.mark.parametrize("task", sorting.TASKS)
+def test_every_generated_task_has_gold_critiques(task, tmp_path):
+    data = build_questions(tmp_path / "q", {"generate": task, "questions": 1, "train_questions": 1})
+    (question,) = data.questions_in("id")
+    assert repair.rule_of(data)([Attempt(question, question.answer)]) == ["It is correct."]
+
+
 def test_the_baselines(toy, tiny_model):
     data, trained = toy
     asked = {key: trained[key] for key in ("task_model", "shots", "max_answer_tokens")}
@@ -197,7 +242,7 @@ def test_a_recipe_on_generated_questions(toy, tiny_model, tmp_path):
         splits = ["id"]
         primary = "answer_score"
         data = {{ kind = "questions", generate = "sorting", questions = 6, train_questions = 8 }}
-        stages.rl4f = {{ steps = 1, {asked} }}
+        stages.rl4f = {{ steps = 1, precondition_items = 0, {asked} }}
         arms.self = {{ stages = [], eval = {{ feedback = "self" }} }}
         arms.none = {{ stages = [], eval = {{ feedback = "none" }}, versus = ["self"] }}
         arms.rl4f = {{ stages = ["rl4f"], versus = ["self"] }}

@@ -8,8 +8,9 @@ labelled UNKNOWN, or BAD with `detours=bad`. In an episode that an agent played 
 corrected, the expert's actions are GOOD and the agent's mistakes are BAD.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt
@@ -35,13 +36,14 @@ from act.runtime.console import notice
 from act.training.example import Example
 from act.training.losses import NllLoss
 from act.training.method import Method, TrainContext, plan_labelled
+from act.training.preconditions import PreconditionSettings
 from act.training.settings import SimulatorSettings, SupervisedSettings
 from act.training.stage import SAMPLES_LOGGED_PER_STEP, Stateless, Update
 
-_FEW_BAD = 0.05
+_FEWEST_UNKNOWN = 0.05
 
 
-class LacSettings(SupervisedSettings, SimulatorSettings):
+class LacSettings(SupervisedSettings, SimulatorSettings, PreconditionSettings):
     reflection: bool = True
     """The critic learns to write a reflection before each verdict."""
     imagined_steps: NonNegativeInt = Field(4, le=1000)
@@ -61,26 +63,50 @@ class Lac(Stateless):
     def __init__(self, settings: LacSettings, context: TrainContext) -> None:
         self._settings, self._transcript = settings, Transcript(context.renderer)
         self._batches, self.steps = plan_labelled(settings, context)
-        self._data = context.data
+        self._data, self._context = context.data, context
         self._pool = context.simulators(settings.simulators, "lac")
         self._tasks = tasks_of(self._pool.envs[0], context.data.episodes_in("train"))
-        self._verdicts: Counter[str] = Counter()
+
+    def unmet_precondition(self, step: int, items: int) -> str | None:
+        """Checks that the verdicts hold something that the starting model does not know. They do in
+        a state that has a BAD action, unless the model gives the others most of its probability."""
+        if step:
+            return None
+        data, renderer = self._data, self._context.renderer
+        dev = data.episodes_in("dev")
+        places = [
+            *islice(((e, i) for e in dev for i in range(len(e.steps)) if data.labels(e, i)), items)
+        ]
+        self._tasks |= tasks_of(self._pool.envs[0], (episode for episode, _ in places))
+        found = [(e, one) for e, steps in self._labelled(places).items() for one in steps]
+        if not found:
+            notice(
+                f"{data.folder} has no dev episode to replay, so LAC's precondition is unchecked."
+            )
+            return None
+        replies = [renderer.demonstration(e.state(len(s.before)), s.lines[0][1]) for e, s in found]
+        safe, risky = defaultdict[tuple[str, int], float](float), set()
+        for (episode, one), scores in zip(found, self._context.learner.score(replies), strict=True):
+            state, is_bad = (episode.id, len(one.before)), one.lines[-1][1] == BAD
+            safe[state] += 0 if is_bad else float(scores.sum().exp())
+            risky |= {state} if is_bad else set()
+        unknown = sum(safe[state] < 0.5 for state in risky)
+        said = (
+            f"Of {len(safe)} dev states, {len(risky)} have a BAD action, and in {unknown} of those "
+            "the starting model is not sure of a better one"
+        )
+        if unknown >= _FEWEST_UNKNOWN * len(safe):
+            notice(f"{said}.")
+            return None
+        return (
+            f"{said}. So a critic would learn little that it does not know. Build the pairs from "
+            "the policy's own mistakes with --mine, or set detours=bad if mistakes can be undone."
+        )
 
     def updates(self, step: int) -> Iterator[Update]:
-        wanted = defaultdict(list)
-        for episode, index in self._batches.at(step):
-            wanted[episode].append(index)
-        played = list(self._pool.each(lambda env, item: self._label(env, *item), wanted.items()))
-        found = [
-            (e, labelled) for e, steps in zip(wanted, played, strict=True) for labelled in steps
-        ]
+        played = self._labelled(self._batches.at(step))
+        found = [(episode, labelled) for episode, steps in played.items() for labelled in steps]
         verdicts = [labelled.lines[-1][1] for _, labelled in found]
-        self._verdicts.update(verdicts)
-        if step == self.steps - 1 and self._verdicts[BAD] < _FEW_BAD * self._verdicts.total():
-            notice(
-                f"Only {self._verdicts[BAD]} of {self._verdicts.total()} steps were BAD, so Q will "
-                "be mostly noise. Set detours=bad, or build pairs with worse alternatives."
-            )
         metrics = {verdict.lower(): verdicts.count(verdict) for verdict in (GOOD, BAD, UNKNOWN)}
         logged = [{"episode_id": e.id, "text": readable(labelled.lines)} for e, labelled in found]
         yield Update(
@@ -89,14 +115,22 @@ class Lac(Stateless):
                 for episode, labelled in found
                 for example in self._examples(episode, labelled)
             ],
-            metrics=metrics | {"unreplayable": sum(not steps for steps in played)},
+            metrics=metrics | {"unreplayable": sum(not steps for steps in played.values())},
             samples=logged[:SAMPLES_LOGGED_PER_STEP],
         )
+
+    def _labelled(self, places: Iterable[tuple[Episode, int]]) -> dict[Episode, list[Labelled]]:
+        wanted = defaultdict(list)
+        for episode, index in places:
+            wanted[episode].append(index)
+        played = self._pool.each(lambda env, item: self._label(env, *item), wanted.items())
+        return dict(zip(wanted, played, strict=True))
 
     def _examples(self, episode: Episode, step: Labelled) -> Iterator[Example]:
         """Yields one SFT example per transcript line of `step`.
 
-        A one-word verdict thus weighs as much in the loss as a long observation.
+        A long observation thus weighs no more than one token of a verdict. A verdict's loss is
+        summed over its tokens, since a mean would bias Q towards the verdict that has fewest.
         """
         transcript, imagined = self._transcript, self._settings.imagined_steps
         lines = [line for line in step.lines if imagined or line[0] != RESULT]
@@ -106,7 +140,7 @@ class Lac(Stateless):
         for field, text in lines:
             if field != ACTION or acts:
                 reply = Continuation(prompt + transcript.label(field), transcript.text(text))
-                yield Example((reply,), NllLoss())
+                yield Example((reply,), NllLoss(), len(reply.tokens) if field == VERDICT else 1)
             prompt += transcript.lines([(field, text)])
 
     def _label(self, env: Env, episode: Episode, indices: Sequence[int]) -> list[Labelled]:

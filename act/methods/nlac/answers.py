@@ -49,14 +49,17 @@ class Answers:
             )
             generator.require_chats_fit(longest, think=False, spare=2 * settings.max_reply_tokens)
 
-    def collect(self, step: int, seed: int) -> list[Episode]:
-        indices = self._batches.at(step)
+    def collect(self, step: int, seed: int, tries: int = 1) -> list[Episode]:
+        indices = [index for index in self._batches.at(step) for _ in range(tries)]
         tried = self._try([self._train[i] for i in indices], self._settings.drawing(seed))
         return [
             Episode(str(i), "train", state.goal, (Step("", answer),), "", "", score, score == 1)
             for i, (state, answer, score) in zip(indices, tried, strict=True)
             if score is not None
         ]
+
+    def dev_states(self, count: int) -> list[State]:
+        return [State(question.asked(self._kind), "") for question in self._dev[:count]]
 
     def dev_score(self) -> float:
         tried = self._try(self._dev, self._settings.greedy)
@@ -85,7 +88,7 @@ class Answers:
         """Returns the critic's training text for each answer: the teacher's list of its errors, if
         any, and then the checker's verdict. It is None where the teacher's reply was truncated."""
         won = [transition.episode.success for transition in transitions]
-        targets: list[str | None] = [f"Correct: {'yes' if right else 'no'}" for right in won]
+        targets: list[str | None] = [*map(_verdict, won)]
         asked = {
             i: (transition.state, _ERRORS.format(transition.action, self._reference(transition)))
             for i, transition in enumerate(transitions)
@@ -94,11 +97,11 @@ class Answers:
         replies = self.ask(self._teacher, [*asked.values()], self._settings.greedy)
         for i, reply in zip(asked, replies, strict=True):
             errors = after_thought(reply.text)
-            targets[i] = None if reply.truncated else paragraphs(errors, "Correct: no")
+            targets[i] = None if reply.truncated else paragraphs(errors, _verdict(False))
         return targets
 
     def as_played(self, transition: Transition) -> str | None:
-        return None
+        return _verdict(transition.episode.success) if self._settings.templates else None
 
     def value(self, prediction: str) -> Value | None:
         found = _VERDICT.findall(after_thought(prediction))
@@ -109,6 +112,9 @@ class Answers:
 
     def refinement_request(self, action: str, critique: str) -> str:
         return _REFINE.format(action, critique)
+
+    def refinement(self, action: str) -> str:
+        return action
 
     def read_refinement(self, reply: Reply) -> str | None:
         said = after_thought(reply.text)
@@ -129,3 +135,7 @@ class Answers:
         answers = [answer or "(no answer)" for answer in self.draw(states, sampling)]
         scores = self._checker.scores(list(zip(questions, answers, strict=True)))
         return list(zip(states, answers, scores, strict=True))
+
+
+def _verdict(right: bool) -> str:
+    return f"Correct: {'yes' if right else 'no'}"

@@ -17,7 +17,7 @@ from act.inference.protocol import Reply, SamplingParams
 from act.methods.nlac.replay_buffer import Transition
 from act.methods.nlac.settings import TARGET, NlacSettings, Value
 from act.models.tree import Continuation, Tokens
-from act.prompts.messages import CLOSE, OPEN, parse_action
+from act.prompts.messages import CLOSE, OPEN, parse_action, tagged
 from act.training.method import TrainContext, plan_tasks
 
 _FORM = "Outcome: score S in N steps"
@@ -52,9 +52,16 @@ class Episodes:
         if not self._dev:
             raise InputError(f"nlac picks its weights on dev. Give {context.data.env} dev tasks.")
 
-    def collect(self, step: int, seed: int) -> list[Episode]:
-        """Plays this step's tasks with the present policy."""
-        return self._play(self._batches.at(step), "train", self._settings.drawing(seed))
+    def collect(self, step: int, seed: int, tries: int = 1) -> list[Episode]:
+        """Plays each of this step's tasks `tries` times, with the present policy."""
+        tasks = [task for task in self._batches.at(step) for _ in range(tries)]
+        return self._play(tasks, "train", self._settings.drawing(seed))
+
+    def dev_states(self, count: int) -> list[State]:
+        """Returns at most `count` states that the policy reaches on `dev`."""
+        tasks = self._dev[: -(-count // self._pool.envs[0].max_steps)]
+        played = self._play(tasks, "dev", self._settings.greedy)
+        return [e.state(i) for e in played for i in range(len(e.steps))][:count]
 
     def dev_score(self) -> float:
         return fmean(
@@ -82,10 +89,7 @@ class Episodes:
         """Returns the critic's training text for each transition, by a one-step Bellman backup from
         the target network. It is None where no usable text was written."""
         greedy = self._settings.greedy
-        targets: list[str | None] = [
-            f"It ends. {_outcome(transition.episode.score, 1)}" if transition.is_final else None
-            for transition in transitions
-        ]
+        targets = [self.as_played(t) if t.is_final else None for t in transitions]
         later = {
             i: transition.following
             for i, transition in enumerate(transitions)
@@ -105,8 +109,10 @@ class Episodes:
         return targets
 
     def as_played(self, transition: Transition) -> str | None:
-        """Returns a fallback critic target, filled in from how the episode really ended."""
+        """Returns a critic target that is filled in from how the episode really went on."""
         episode = transition.episode
+        if transition.is_final:
+            return f"It ends. {_outcome(episode.score, 1)}"
         if not self._settings.templates or episode.end_reason == "no_action":
             return None
         rest = episode.steps[transition.step + 1 :]
@@ -134,6 +140,9 @@ class Episodes:
 
     def refinement_request(self, action: str, critique: str) -> str:
         return _REFINE.format(action, critique)
+
+    def refinement(self, action: str) -> str:
+        return tagged(action)
 
     def read_refinement(self, reply: Reply) -> str | None:
         return parse_action(reply.text)

@@ -73,15 +73,17 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return sum(len(entry.priorities) for entry in self._entries)
 
-    def add(self, episodes: Sequence[Episode]) -> None:
-        """Adds episodes. Their transitions start with the highest priority so far."""
+    def add(self, episodes: Sequence[Episode]) -> list[Transition]:
+        """Adds episodes, and returns their transitions, which get the highest priority so far."""
         top = max((max(entry.priorities) for entry in self._entries), default=1.0)
-        self._entries += (
+        added = [
             _Entry(episode, [top] * len(episode.steps)) for episode in episodes if episode.steps
-        )
+        ]
+        self._entries += added
         size = len(self)
         while size > self._capacity and len(self._entries) > 1:
             size -= len(self._entries.popleft().priorities)
+        return [Transition(entry, step) for entry in added for step in range(len(entry.priorities))]
 
     def sample(self, count: int, window: int, draws: random.Random) -> list[Transition]:
         """Draws `count` transitions in proportion to priority ** exponent, plus their neighbours.

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from act.config.settings import CheckSettings, KeepBestSettings, ModelName
 from act.inference.protocol import SamplingParams
+from act.training.preconditions import PreconditionSettings
 from act.training.settings import SimulatorSettings, TrainSettings
 
 TARGET = "target"
@@ -15,7 +16,9 @@ Value = tuple[float, int]
 """A predicted score from 0 to 1, and minus the number of steps to it. Higher is better."""
 
 
-class NlacSettings(TrainSettings, CheckSettings, KeepBestSettings, SimulatorSettings):
+class NlacSettings(
+    TrainSettings, CheckSettings, KeepBestSettings, SimulatorSettings, PreconditionSettings
+):
     # A refinement is imitated without its thought, so the policy must be evaluated without one.
     constants: ClassVar[dict[str, Any]] = {"think": False}
 
@@ -34,8 +37,9 @@ class NlacSettings(TrainSettings, CheckSettings, KeepBestSettings, SimulatorSett
     """A transition is drawn in proportion to its last loss to this power."""
     target_rate: float = Field(0.005, gt=0, le=1)
     """The share by which the target network moves towards the model after a step."""
-    critic_only_steps: NonNegativeInt = 0
-    """Steps before the first refinement. In them, the policy imitates its starting weights."""
+    critic_only_steps: NonNegativeInt | None = None
+    """The steps of the warm start, in which the policy only imitates its starting weights. Unset,
+    it is a third of all steps with `templates`, and otherwise 0."""
     refinement_rounds: PositiveInt = Field(1, le=1000)
     """How often an action is critiqued and refined: the paper's m."""
     refinements: PositiveInt = Field(1, le=1000)

@@ -10,21 +10,22 @@ from typing import Any
 from act.data.chats import after_thought
 from act.data.folders import PAIRS, QUESTIONS
 from act.data.pairs import PairSet
-from act.data.records import State
+from act.data.records import Episode, State
 from act.inference.protocol import Meter
 from act.methods.nlac.answers import Answers
 from act.methods.nlac.episodes import Episodes
 from act.methods.nlac.replay_buffer import ReplayBuffer, Transition
 from act.methods.nlac.settings import TARGET, NlacSettings
+from act.methods.nlac.warm_start import TRIES, written_from
 from act.models.tree import Continuation
 from act.runtime.console import notice
-from act.training.example import Example
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext
 from act.training.schedule import learning_rate
 from act.training.stage import SAMPLES_LOGGED_PER_STEP, Update, mean
 
 _FIRST = "first"
+_LEAST_READABLE = 0.5
 
 
 @dataclass
@@ -53,8 +54,12 @@ class Nlac:
         self._world: Episodes | Answers = kind(settings, context, self._teacher)
         self.steps, self._changed = self._world.steps, 0
         self._memory = ReplayBuffer(settings.replay_capacity, settings.priority_exponent)
+        usual = self.steps // 3 if settings.templates else 0
+        self._warm_steps = (
+            usual if settings.critic_only_steps is None else settings.critic_only_steps
+        )
         context.learner.keep(TARGET)
-        if settings.critic_only_steps:
+        if self._warm_steps:
             context.learner.keep(_FIRST)
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,6 +72,26 @@ class Nlac:
     def measure(self) -> dict[str, float]:
         return {self.metric: self._world.dev_score(), "sampled_tokens": self._meter.read()}
 
+    def unmet_precondition(self, step: int, items: int) -> str | None:
+        """Checks, before the first refinement, that futures and refinements can be read."""
+        if step != self._warm_steps:
+            return None
+        states = self._world.dev_states(items)
+        drafts = self._drafts(states, random.Random(f"{self._settings.seed}/nlac/dev"))
+        futures = sum(self._world.value(draft.futures[draft.first]) is not None for draft in drafts)
+        refined = sum(draft.refined for draft in drafts)
+        said = (
+            f"In {len(states)} dev states, the model wrote {len(drafts)} actions, {futures} "
+            f"futures and {refined} refinements that can be read"
+        )
+        if min(futures, refined) >= max(_LEAST_READABLE * len(states), 1):
+            notice(f"{said}.")
+            return None
+        return (
+            f"{said}, and NLAC needs half. Raise max_reply_tokens, or lengthen the warm start with "
+            "critic_only_steps. If actions are missing, imitate first."
+        )
+
     def updates(self, step: int) -> Iterator[Update]:
         # The schedule is one step longer than the run, so that older runs resume exactly.
         peak = self._settings.learning_rate, self._settings.warmup_steps
@@ -74,7 +99,7 @@ class Nlac:
         for update in self._step(step):
             metrics = {**update.metrics, "sampled_tokens": self._meter.read()}
             yield replace(update, metrics=metrics, learning_rate=rate)
-        if step == self.steps - 1 and not self._changed:
+        if step == self.steps - 1 >= self._warm_steps and not self._changed:
             notice(
                 "No refinement changed an action, so the policy learnt nothing new. Raise steps, "
                 "or max_reply_tokens if the log has many unusable_actions."
@@ -83,19 +108,39 @@ class Nlac:
     def _step(self, step: int) -> Iterator[Update]:
         settings = self._settings
         draws = random.Random(f"{settings.seed}/nlac/{step}")
-        episodes = self._world.collect(step, draws.getrandbits(63))
-        self._memory.add(episodes)
-        batch = self._memory.sample(settings.replays_per_step, settings.states_per_episode, draws)
-        played = {"reward": mean([e.score for e in episodes]), "replay": len(self._memory)}
-        update = self._critic_update(batch, played)
-        if step < settings.critic_only_steps:
-            yield replace(
-                update, examples=[*update.examples, *self._starting_policy_examples(batch, draws)]
-            )
+        if step < self._warm_steps:
+            yield self._warm_start(step, draws)
         else:
-            yield update
+            episodes = self._world.collect(step, draws.getrandbits(63))
+            self._memory.add(episodes)
+            batch = self._memory.sample(
+                settings.replays_per_step, settings.states_per_episode, draws
+            )
+            yield self._critic_update(batch, self._played(episodes))
             yield self._policy_update([transition.state for transition in batch], draws)
         self._context.learner.blend(TARGET, settings.target_rate)
+
+    def _played(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        return {
+            "reward": mean([episode.score for episode in episodes]),
+            "replay": len(self._memory),
+        }
+
+    def _warm_start(self, step: int, draws: random.Random) -> Update:
+        """Trains the critic on episodes that the starting weights play. The policy imitates their
+        actions, so that it does not forget how to act."""
+        world, templates = self._world, self._settings.templates
+        with self._context.learner.using(_FIRST):
+            episodes = world.collect(step, draws.getrandbits(63), TRIES if templates else 1)
+        batch, played = self._memory.add(episodes), self._played(episodes)
+        if templates:
+            update = Update(
+                written_from(batch, world, self._context.renderer.chat, draws), metrics=played
+            )
+        else:
+            update = self._critic_update(batch, played)
+        acting = sft_examples(world.demonstration(t.state, t.action) for t in batch)
+        return replace(update, examples=[*update.examples, *acting])
 
     def _critic_update(self, batch: Sequence[Transition], metrics: Mapping[str, float]) -> Update:
         world, chat = self._world, self._context.renderer.chat
@@ -126,23 +171,16 @@ class Nlac:
             samples=logged[:SAMPLES_LOGGED_PER_STEP],
         )
 
-    def _starting_policy_examples(
-        self, batch: Sequence[Transition], draws: random.Random
-    ) -> list[Example]:
-        """Returns SFT examples of actions sampled from the policy as it was before training.
-
-        They keep the model from forgetting how to act while only the critic is trained.
-        """
-        states, sampling = [t.state for t in batch], self._settings.drawing(draws.getrandbits(63))
-        with self._context.learner.using(_FIRST):
-            drawn = zip(states, self._world.draw(states, sampling), strict=True)
-        return sft_examples([self._world.demonstration(s, action) for s, action in drawn if action])
-
-    def _policy_update(self, states: Sequence[State], draws: random.Random) -> Update:
+    def _drafts(self, states: Sequence[State], draws: random.Random) -> list[_Draft]:
+        """Samples an action in each state, and refines it. A state without one is left out."""
         drawn = self._world.draw(states, self._settings.drawing(draws.getrandbits(63)))
         drafts = [_Draft(s, a, a) for s, a in zip(states, drawn, strict=True) if a]
         for _ in range(self._settings.refinement_rounds):
             self._refine(drafts, draws)
+        return drafts
+
+    def _policy_update(self, states: Sequence[State], draws: random.Random) -> Update:
+        drafts = self._drafts(states, draws)
         kept = [draft for draft in drafts if draft.refined]
         counts = Counter(
             distilled=len(kept),

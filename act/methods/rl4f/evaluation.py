@@ -1,6 +1,6 @@
 """Measures a task model's answers after critique and revision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -15,12 +15,9 @@ from act.evaluation.summary import CUT_OFF
 from act.inference.loading import open_generator
 from act.inference.protocol import SamplingParams
 from act.methods.rl4f.eval_settings import Rl4fEvalSettings
-from act.methods.rl4f.task_model import TaskModel, retriever, writer_chat
-from act.rewards import sorting
+from act.methods.rl4f.task_model import Advise, TaskModel, retriever, rule_of, writer_chat
 from act.rewards.verifier import Verifier
 from act.runtime.journal import UNKEPT
-
-Advise = Callable[[Sequence[Attempt]], list[str]]
 
 
 def measure(
@@ -92,8 +89,8 @@ def _adviser(
 
 
 def _gold(settings: Rl4fEvalSettings, data: QuestionSet) -> Advise:
-    if data.manifest.get("settings", {}).get("generate") == sorting.NAME:
-        return lambda attempts: [sorting.critique(a.text, a.question.answer) for a in attempts]
+    if rule := rule_of(data):
+        return rule
     whole = all(question.critique for question in data.questions_in(settings.split))
     if not whole or settings.rounds > 1 or settings.first_answers != "given":
         raise InputError(

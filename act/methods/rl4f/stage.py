@@ -6,6 +6,7 @@ there is no entropy bonus.
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Self
 
 import torch
@@ -19,12 +20,15 @@ from act.data.questions.question import Attempt
 from act.inference.protocol import Sample, SamplingParams
 from act.methods.rl4f.eval_settings import RepairSettings
 from act.methods.rl4f.ppo import Rollout, adapted_beta, ppo_examples
-from act.methods.rl4f.task_model import TaskModel, critiqued, writer_chat
+from act.methods.rl4f.preconditions import ignores_critiques, misses_errors
+from act.methods.rl4f.task_model import TaskModel, critiqued, rule_of, writer_chat
 from act.models.tree import Continuation, Tokens
 from act.rewards.custom import Completion, load_reward
+from act.runtime.console import notice
 from act.training.grpo import ClipSettings
 from act.training.losses import sft_examples
 from act.training.method import Method, TrainContext, plan_questions
+from act.training.preconditions import PreconditionSettings
 from act.training.schedule import Batches, learning_rate
 from act.training.stage import SAMPLES_LOGGED_PER_STEP, VALUE, Update, mean, sample_metrics
 
@@ -32,7 +36,7 @@ _WARM = "warm"
 _REWARDS = ("score", "gain")
 
 
-class Rl4fSettings(ClipSettings, RepairSettings, CheckSettings):
+class Rl4fSettings(ClipSettings, RepairSettings, CheckSettings, PreconditionSettings):
     default_rows = ("rl4f",)
 
     task_model: ModelName
@@ -106,6 +110,21 @@ class Rl4f:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._beta = state["kl_beta"]
 
+    def unmet_precondition(self, step: int, items: int) -> str | None:
+        """Checks the task model before the warm start, and the writer after it."""
+        if not self._settings.ppo or step not in (0, self._warm_steps):
+            return None
+        data, model = self._context.questions, self._task_model
+        if not data.splits.get("dev"):
+            notice(f"{data.folder} has no dev questions, so RL4F's preconditions are unchecked.")
+            return None
+        dev = data.questions_in("dev")[:items]
+        unmet = None if step else ignores_critiques(model, self._checker, dev, rule_of(data))
+        if step == self._warm_steps and not unmet:
+            write = partial(self._critiques, seed=self._settings.seed)
+            unmet = misses_errors(model, self._checker, dev, write)
+        return unmet
+
     def updates(self, step: int) -> Iterator[Update]:
         if step < self._warm_steps:
             yield self._warm_start(step)
@@ -155,24 +174,22 @@ class Rl4f:
     def _roll_out(
         self, step: int, draws: random.Random
     ) -> tuple[list[Rollout], dict[str, float], list[dict[str, Any]]]:
-        settings, model = self._settings, self._task_model
+        model = self._task_model
         model.truncated = 0
         questions = self._batches.at(step)
         attempts = model.first(questions)
         prompts = [self._prompt(attempt) for attempt in attempts]
-        seed = draws.getrandbits(63)
-        sampling = SamplingParams(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
-        samples = [sample for (sample,) in self._context.sampler.sample(prompts, sampling)]
+        samples = self._critiques(attempts, draws.getrandbits(63))
         revised = model.revise(attempts, [after_thought(sample.text) for sample in samples])
         built_in, texts = self._rewards(attempts, revised), [a.text for a in revised]
         rewards = [
             self._reward(Completion(sample.text, reward, q.answer, question=q, revision=text))
             for sample, q, text, reward in zip(samples, questions, texts, built_in, strict=True)
         ]
-        scored = [row for row in zip(prompts, samples, rewards, strict=True) if row[2] is not None]
-        rollouts = self._rollouts(scored)
+        rows = zip(prompts, samples, rewards, self._baselines(attempts), strict=True)
+        rollouts = self._rollouts([(p, s, r - b) for p, s, r, b in rows if r is not None])
         metrics = {
-            "reward": mean([rollout.reward for rollout in rollouts]),
+            "reward": mean([reward for reward in rewards if reward is not None]),
             **sample_metrics(samples),
             "truncated_answers": model.truncated,
             "checker_failures": len(samples) - len(rollouts),
@@ -184,7 +201,12 @@ class Rl4f:
         ]
         return rollouts, metrics, logged[:SAMPLES_LOGGED_PER_STEP]
 
-    def _rollouts(self, scored: Sequence[tuple[Tokens, Sample, Any]]) -> list[Rollout]:
+    def _critiques(self, attempts: Sequence[Attempt], seed: int) -> list[Sample]:
+        settings, prompts = self._settings, [self._prompt(attempt) for attempt in attempts]
+        sampling = SamplingParams(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
+        return [sample for (sample,) in self._context.sampler.sample(prompts, sampling)]
+
+    def _rollouts(self, scored: Sequence[tuple[Tokens, Sample, float]]) -> list[Rollout]:
         learner = self._context.learner
         replies = [Continuation(prompt, sample.tokens) for prompt, sample, _ in scored]
         with learner.using(_WARM):
@@ -196,6 +218,13 @@ class Rl4f:
                 replies, scored, references, values, strict=True
             )
         ]
+
+    def _baselines(self, attempts: Sequence[Attempt]) -> list[float]:
+        """Returns what leaving each answer as it is would earn. Subtracting that keeps an answer
+        that was right anyway from counting for its critique. A user's own reward gets none."""
+        if self._settings.reward not in (None, *_REWARDS):
+            return [0.0] * len(attempts)
+        return [reward or 0.0 for reward in self._rewards(attempts, attempts)]
 
     def _rewards(self, first: Sequence[Attempt], revised: Sequence[Attempt]) -> list[float | None]:
         after = self._checker.scores([(attempt.question, attempt.text) for attempt in revised])

@@ -11,11 +11,15 @@ from act.errors import ActError, InputError
 from act.inference.generators import TextGenerator
 from act.inference.protocol import Reply, SamplingParams
 from act.methods.rl4f.eval_settings import RepairSettings
+from act.rewards import sorting
 from act.runtime.journal import Cache
 
 CRITIQUE_REQUEST = "Say briefly what to change in the attempt."
 _REVISE = "Correct the attempt. Reply with the answer alone."
 _REQUESTS_PER_CALL = 64
+
+Advise = Callable[[Sequence[Attempt]], list[str]]
+"""A function that gives each attempt a critique."""
 
 
 def shown(asked: str, attempt: str, critique: str = "") -> str:
@@ -119,7 +123,7 @@ class TaskModel:
         return [after_thought(reply.text) for reply in replies]
 
 
-def retriever(data: QuestionSet) -> Callable[[Sequence[Attempt]], list[str]]:
+def retriever(data: QuestionSet) -> Advise:
     """Returns a function that gives each attempt the critique of its nearest example by BM25."""
     import bm25s
 
@@ -138,6 +142,13 @@ def retriever(data: QuestionSet) -> Callable[[Sequence[Attempt]], list[str]]:
         return [examples[best].critique for (best,) in found]
 
     return retrieve
+
+
+def rule_of(data: QuestionSet) -> Advise | None:
+    """Returns a function that gives any attempt a correct critique, if the task was generated."""
+    if data.manifest.get("settings", {}).get("generate") not in sorting.TASKS:
+        return None
+    return lambda attempts: [sorting.critique(a.text, a.question.answer) for a in attempts]
 
 
 def critiqued(data: QuestionSet) -> list[Question]:
