@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 
 from act.data.questions.question import Question
 from act.rewards.checkers import words
@@ -32,19 +33,21 @@ _FAULTS = ("none", "misplaced", "missing", "extra", "substituted", "repeated")
 def generate(fewest: int, most: int, seed: int, task: str = NAME) -> Iterator[Question]:
     """Yields endless questions that ask to sort `fewest` to `most` items.
 
-    Some repeat. Each has an attempt with at most one fault, and a critique of it.
+    Some repeat. Each has an attempt with at most one fault, and a critique of it. In `numbers`,
+    every third critique gives the whole answer to a wrong attempt, so that not all are as useful.
     """
     draws, (request, items) = random.Random(f"{seed}/{task}"), TASKS[task]
-    while True:
+    for spells_out in cycle((False, False, task == "numbers")):
         stranger, *listed = draws.sample(items, draws.randint(fewest, most) + 1)
         answer = " ".join(sorted(listed))
         attempt = " ".join(_corrupted(sorted(listed), stranger, draws))
+        whole = spells_out and attempt != answer
         yield Question(
             f"{request}: {' '.join(listed)}",
             answer,
             subject=f"{len(listed)} words",
             attempt=attempt,
-            critique=critique(attempt, answer),
+            critique=f"Say {answer}." if whole else critique(attempt, answer),
         )
 
 
