@@ -162,6 +162,7 @@ def test_the_backup_asks_the_target_and_not_the_model(chain, tmp_path, monkeypat
 def test_the_warm_start_is_written_from_real_episodes(chain, tmp_path):
     """Only red, red, red wins, so what replaces a losing action is always red."""
     settings = SMALL | {"steps": 1, "critic_only_steps": 1, "episodes_per_step": 16}
+    settings["replays_per_step"] = 64
     with trained_texts() as seen:
         act.train("nlac", chain[0], tmp_path / "r", model=chain[1], settings=settings)
     refined = {
@@ -175,7 +176,12 @@ def test_the_warm_start_is_written_from_real_episodes(chain, tmp_path):
 
 
 def test_a_model_that_cannot_forecast_is_stopped_and_keeps_its_warm_start(chain, tmp_path):
-    settings = SMALL | {"steps": 2, "critic_only_steps": 1, "precondition_items": 3}
+    settings = SMALL | {
+        "steps": 2,
+        "critic_only_steps": 1,
+        "eval_episodes": 3,
+        "precondition_items": 9,
+    }
     settings |= {"learning_rate": 1e-6, "temperature": 0.3}
     act.train("nlac", chain[0], tmp_path / "able", model=chain[1], settings=settings)
     # An action fits in so few tokens, and a future does not.
@@ -308,6 +314,15 @@ def test_a_student_sees_nothing_that_only_the_teacher_saw(chain, tmp_path, monke
         assert said in [[*expected[:-1], expected[-1] + ask] for ask in asks]
     act.evaluate(run, settings={"episodes": 1})
     assert "Critique: SECRET advice" in act.report(run).read_text()
+
+
+def test_the_warm_start_does_not_imitate_a_missing_answer(tiny_model, tmp_path):
+    splits = dict.fromkeys(("train", "dev"), (Question("ab?", "7"),))
+    data = write_questions(tmp_path / "q", splits, {"checker": "exact", "env_label": "sums"}).folder
+    settings = FAST | {"steps": 1, "critic_only_steps": 1, "max_reply_tokens": 2}
+    with trained_texts() as seen:
+        act.train("nlac", data, tmp_path / "r", model=tiny_model, settings=settings)
+    assert [reply for _, reply in seen] == ["Correct: no"] * 4
 
 
 @pytest.mark.long

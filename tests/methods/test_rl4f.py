@@ -4,6 +4,7 @@ import hashlib
 import random
 from contextlib import nullcontext
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from act.data.questions.folder import write_questions
 from act.data.questions.question import Attempt, Question
 from act.methods.rl4f import stage
 from act.methods.rl4f import task_model as repair
+from act.methods.rl4f.preconditions import misses_errors
 from act.methods.rl4f.stage import gain
 from act.rewards import sorting
 from act_cli.study import run_recipe
@@ -169,6 +171,21 @@ def test_ppo_begins_only_if_a_critique_can_earn_something(change, words, toy, ti
     with pytest.raises(act.ActError, match=words) if words else nullcontext():
         act.train("rl4f", data, tmp_path / "r", model=tiny_model, settings=settings)
     assert any("reward" in row for row in metrics(tmp_path / "r")) == (words is None)
+
+
+def test_a_writer_that_always_says_the_same_has_found_no_error():
+    asked = [Question(text, "red") for text in ANSWERS]
+    model = SimpleNamespace(
+        first=lambda questions: [Attempt(question, "black") for question in questions],
+        revise=lambda attempts, critiques: list(map(Attempt, asked, critiques)),
+    )
+    checker = SimpleNamespace(scores=lambda cases: [q.answer == text for q, text in cases])
+
+    def unmet(*said):
+        written = [SimpleNamespace(text=text) for text in said]
+        return misses_errors(model, checker, asked, lambda _: written)
+
+    assert "help with 0 of 3" in unmet("red", "red", "red") and not unmet("red", "blue", "blue")
 
 
 def test_an_answer_that_was_right_anyway_earns_its_critique_no_advantage(

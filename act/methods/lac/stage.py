@@ -10,7 +10,7 @@ corrected, the expert's actions are GOOD and the agent's mistakes are BAD.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from random import Random
 from typing import Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt
@@ -73,16 +73,13 @@ class Lac(Stateless):
         if step:
             return None
         data, renderer = self._data, self._context.renderer
-        dev = data.episodes_in("dev")
-        places = [
-            *islice(((e, i) for e in dev for i in range(len(e.steps)) if data.labels(e, i)), items)
-        ]
+        steps = ((e, i) for e in data.episodes_in("dev") for i in range(len(e.steps)))
+        places = [place for place in steps if len(data.labels(*place)) > 1]
+        places = Random(self._settings.seed).sample(places, min(items, len(places)))
         self._tasks |= tasks_of(self._pool.envs[0], (episode for episode, _ in places))
         found = [(e, one) for e, steps in self._labelled(places).items() for one in steps]
         if not found:
-            notice(
-                f"{data.folder} has no dev episode to replay, so LAC's precondition is unchecked."
-            )
+            notice(f"{data.folder} has no dev pair to replay, so LAC's precondition is unchecked.")
             return None
         replies = [renderer.demonstration(e.state(len(s.before)), s.lines[0][1]) for e, s in found]
         safe, risky = defaultdict[tuple[str, int], float](float), set()

@@ -15,6 +15,8 @@ from act.models.tree import Continuation, Tokens
 from act.training.method import TrainContext, plan
 from act.training.stage import mean
 
+NO_ANSWER = "(no answer)"
+"""What the critic is shown in place of an answer that was empty or cut off."""
 _JUDGE = "An answer was:\n{}\n\nName any errors in it. End with: Correct: yes, or Correct: no."
 _ERRORS = (
     "A wrong answer was:\n{}\n\nA right one is:\n{}\n\nName the errors of the first in a few "
@@ -132,7 +134,7 @@ class Answers:
         self, questions: Sequence[Question], sampling: SamplingParams
     ) -> list[tuple[State, str, float | None]]:
         states = [State(question.asked(self._kind), "") for question in questions]
-        answers = [answer or "(no answer)" for answer in self.draw(states, sampling)]
+        answers = [answer or NO_ANSWER for answer in self.draw(states, sampling)]
         scores = self._checker.scores(list(zip(questions, answers, strict=True)))
         return list(zip(states, answers, scores, strict=True))
 

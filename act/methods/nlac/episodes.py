@@ -58,10 +58,15 @@ class Episodes:
         return self._play(tasks, "train", self._settings.drawing(seed))
 
     def dev_states(self, count: int) -> list[State]:
-        """Returns at most `count` states that the policy reaches on `dev`."""
-        tasks = self._dev[: -(-count // self._pool.envs[0].max_steps)]
-        played = self._play(tasks, "dev", self._settings.greedy)
-        return [e.state(i) for e in played for i in range(len(e.steps))][:count]
+        """Returns the first state of each of `count` dev tasks."""
+        found: list[State] = []
+
+        def note(states: Sequence[State]) -> list[tuple[None, None]]:
+            found.extend(states)
+            return [(None, None)] * len(states)
+
+        list(collect_rollouts(note, self._pool, self._dev[:count], "dev", end_without_action=True))
+        return found
 
     def dev_score(self) -> float:
         return fmean(

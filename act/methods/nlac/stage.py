@@ -12,7 +12,7 @@ from act.data.folders import PAIRS, QUESTIONS
 from act.data.pairs import PairSet
 from act.data.records import Episode, State
 from act.inference.protocol import Meter
-from act.methods.nlac.answers import Answers
+from act.methods.nlac.answers import NO_ANSWER, Answers
 from act.methods.nlac.episodes import Episodes
 from act.methods.nlac.replay_buffer import ReplayBuffer, Transition
 from act.methods.nlac.settings import TARGET, NlacSettings
@@ -84,12 +84,14 @@ class Nlac:
             f"In {len(states)} dev states, the model wrote {len(drafts)} actions, {futures} "
             f"futures and {refined} refinements that can be read"
         )
-        if min(futures, refined) >= max(_LEAST_READABLE * len(states), 1):
+        # Without a warm start, a teacher's targets have yet to teach the model to write futures.
+        needed = refined if self._settings.teacher and not step else min(futures, refined)
+        if needed >= _LEAST_READABLE * len(states):
             notice(f"{said}.")
             return None
         return (
-            f"{said}, and NLAC needs half. Raise max_reply_tokens, or lengthen the warm start with "
-            "critic_only_steps. If actions are missing, imitate first."
+            f"{said}, and NLAC needs half. In a new run, raise max_reply_tokens, or lengthen the "
+            "warm start with critic_only_steps. If actions are missing, imitate first."
         )
 
     def updates(self, step: int) -> Iterator[Update]:
@@ -129,17 +131,21 @@ class Nlac:
     def _warm_start(self, step: int, draws: random.Random) -> Update:
         """Trains the critic on episodes that the starting weights play. The policy imitates their
         actions, so that it does not forget how to act."""
-        world, templates = self._world, self._settings.templates
+        world, settings = self._world, self._settings
         with self._context.learner.using(_FIRST):
-            episodes = world.collect(step, draws.getrandbits(63), TRIES if templates else 1)
-        batch, played = self._memory.add(episodes), self._played(episodes)
-        if templates:
-            update = Update(
-                written_from(batch, world, self._context.renderer.chat, draws), metrics=played
+            episodes = world.collect(
+                step, draws.getrandbits(63), TRIES if settings.templates else 1
             )
+        batch = played = self._memory.add(episodes)
+        if len(played) > (most := settings.replays_per_step * settings.states_per_episode):
+            batch = draws.sample(played, most)
+        if settings.templates:
+            examples = written_from(batch, played, world, self._context.renderer.chat, draws)
+            update = Update(examples, metrics=self._played(episodes))
         else:
-            update = self._critic_update(batch, played)
-        acting = sft_examples(world.demonstration(t.state, t.action) for t in batch)
+            update = self._critic_update(batch, self._played(episodes))
+        acted = (t for t in batch if t.action != NO_ANSWER)
+        acting = sft_examples(world.demonstration(t.state, t.action) for t in acted)
         return replace(update, examples=[*update.examples, *acting])
 
     def _critic_update(self, batch: Sequence[Transition], metrics: Mapping[str, float]) -> Update:

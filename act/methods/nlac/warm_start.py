@@ -17,17 +17,21 @@ TRIES = 4
 
 
 def written_from(
-    transitions: Sequence[Transition], world: Episodes | Answers, chat: ChatEncoder, draws: Random
+    batch: Sequence[Transition],
+    played: Sequence[Transition],
+    world: Episodes | Answers,
+    chat: ChatEncoder,
+    draws: Random,
 ) -> list[Example]:
-    """Returns SFT examples of each action's real future, and of its refinement.
+    """Returns SFT examples of the real future of each action in `batch`, and of its refinement.
 
     The refinement keeps an action that won. Any other is replaced by an action with which another
-    try scored more from the same state, if there is one.
+    try in `played` scored more from the same state, if there is one.
     """
-    told = [(t, future) for t in transitions if (future := world.as_played(t))]
+    told = [(t, future) for t in batch if (future := world.as_played(t))]
     critiques = world.critiques([(t.state, t.action, future) for t, future in told])
     tried = defaultdict(list)
-    for t in transitions:
+    for t in played:
         tried[t.state].append(t)
     texts = []
     for (t, future), critique in zip(told, critiques, strict=True):

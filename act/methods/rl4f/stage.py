@@ -115,8 +115,10 @@ class Rl4f:
         if not self._settings.ppo or step not in (0, self._warm_steps):
             return None
         data, model = self._context.questions, self._task_model
-        if not data.splits.get("dev"):
-            notice(f"{data.folder} has no dev questions, so RL4F's preconditions are unchecked.")
+        if not data.splits.get("dev") or self._settings.reward not in (None, *_REWARDS):
+            notice(
+                "RL4F's preconditions are unchecked: they need dev questions and a built-in reward."
+            )
             return None
         dev = data.questions_in("dev")[:items]
         unmet = None if step else ignores_critiques(model, self._checker, dev, rule_of(data))
