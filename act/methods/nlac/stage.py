@@ -103,8 +103,8 @@ class Nlac:
             yield replace(update, metrics=metrics, learning_rate=rate)
         if step == self.steps - 1 >= self._warm_steps and not self._changed:
             notice(
-                "No refinement changed an action, so the policy learnt nothing new. Raise steps, "
-                "or max_reply_tokens if the log has many unusable_actions."
+                "No refinement changed an action, so the policy learnt nothing new. Read the "
+                "futures in the samples. If they are wrong, raise critic_only_steps or steps."
             )
 
     def _step(self, step: int) -> Iterator[Update]:
