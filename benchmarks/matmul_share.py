@@ -5,7 +5,9 @@ matmul. Attention and everything else count against act.
 """
 
 import argparse
+import math
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -27,6 +29,10 @@ def matmul_rate(setup: Setup) -> float:
     return 2 * _SIDE**3 / min(seconds_per_call(product, setup.device) for _ in range(10))
 
 
+def _packed_operations(inputs: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
+    return 2 * inputs[-1] * math.prod(out_shape)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.matmul_share", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES)
@@ -38,11 +44,12 @@ def main() -> None:
         update = act_step.prepare(setup, workload(case), 1)
         # Attention is not to be counted, so here it must not run as plain matmuls.
         fused = patch.object(attention, "prefers_matmuls", return_value=False)
-        with FlopCounterMode(display=False) as counter, fused:
+        packed = {torch.ops.mkldnn._linear_pointwise: _packed_operations}
+        with FlopCounterMode(display=False, custom_mapping=packed) as counter, fused:
             update()
         counts = counter.get_flop_counts()["Global"]
         update()
-        work = sum(counts.get(one, 0) for one in (torch.ops.aten.mm, torch.ops.aten.addmm))
+        work = sum(counts.get(one, 0) for one in (torch.ops.aten.mm, torch.ops.aten.addmm, *packed))
         rate, (seconds,) = matmul_rate(setup), update()
         print(
             f"{case:<10}{seconds:6.1f} s, against {work / rate:.1f} s for {work / 1e9:,.0f} GFLOP "
