@@ -85,10 +85,8 @@ def _prepacked(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _can_pack(dtype: torch.dtype, parameters: int) -> bool:
     """Packed weights are a second copy, so only a small model that is not sharded gets them."""
-    features, small = (
-        torch.cpu.get_capabilities(),
-        parameters * dtype.itemsize <= _MOST_PACKED_BYTES,
-    )
+    features = torch.cpu.get_capabilities()
+    small = parameters * dtype.itemsize <= _MOST_PACKED_BYTES
     if dtype == torch.float32:
         gains = "AMD" in features.get("cpu_name", "")
     else:

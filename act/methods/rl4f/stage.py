@@ -6,7 +6,6 @@ there is no entropy bonus.
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Annotated, Any, Self
 
 import torch
@@ -84,8 +83,8 @@ class Rl4f:
         context = context.reserving(settings.max_critique_tokens)
         self._settings, self._context, data = settings, context, context.questions
         self._beta = settings.kl_beta
-        own = None if settings.reward in _REWARDS else settings.reward
-        self._reward = load_reward(own, _REWARDS)
+        self._own_reward = None if settings.reward in _REWARDS else settings.reward
+        self._reward = load_reward(self._own_reward, _REWARDS)
         questions = data.questions_in("train")
         chats = (writer_chat(q.asked(data.checker), q.attempt) for q in questions)
         context.policy.require_chats_fit(chats, think=False, spare=settings.max_answer_tokens)
@@ -115,7 +114,7 @@ class Rl4f:
         if not self._settings.ppo or step not in (0, self._warm_steps):
             return None
         data, model = self._context.questions, self._task_model
-        if not data.splits.get("dev") or self._settings.reward not in (None, *_REWARDS):
+        if not data.splits.get("dev") or self._own_reward is not None:
             notice(
                 "RL4F's preconditions are unchecked: they need dev questions and a built-in reward."
             )
@@ -123,7 +122,10 @@ class Rl4f:
         dev = data.questions_in("dev")[:items]
         unmet = None if step else ignores_critiques(model, self._checker, dev, rule_of(data))
         if step == self._warm_steps and not unmet:
-            write = partial(self._critiques, seed=self._settings.seed)
+
+            def write(attempts: Sequence[Attempt]) -> list[Sample]:
+                return self._critiques([*map(self._prompt, attempts)], self._settings.seed)
+
             unmet = misses_errors(model, self._checker, dev, write)
         return unmet
 
@@ -181,7 +183,7 @@ class Rl4f:
         questions = self._batches.at(step)
         attempts = model.first(questions)
         prompts = [self._prompt(attempt) for attempt in attempts]
-        samples = self._critiques(attempts, draws.getrandbits(63))
+        samples = self._critiques(prompts, draws.getrandbits(63))
         revised = model.revise(attempts, [after_thought(sample.text) for sample in samples])
         built_in, texts = self._rewards(attempts, revised), [a.text for a in revised]
         rewards = [
@@ -203,8 +205,8 @@ class Rl4f:
         ]
         return rollouts, metrics, logged[:SAMPLES_LOGGED_PER_STEP]
 
-    def _critiques(self, attempts: Sequence[Attempt], seed: int) -> list[Sample]:
-        settings, prompts = self._settings, [self._prompt(attempt) for attempt in attempts]
+    def _critiques(self, prompts: Sequence[Tokens], seed: int) -> list[Sample]:
+        settings = self._settings
         sampling = SamplingParams(settings.max_critique_tokens, 1, settings.temperature, seed=seed)
         return [sample for (sample,) in self._context.sampler.sample(prompts, sampling)]
 
@@ -224,7 +226,7 @@ class Rl4f:
     def _baselines(self, attempts: Sequence[Attempt]) -> list[float]:
         """Returns what leaving each answer as it is would earn. Subtracting that keeps an answer
         that was right anyway from counting for its critique. A user's own reward gets none."""
-        if self._settings.reward not in (None, *_REWARDS):
+        if self._own_reward is not None:
             return [0.0] * len(attempts)
         return [reward or 0.0 for reward in self._rewards(attempts, attempts)]
 
