@@ -20,7 +20,8 @@ MIRRORED = "mirrored"
 
 # A slot with fewer values is a choice between meanings, such as heat and cool.
 _FEWEST_VALUES = 4
-# A word in this share of a verb's actions is part of the command, as in "cool X with fridge".
+# A word in this share of a verb's actions is part of the command, as in "cool X with fridge". A
+# value that this share of the tasks use without copying it is part of the routine.
 _FIXED_SHARE = 0.8
 # A parameter that any tool takes copied less often than this is worked out, as airports' codes are.
 _COPIED_SHARE = 0.9
@@ -118,7 +119,7 @@ class Mirrors:
         self._described = {_key(f"{one.system} {one.tools or ''}") for one in episodes}
         values: dict[Slot, dict[str, str]] = defaultdict(dict)
         self._usage: Counter[Slot] = Counter()
-        copies: dict[str, list[bool]] = defaultdict(list)
+        copies: dict[str, list[tuple[str, bool]]] = defaultdict(list)
         ranks: dict[str, Counter[str]] = defaultdict(Counter)
         tasks: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
         for episode in episodes:
@@ -129,7 +130,8 @@ class Mirrors:
                 (copied if is_copy else chosen).add(_key(use.value))
                 self._usage[use.slot] += 1
                 if episode.tools is not None:
-                    copies[use.slot[1]].append(is_copy or _is_in(use.value, _seen(episode, use)))
+                    is_shown = is_copy or _is_in(use.value, _seen(episode, use))
+                    copies[use.slot[1]].append((_key(use.value), is_shown))
                     ranks[use.slot[1]].update(_rank(episode, use))
             chosen.update(*(_verbs(episode, step.action) for step in episode.steps))
         listed = {
@@ -143,10 +145,12 @@ class Mirrors:
                 values[slot].setdefault(_key(value), value)
         verbs = {part for verb, _ in values for part in (verb, *re.split(r"[\W_]+", verb.lower()))}
         self._meaningful = verbs | self._fixed.keys() | _telling(list(tasks.values()))
+        chosen_in = Counter(choice for _, chosen in tasks.values() for choice in chosen)
+        routine = {key for key, count in chosen_in.items() if count >= _FIXED_SHARE * len(tasks)}
         self._partners: dict[Slot, dict[str, str]] = {}
         for slot, found in values.items():
             plain = {key: value for key, value in found.items() if self._is_plain(value)}
-            seen = copies[slot[1]]
+            seen = [is_shown for key, is_shown in copies[slot[1]] if key not in routine]
             is_copied = sum(seen) >= _COPIED_SHARE * len(seen)
             rank = ranks[slot[1]]
             is_ranked = max(rank["least"], rank["greatest"]) > _COPIED_SHARE * max(rank.total(), 2)
@@ -170,7 +174,7 @@ class Mirrors:
             for value, filled in slots.items()
             if self._is_plain(value)
             and _is_copied(episode, first[_key(value)])
-            and fixed.isdisjoint(_key(value).split())
+            and not fixed.issuperset(_key(value).split())
             and not _has_other_names(text, value)
         }
 

@@ -123,6 +123,25 @@ def test_a_tools_argument_follows_the_word_that_the_request_uses():
     assert sum(twin not in episodes for twin in twins) > 20
 
 
+def mail(name):
+    """The agent always copies the archive in, and every address ends alike."""
+    to = f"{name}@firm.org"
+    turns = [("Hello.", call("send", to="archive@firm.org")), ("Sent.", call("send", to=to))]
+    return episode(name, f"Write to {to}.", *turns, tools="[]")
+
+
+def test_a_routine_value_and_a_shared_word_do_not_stop_a_tools_mirrors():
+    episodes = [*map(mail, ("ann", "bob", "eve", "kim", "tom"))]
+    mirrors, draws = Mirrors(episodes), random.Random(0)
+    assert [[*mirrors.exchangeable(one)] for one in episodes] == [
+        [f"{one.id}@firm.org"] for one in episodes
+    ]
+    twins = [mirrors.draw(one, draws).episode(one) for one in episodes * 4]
+    for twin in twins:
+        assert twin.steps == mail(re.search(r"(\w+)@", twin.goal)[1]).steps
+    assert sum(twin.goal != mail(twin.id).goal for twin in twins) > 10
+
+
 def test_an_identifier_that_the_user_abbreviates_stays():
     episodes = [replace(e, goal=f"{e.goal} It ends in 1234.") for e in desk()]
     changed = Exchange([("card_700", "card_71234")]).episode(episodes[0])
