@@ -30,6 +30,8 @@ _COINCIDENCE = 1e-3
 _EXCHANGED_SHARE = 0.8
 _MOST_WORDS = 4
 _DRAWS = 16
+# A model learns a parameter with fewer values by heart, and then fails to copy a new one.
+_ENOUGH_VALUES = 8
 _WORD = re.compile(r"\w+")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
 _IDENTIFIER = re.compile(r"\S*\d\S*")
@@ -157,6 +159,8 @@ class Mirrors:
             if is_copied and not is_ranked and len(plain) >= _FEWEST_VALUES:
                 self._partners[slot] = plain
         self._listed = {slot: list(found.values()) for slot, found in self._partners.items()}
+        names = (one for found in self._listed.values() for one in found)
+        self._names = [*dict.fromkeys(one for one in names if not re.search(r"\d", one))]
 
     def exchangeable(self, episode: Episode) -> dict[str, Slot]:
         """Maps each value that can be swapped in `episode` to its commonest argument position."""
@@ -184,7 +188,7 @@ class Mirrors:
         Half of the time, a replacement that already occurs in the episode is preferred.
         """
         couples: list[tuple[str, str]] = []
-        for value, near, far in self._choices(episode, draws):
+        for value, near, far in self._choices(episode, draws, borrow=episode.tools is not None):
             taken = _key(" ".join(one for couple in couples for one in couple))
             pool = [*near, *far] if draws.random() < 0.5 else [*far, *near]
             free = [one for one in pool if f" {_key(one)} " not in f" {taken} "]
@@ -215,12 +219,13 @@ class Mirrors:
         return found
 
     def _choices(
-        self, episode: Episode, draws: Random
+        self, episode: Episode, draws: Random, borrow: bool = False
     ) -> Iterator[tuple[str, list[str], list[str]]]:
         """Yields (swappable value, replacements found in the episode, randomly drawn replacements).
 
         Values that occur in the expert's actions are never offered as replacements, because they
-        may matter to the solution.
+        may matter to the solution. With `borrow`, a name in a slot with few values is also offered
+        the names of other slots.
         """
         values = self.exchangeable(episode)
         if not values:
@@ -233,7 +238,10 @@ class Mirrors:
         for value, slot in values.items():
             near = sorted(self._partners[slot][key] for key in shown if key in self._partners[slot])
             draws.shuffle(near)
-            far = draws.choices(self._listed[slot], k=_DRAWS)
+            listed = self._listed[slot]
+            if borrow and len(listed) < _ENOUGH_VALUES and value in self._names:
+                listed = listed + self._names
+            far = draws.choices(listed, k=_DRAWS)
             # An identifier can be made up, and a model must copy one that it has never seen.
             far = [re.sub(r"\d", lambda _: draws.choice("0123456789"), one) for one in far]
             near, far = (

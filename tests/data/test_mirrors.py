@@ -123,6 +123,22 @@ def test_a_tools_argument_follows_the_word_that_the_request_uses():
     assert sum(twin not in episodes for twin in twins) > 20
 
 
+def test_a_parameter_with_few_values_borrows_names_for_mirrors_and_not_for_pairs():
+    def errand(thing, place):
+        turns = [("Hello.", call("take", item=thing)), ("Taken.", call("go", to=place))]
+        return episode(thing, f"Bring the {thing} to the {place}.", *turns, tools="[]")
+
+    episodes = [*map(errand, THINGS, PLACES)]
+    mirrors, draws, reached = Mirrors(episodes), random.Random(0), set()
+    for one in episodes * 20:
+        twin = mirrors.draw(one, draws).episode(one)
+        thing, place = re.fullmatch(r"Bring the (.+) to the (.+)\.", twin.goal).groups()
+        assert twin.steps == errand(thing, place).steps and thing != place
+        reached.add(place)
+        assert {*mirrors.alternatives(one, draws)[1]} < {call("go", to=to) for to in PLACES}
+    assert reached == {*THINGS[:5], *PLACES}
+
+
 def mail(name):
     """The agent always copies the archive in, and every address ends alike."""
     to = f"{name}@firm.org"
