@@ -27,7 +27,10 @@ class CommandsAsTools:
         return list(self._game.tasks(split))
 
     def expert(self, task: Task) -> Sequence[str]:
-        return self._calls(self._game.expert(task))
+        commands = self._game.expert(task)
+        if missing := [command for command in commands if not self._calls([command])]:
+            raise ValueError(f"No tool offers the expert's command {missing[0]!r} in {task.id}.")
+        return self._calls(commands)
 
     def reset(self, task: Task) -> Observation:
         self._seen = self._with_calls(self._game.reset(task))

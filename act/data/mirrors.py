@@ -30,8 +30,7 @@ _COINCIDENCE = 1e-3
 _EXCHANGED_SHARE = 0.8
 _MOST_WORDS = 4
 _DRAWS = 16
-# A model learns a parameter with fewer values by heart, and then fails to copy a new one.
-_ENOUGH_VALUES = 8
+_JSON_LITERALS = ("null", "true", "false")
 _WORD = re.compile(r"\w+")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
 _IDENTIFIER = re.compile(r"\S*\d\S*")
@@ -146,21 +145,20 @@ class Mirrors:
             if slot in values:
                 values[slot].setdefault(_key(value), value)
         verbs = {part for verb, _ in values for part in (verb, *re.split(r"[\W_]+", verb.lower()))}
-        self._meaningful = verbs | self._fixed.keys() | _telling(list(tasks.values()))
         chosen_in = Counter(choice for _, chosen in tasks.values() for choice in chosen)
-        routine = {key for key, count in chosen_in.items() if count >= _FIXED_SHARE * len(tasks)}
+        self._routine = {key for key, n in chosen_in.items() if n >= _FIXED_SHARE * len(tasks)}
+        telling = _telling(list(tasks.values()))
+        self._meaningful = {*verbs, *self._fixed, *self._routine, *telling, *_JSON_LITERALS}
         self._partners: dict[Slot, dict[str, str]] = {}
         for slot, found in values.items():
             plain = {key: value for key, value in found.items() if self._is_plain(value)}
-            seen = [is_shown for key, is_shown in copies[slot[1]] if key not in routine]
+            seen = [is_shown for key, is_shown in copies[slot[1]] if key not in self._routine]
             is_copied = sum(seen) >= _COPIED_SHARE * len(seen)
             rank = ranks[slot[1]]
             is_ranked = max(rank["least"], rank["greatest"]) > _COPIED_SHARE * max(rank.total(), 2)
             if is_copied and not is_ranked and len(plain) >= _FEWEST_VALUES:
                 self._partners[slot] = plain
         self._listed = {slot: list(found.values()) for slot, found in self._partners.items()}
-        names = (one for found in self._listed.values() for one in found)
-        self._names = [*dict.fromkeys(one for one in names if not re.search(r"\d", one))]
 
     def exchangeable(self, episode: Episode) -> dict[str, Slot]:
         """Maps each value that can be swapped in `episode` to its commonest argument position."""
@@ -172,13 +170,17 @@ class Mirrors:
                 slots[value].append(use.slot)
         verbs = {verb for step in episode.steps for verb in _verbs(episode, step.action)}
         fixed = {word for verb in verbs for word in self._fixed.get(verb, ())}
+        copied = {key for key, use in first.items() if _is_copied(episode, use)}
+        # An expert that is asked for "green paint" may have picked "blue paint" because of that.
+        picked = {word for key in first.keys() - copied - self._routine for word in key.split()}
         text = _text_of(episode)
         return {
             value: max(filled, key=self._usage.__getitem__)
             for value, filled in slots.items()
             if self._is_plain(value)
-            and _is_copied(episode, first[_key(value)])
+            and _key(value) in copied
             and not fixed.issuperset(_key(value).split())
+            and (fixed & picked).isdisjoint(_key(value).split())
             and not _has_other_names(text, value)
         }
 
@@ -188,7 +190,7 @@ class Mirrors:
         Half of the time, a replacement that already occurs in the episode is preferred.
         """
         couples: list[tuple[str, str]] = []
-        for value, near, far in self._choices(episode, draws, borrow=episode.tools is not None):
+        for value, near, far in self._choices(episode, draws):
             taken = _key(" ".join(one for couple in couples for one in couple))
             pool = [*near, *far] if draws.random() < 0.5 else [*far, *near]
             free = [one for one in pool if f" {_key(one)} " not in f" {taken} "]
@@ -219,13 +221,12 @@ class Mirrors:
         return found
 
     def _choices(
-        self, episode: Episode, draws: Random, borrow: bool = False
+        self, episode: Episode, draws: Random
     ) -> Iterator[tuple[str, list[str], list[str]]]:
         """Yields (swappable value, replacements found in the episode, randomly drawn replacements).
 
         Values that occur in the expert's actions are never offered as replacements, because they
-        may matter to the solution. With `borrow`, a name in a slot with few values is also offered
-        the names of other slots.
+        may matter to the solution.
         """
         values = self.exchangeable(episode)
         if not values:
@@ -238,10 +239,7 @@ class Mirrors:
         for value, slot in values.items():
             near = sorted(self._partners[slot][key] for key in shown if key in self._partners[slot])
             draws.shuffle(near)
-            listed = self._listed[slot]
-            if borrow and len(listed) < _ENOUGH_VALUES and value in self._names:
-                listed = listed + self._names
-            far = draws.choices(listed, k=_DRAWS)
+            far = draws.choices(self._listed[slot], k=_DRAWS)
             # An identifier can be made up, and a model must copy one that it has never seen.
             far = [re.sub(r"\d", lambda _: draws.choice("0123456789"), one) for one in far]
             near, far = (

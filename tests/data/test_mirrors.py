@@ -123,22 +123,6 @@ def test_a_tools_argument_follows_the_word_that_the_request_uses():
     assert sum(twin not in episodes for twin in twins) > 20
 
 
-def test_a_parameter_with_few_values_borrows_names_for_mirrors_and_not_for_pairs():
-    def errand(thing, place):
-        turns = [("Hello.", call("take", item=thing)), ("Taken.", call("go", to=place))]
-        return episode(thing, f"Bring the {thing} to the {place}.", *turns, tools="[]")
-
-    episodes = [*map(errand, THINGS, PLACES)]
-    mirrors, draws, reached = Mirrors(episodes), random.Random(0), set()
-    for one in episodes * 20:
-        twin = mirrors.draw(one, draws).episode(one)
-        thing, place = re.fullmatch(r"Bring the (.+) to the (.+)\.", twin.goal).groups()
-        assert twin.steps == errand(thing, place).steps and thing != place
-        reached.add(place)
-        assert {*mirrors.alternatives(one, draws)[1]} < {call("go", to=to) for to in PLACES}
-    assert reached == {*THINGS[:5], *PLACES}
-
-
 def mail(name):
     """The agent always copies the archive in, and every address ends alike."""
     to = f"{name}@firm.org"
@@ -156,6 +140,46 @@ def test_a_routine_value_and_a_shared_word_do_not_stop_a_tools_mirrors():
     for twin in twins:
         assert twin.steps == mail(re.search(r"(\w+)@", twin.goal)[1]).steps
     assert sum(twin.goal != mail(twin.id).goal for twin in twins) > 10
+
+
+def test_a_routine_value_stays_even_where_a_user_names_it():
+    episodes = [*map(mail, ("ann", "bob", "eve", "kim", "tom"))]
+    episodes[-1] = replace(episodes[-1], goal="Write to tom@firm.org, and copy archive@firm.org.")
+    assert [*Mirrors(episodes).exchangeable(episodes[-1])] == ["tom@firm.org"]
+
+
+def test_a_value_stays_beside_others_of_its_kind_that_the_expert_picked():
+    def mix(colour, *parts):
+        turns = [("Done.", call("pour", thing=f"{part} paint")) for part in parts]
+        last = "Mixed.", call("focus", on=f"{colour} paint")
+        return episode(colour, f"Make {colour} paint.", *turns, last, tools="[]")
+
+    recipes = "green blue yellow", "orange red yellow", "violet red blue", "grey black white"
+    episodes = [mix(*recipe.split()) for recipe in recipes]
+    assert not any(map(Mirrors(episodes).exchangeable, episodes))
+    bought = [mix(recipe.split()[0]) for recipe in recipes]
+    assert all(map(Mirrors(bought).exchangeable, bought))
+
+
+def test_a_mirror_never_gives_a_value_to_another_tool():
+    tools = dict.fromkeys(PLACES, "weather") | dict.fromkeys(THINGS, "price")
+    episodes = [
+        episode(name, f"Look up {name}.", ("Hello.", call(tool, of=name)), tools="[]")
+        for name, tool in tools.items()
+    ]
+    right = {one.goal: one.steps for one in episodes}
+    mirrors, draws = Mirrors(episodes), random.Random(0)
+    twins = [mirrors.draw(one, draws).episode(one) for one in episodes * 10]
+    assert all(twin.steps == right[twin.goal] for twin in twins)
+    assert sum(twin not in episodes for twin in twins) > len(twins) / 2
+
+
+def test_a_word_of_json_itself_stays():
+    episodes = [
+        episode(word, f"Find {word}.", ("Hello.", call("search", text=word)), tools="[]")
+        for word in ("null", "crash", "leak", "hang", "typo")
+    ]
+    assert [*map(bool, map(Mirrors(episodes).exchangeable, episodes))] == [False] + [True] * 4
 
 
 def test_an_identifier_that_the_user_abbreviates_stays():
@@ -333,7 +357,8 @@ def test_a_second_try_turns_a_lost_task_into_a_lesson_and_a_pair(toy_pairs, novi
     )
     rescued = twice["lessons"] - once["lessons"]
     assert twice["success"] == once["success"] and rescued > 0
-    assert twice["judged_pairs"] - once["judged_pairs"] == rescued
+    # A second try's own detours make pairs too.
+    assert twice["judged_pairs"] - once["judged_pairs"] >= rescued
 
 
 def test_a_run_whose_cost_is_unknown_cannot_promise_its_tokens(mirrored, tiny_model, tmp_path):
