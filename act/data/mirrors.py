@@ -30,8 +30,11 @@ _COINCIDENCE = 1e-3
 _EXCHANGED_SHARE = 0.8
 _MOST_WORDS = 4
 _DRAWS = 16
+# A model learns a parameter with fewer values by heart, and then fails to copy a new one.
+_ENOUGH_VALUES = 8
 _JSON_LITERALS = ("null", "true", "false")
 _WORD = re.compile(r"\w+")
+_DIGIT = re.compile(r"\d")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
 _IDENTIFIER = re.compile(r"\S*\d\S*")
 _NAME = re.compile(r".*[^\W\d_]|\d{5,}$")
@@ -147,8 +150,7 @@ class Mirrors:
         verbs = {part for verb, _ in values for part in (verb, *re.split(r"[\W_]+", verb.lower()))}
         chosen_in = Counter(choice for _, chosen in tasks.values() for choice in chosen)
         self._routine = {key for key, n in chosen_in.items() if n >= _FIXED_SHARE * len(tasks)}
-        telling = _telling(list(tasks.values()))
-        self._meaningful = {*verbs, *self._fixed, *self._routine, *telling, *_JSON_LITERALS}
+        self._meaningful = {*verbs, *self._fixed, *_telling([*tasks.values()]), *_JSON_LITERALS}
         self._partners: dict[Slot, dict[str, str]] = {}
         for slot, found in values.items():
             plain = {key: value for key, value in found.items() if self._is_plain(value)}
@@ -159,6 +161,12 @@ class Mirrors:
             if is_copied and not is_ranked and len(plain) >= _FEWEST_VALUES:
                 self._partners[slot] = plain
         self._listed = {slot: list(found.values()) for slot, found in self._partners.items()}
+        # A name that a user gave may be what picks its tool, so only other names can be borrowed.
+        given = {key for copied, _ in tasks.values() for key in copied}
+        names = {key: name for found in self._partners.values() for key, name in found.items()}
+        self._unasked = [
+            name for key, name in names.items() if key not in given and not _DIGIT.search(name)
+        ]
 
     def exchangeable(self, episode: Episode) -> dict[str, Slot]:
         """Maps each value that can be swapped in `episode` to its commonest argument position."""
@@ -170,9 +178,10 @@ class Mirrors:
                 slots[value].append(use.slot)
         verbs = {verb for step in episode.steps for verb in _verbs(episode, step.action)}
         fixed = {word for verb in verbs for word in self._fixed.get(verb, ())}
-        copied = {key for key, use in first.items() if _is_copied(episode, use)}
+        chosen = first.keys() - self._routine
+        copied = {key for key in chosen if _is_copied(episode, first[key])}
         # An expert that is asked for "green paint" may have picked "blue paint" because of that.
-        picked = {word for key in first.keys() - copied - self._routine for word in key.split()}
+        picked = {word for key in chosen - copied for word in key.split()}
         text = _text_of(episode)
         return {
             value: max(filled, key=self._usage.__getitem__)
@@ -190,7 +199,7 @@ class Mirrors:
         Half of the time, a replacement that already occurs in the episode is preferred.
         """
         couples: list[tuple[str, str]] = []
-        for value, near, far in self._choices(episode, draws):
+        for value, near, far in self._choices(episode, draws, borrow=episode.tools is not None):
             taken = _key(" ".join(one for couple in couples for one in couple))
             pool = [*near, *far] if draws.random() < 0.5 else [*far, *near]
             free = [one for one in pool if f" {_key(one)} " not in f" {taken} "]
@@ -221,12 +230,13 @@ class Mirrors:
         return found
 
     def _choices(
-        self, episode: Episode, draws: Random
+        self, episode: Episode, draws: Random, borrow: bool = False
     ) -> Iterator[tuple[str, list[str], list[str]]]:
         """Yields (swappable value, replacements found in the episode, randomly drawn replacements).
 
         Values that occur in the expert's actions are never offered as replacements, because they
-        may matter to the solution.
+        may matter to the solution. With `borrow`, a name in a slot with few values is also offered
+        up to as many names that no user ever gave.
         """
         values = self.exchangeable(episode)
         if not values:
@@ -239,9 +249,12 @@ class Mirrors:
         for value, slot in values.items():
             near = sorted(self._partners[slot][key] for key in shown if key in self._partners[slot])
             draws.shuffle(near)
-            far = draws.choices(self._listed[slot], k=_DRAWS)
+            listed = self._listed[slot]
+            if borrow and len(listed) < _ENOUGH_VALUES and not _DIGIT.search(value):
+                listed = listed + draws.sample(self._unasked, min(len(self._unasked), len(listed)))
+            far = draws.choices(listed, k=_DRAWS)
             # An identifier can be made up, and a model must copy one that it has never seen.
-            far = [re.sub(r"\d", lambda _: draws.choice("0123456789"), one) for one in far]
+            far = [_DIGIT.sub(lambda _: draws.choice("0123456789"), one) for one in far]
             near, far = (
                 [
                     one

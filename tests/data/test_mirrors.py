@@ -123,6 +123,25 @@ def test_a_tools_argument_follows_the_word_that_the_request_uses():
     assert sum(twin not in episodes for twin in twins) > 20
 
 
+def test_a_parameter_with_few_values_borrows_names_for_mirrors_and_not_for_pairs():
+    def errand(thing, place):
+        turns = [
+            (f"You see a {thing}.", call("take", item=thing)),
+            ("Taken.", call("go", to=place)),
+        ]
+        return episode(thing, f"Bring something to the {place}.", *turns, tools="[]")
+
+    episodes = [*map(errand, THINGS, PLACES)]
+    mirrors, draws, reached = Mirrors(episodes), random.Random(0), set()
+    for one in episodes * 20:
+        twin = mirrors.draw(one, draws).episode(one)
+        place = re.fullmatch(r"Bring something to the (.+)\.", twin.goal)[1]
+        assert twin.steps == errand(one.id, place).steps and one.id != place
+        reached.add(place)
+        assert {*mirrors.alternatives(one, draws)[1]} < {call("go", to=to) for to in PLACES}
+    assert reached == {*THINGS[:5], *PLACES}
+
+
 def mail(name):
     """The agent always copies the archive in, and every address ends alike."""
     to = f"{name}@firm.org"
@@ -143,7 +162,9 @@ def test_a_routine_value_and_a_shared_word_do_not_stop_a_tools_mirrors():
 
 
 def test_a_routine_value_stays_even_where_a_user_names_it():
-    episodes = [*map(mail, ("ann", "bob", "eve", "kim", "tom"))]
+    """It still counts among its parameter's values, which are four only with it."""
+    names = "ann", "bob", "ann", "bob", "tom"
+    episodes = [replace(mail(name), id=str(index)) for index, name in enumerate(names)]
     episodes[-1] = replace(episodes[-1], goal="Write to tom@firm.org, and copy archive@firm.org.")
     assert [*Mirrors(episodes).exchangeable(episodes[-1])] == ["tom@firm.org"]
 

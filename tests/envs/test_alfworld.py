@@ -31,6 +31,7 @@ def roots(tmp_path_factory):
 def test_the_example_offers_the_game_as_tools(roots, monkeypatch):
     from act.envs.checked import open_checked
     from act.envs.replay import replay
+    from examples.alfworld_tools import COMMANDS
 
     monkeypatch.setenv("ALFWORLD_DATA", str(roots["move"]))
     env = open_checked("examples.alfworld_tools:AlfWorldTools")
@@ -38,6 +39,9 @@ def test_the_example_offers_the_game_as_tools(roots, monkeypatch):
     actions = env.expert(task)
     assert actions[0] in env.reset(task).admissible and actions[0].startswith('go({"to": ')
     assert replay(env, task, actions).seen.success
+    monkeypatch.delitem(COMMANDS, "go")
+    with pytest.raises(ValueError, match="No tool offers the expert's command 'go to "):
+        env.expert(task)
 
 
 @pytest.fixture(scope="module")
