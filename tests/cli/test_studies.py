@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -82,13 +83,17 @@ def test_a_moved_study_skips_what_is_finished_and_takes_more_seeds(copied):
 
 
 def test_a_job_waits_for_its_inputs_and_for_a_free_place(finished, tmp_path, monkeypatch):
-    running, ended, most = set(), set(), []
+    running, ended, most, together = set(), set(), [], threading.Event()
 
     def work(self, name):
         assert ended >= set(self._plan.jobs[name].inputs) and name not in ended
         running.add(name)
-        time.sleep(0.1)
         most.append(len(running))
+        if len(running) > 1:
+            together.set()
+        if ended:
+            together.wait(5)
+        time.sleep(0.1)
         running.remove(name)
         ended.add(name)
 
