@@ -58,8 +58,12 @@ def read_checkpoint(
     )
     if report["missing_keys"]:
         raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
+    for layer in module.modules():
+        # On such a CPU, bitsandbytes would repack the weights in a form that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     if in_4bit:
-        _suit_four_bits(module)
+        _note_experts(module)
     return module
 
 
@@ -87,11 +91,7 @@ def _four_bits(dtype: torch.dtype) -> Any:
     )
 
 
-def _suit_four_bits(module: Any) -> None:
-    for layer in module.modules():
-        # On such a CPU, bitsandbytes would repack the weights in a form that has no gradient.
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
+def _note_experts(module: Any) -> None:
     experts = [w for name, w in module.named_parameters() if "experts" in name and w.dim() == 3]
     if experts:
         share = sum(weight.numel() for weight in experts) / module.num_parameters()

@@ -131,7 +131,8 @@ def test_what_cannot_fit_is_refused_before_the_run_begins(
 def test_a_dry_run_says_what_fits(tiny_model, toy_pairs, monkeypatch):
     model = tiny.model(num_hidden_layers=2)
     leave(monkeypatch, model, 200e6)
-    found = act.dry_run("imitation", toy_pairs, model=tiny_model, settings={"steps": 1})
+    settings = {"steps": 1, "dtype": "fp32"}
+    found = act.dry_run("imitation", toy_pairs, model=tiny_model, settings=settings)
     plain, checkpointed, cached = found["fits"].values()
     assert 4096 < plain < checkpointed and 100e6 < cached * model.footprint.cached < 200e6
 

@@ -57,8 +57,10 @@ def test_other_quantised_weights_are_not_sharded(four_bits):
 
 @pytest.mark.parametrize("stored", [True, False])
 def test_an_export_from_four_bits_is_the_whole_model_that_was_trained(
-    stored, four_bits, tiny_model, toy_pairs, tmp_path
+    stored, four_bits, tiny_model, toy_pairs, tmp_path, monkeypatch
 ):
+    # With bf16 instructions, bitsandbytes offers to repack the weights for inference.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     settings = {"steps": 2, "learning_rate": 0.02, "dtype": "fp32", "load_in_4bit": not stored}
     base = four_bits if stored else tiny_model
     run = act.train("imitation", toy_pairs, tmp_path / "r", model=base, settings=settings)
