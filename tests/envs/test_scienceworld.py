@@ -287,7 +287,7 @@ def episodes_built(folder, names, count, simulators):
 
 
 @pytest.mark.env
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_gold_path_does_not_depend_on_the_jvm_or_on_what_it_did_before(world):
     """This task's first world in a JVM has its wires in another order than the later ones."""
     task = Task("test-conductivity/3", "test-conductivity")

@@ -28,6 +28,7 @@ def test_imitation_learns_to_win(agent):
     assert found["success"] >= 0.9 and found["action_accuracy"] >= 0.9
 
 
+@pytest.mark.long
 def test_the_direct_critic_learns_to_judge(tiny_model, toy_pairs, tmp_path):
     settings = FAST | {
         "judge": "direct",

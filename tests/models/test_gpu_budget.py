@@ -11,10 +11,11 @@ WEIGHTS = 8_190_735_360 * 2
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("card", [24, pytest.param(80, marks=pytest.mark.slow)])
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux's g++")
-def test_every_job_keeps_within_its_budget():
-    rows = gpu_budget.measure(list(gpu_budget.CASES), list(gpu_budget.CARDS))
-    assert len(rows) == 12
+def test_every_job_keeps_within_its_budget(card):
+    rows = gpu_budget.measure(list(gpu_budget.CASES), [card])
+    assert len(rows) == 6
     for row in rows:
         assert WEIGHTS < row["peak_bytes"] < 0.92 * row["card_gib"] * 2**30, row
         if row["case"] not in ("imitation", "critic"):
