@@ -19,5 +19,5 @@ COMMANDS = {
 class AlfWorldTools(CommandsAsTools):
     lightweight = True
 
-    def __init__(self, max_steps: int = 50) -> None:
-        super().__init__(open_env("alfworld"), COMMANDS, "You act in a house.", max_steps)
+    def __init__(self, max_steps: int = 50, **options: object) -> None:
+        super().__init__(open_env("alfworld", options), COMMANDS, "You act in a house.", max_steps)
