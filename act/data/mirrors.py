@@ -8,11 +8,11 @@ act well in both only by reading the goal.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
-from act.data.records import Episode, Pair, Step, normalise
+from act.data.exchange import WORD, Exchange, whole_words, words_of
+from act.data.records import Episode, normalise
 from act.data.tool_calls import parse_calls
 
 MIRRORED = "mirrored"
@@ -33,7 +33,6 @@ _DRAWS = 16
 # A model learns a parameter with fewer values by heart, and then fails to copy a new one.
 _ENOUGH_VALUES = 8
 _JSON_LITERALS = ("null", "true", "false")
-_WORD = re.compile(r"\w+")
 _DIGIT = re.compile(r"\d")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
 _IDENTIFIER = re.compile(r"\S*\d\S*")
@@ -50,66 +49,6 @@ class _Use(NamedTuple):
     value: str
 
 
-def _pattern(*values: str) -> re.Pattern[str]:
-    """Builds a regex that matches any of `values` as whole words, with one capture group each.
-
-    A match may directly follow a JSON escape for a newline or tab. Case is ignored, except for
-    all-capital values, so that the state code "OR" does not match the word "or".
-    """
-    forms = ("((?-i:{}))" if one.isalpha() and one.isupper() else "({})" for one in values)
-    groups = "|".join(map(str.format, forms, map(re.escape, values)))
-    return re.compile(rf"(?:(?<=\\[nt])|(?<!\w))(?:{groups})(?!\w)", re.IGNORECASE)
-
-
-def _key(value: str) -> str:
-    return " ".join(_WORD.findall(value.lower()))
-
-
-class Exchange:
-    """Swaps pairs of values, such as "mug" and "pen", throughout a text, episode or action pair."""
-
-    def __init__(self, couples: Iterable[tuple[str, str]] = ()) -> None:
-        self.couples = list(couples)
-        both_ways = [*self.couples, *((second, first) for first, second in self.couples)]
-        self._longest_first = sorted(both_ways, key=lambda couple: -len(couple[0]))
-        self._pattern = _pattern(*(value for value, _ in self._longest_first))
-
-    def __call__(self, text: str) -> str:
-        return self._pattern.sub(self._other, text) if self.couples else text
-
-    def values_in(self, text: str) -> set[str]:
-        """Returns those of the swapped values that occur in `text`, in lower case."""
-        return {_key(match[0]) for match in self._pattern.finditer(text) if self.couples}
-
-    def _other(self, match: re.Match[str]) -> str:
-        value, other = self._longest_first[(match.lastindex or 1) - 1]
-        if match[0] == value:
-            return other
-        if match[0].islower():
-            return other.lower()
-        return other.upper() if match[0].isupper() else other[0].upper() + other[1:]
-
-    def episode(self, episode: Episode) -> Episode:
-        if not self.couples:
-            return episode
-        steps = tuple(map(self._step, episode.steps))
-        return replace(episode, goal=self(episode.goal), steps=steps)
-
-    def pair(self, pair: Pair) -> Pair:
-        return replace(pair, expert=self(pair.expert), alternative=self(pair.alternative))
-
-    def _step(self, step: Step) -> Step:
-        return replace(
-            step,
-            observation=self(step.observation),
-            action=self(step.action),
-            admissible=step.admissible and tuple(map(self, step.admissible)),
-            results=tuple(map(self, step.results)),
-            thought=self(step.thought),
-            said=self(step.said),
-        )
-
-
 class Mirrors:
     """Learns from training episodes which values can be swapped to make new, valid episodes.
 
@@ -120,7 +59,7 @@ class Mirrors:
 
     def __init__(self, episodes: Sequence[Episode]) -> None:
         self._fixed = _fixed_words(episodes)
-        self._described = {_key(f"{one.system} {one.tools or ''}") for one in episodes}
+        self._described = {words_of(f"{one.system} {one.tools or ''}") for one in episodes}
         values: dict[Slot, dict[str, str]] = defaultdict(dict)
         self._usage: Counter[Slot] = Counter()
         copies: dict[str, list[tuple[str, bool]]] = defaultdict(list)
@@ -130,12 +69,12 @@ class Mirrors:
             copied, chosen = tasks[episode.group or episode.id]
             for use in self._uses(episode):
                 is_copy = _is_copied(episode, use)
-                values[use.slot].setdefault(_key(use.value), use.value)
-                (copied if is_copy else chosen).add(_key(use.value))
+                values[use.slot].setdefault(words_of(use.value), use.value)
+                (copied if is_copy else chosen).add(words_of(use.value))
                 self._usage[use.slot] += 1
                 if episode.tools is not None:
                     is_shown = is_copy or _is_in(use.value, _seen(episode, use))
-                    copies[use.slot[1]].append((_key(use.value), is_shown))
+                    copies[use.slot[1]].append((words_of(use.value), is_shown))
                     ranks[use.slot[1]].update(_rank(episode, use))
             chosen.update(*(_verbs(episode, step.action) for step in episode.steps))
         listed = {
@@ -146,7 +85,7 @@ class Mirrors:
         }
         for slot, value in (one for action in listed for one in self._values(*action)):
             if slot in values:
-                values[slot].setdefault(_key(value), value)
+                values[slot].setdefault(words_of(value), value)
         verbs = {part for verb, _ in values for part in (verb, *re.split(r"[\W_]+", verb.lower()))}
         chosen_in = Counter(choice for _, chosen in tasks.values() for choice in chosen)
         self._routine = {key for key, n in chosen_in.items() if n >= _FIXED_SHARE * len(tasks)}
@@ -173,7 +112,7 @@ class Mirrors:
         first: dict[str, _Use] = {}
         slots: dict[str, list[Slot]] = defaultdict(list)
         for use in self._uses(episode):
-            value = first.setdefault(_key(use.value), use).value
+            value = first.setdefault(words_of(use.value), use).value
             if use.slot in self._partners:
                 slots[value].append(use.slot)
         verbs = {verb for step in episode.steps for verb in _verbs(episode, step.action)}
@@ -187,9 +126,9 @@ class Mirrors:
             value: max(filled, key=self._usage.__getitem__)
             for value, filled in slots.items()
             if self._is_plain(value)
-            and _key(value) in copied
-            and not fixed.issuperset(_key(value).split())
-            and (fixed & picked).isdisjoint(_key(value).split())
+            and words_of(value) in copied
+            and not fixed.issuperset(words_of(value).split())
+            and (fixed & picked).isdisjoint(words_of(value).split())
             and not _has_other_names(text, value)
         }
 
@@ -200,9 +139,9 @@ class Mirrors:
         """
         couples: list[tuple[str, str]] = []
         for value, near, far in self._choices(episode, draws, borrow=episode.tools is not None):
-            taken = _key(" ".join(one for couple in couples for one in couple))
+            taken = words_of(" ".join(one for couple in couples for one in couple))
             pool = [*near, *far] if draws.random() < 0.5 else [*far, *near]
-            free = [one for one in pool if f" {_key(one)} " not in f" {taken} "]
+            free = [one for one in pool if f" {words_of(one)} " not in f" {taken} "]
             if free and draws.random() < _EXCHANGED_SHARE:
                 couples.append((value, free[0]))
         return Exchange(couples)
@@ -213,7 +152,7 @@ class Mirrors:
         Where a step lists its valid actions, only those are offered.
         """
         choices = [
-            (_pattern(value), value, [*near, *far])
+            (whole_words(value), value, [*near, *far])
             for value, near, far in self._choices(episode, draws)
         ]
         found = []
@@ -242,10 +181,10 @@ class Mirrors:
         if not values:
             return
         text = _text_of(episode)
-        words = _key(text).split()
+        words = words_of(text).split()
         sizes = range(1, _MOST_WORDS + 1)
         shown = {" ".join(words[at : at + size]) for size in sizes for at in range(len(words))}
-        acted = f" {_key(' '.join(step.action for step in episode.steps))} "
+        acted = f" {words_of(' '.join(step.action for step in episode.steps))} "
         for value, slot in values.items():
             near = sorted(self._partners[slot][key] for key in shown if key in self._partners[slot])
             draws.shuffle(near)
@@ -259,7 +198,7 @@ class Mirrors:
                 [
                     one
                     for one in pool
-                    if f" {_key(one)} " not in acted and not _has_other_names(text, one)
+                    if f" {words_of(one)} " not in acted and not _has_other_names(text, one)
                 ]
                 for pool in (near[:_DRAWS], far)
             )
@@ -270,7 +209,7 @@ class Mirrors:
 
         Numbers, dates and versions are not, nor are words in the system prompt or tool schemas.
         """
-        key = _key(value)
+        key = words_of(value)
         return bool(
             _PLAIN.fullmatch(value)
             and _NAME.match(value)
@@ -291,7 +230,7 @@ class Mirrors:
             for name, arguments in parse_calls(action) or ():
                 yield from (((name, key), value) for key, value in _strings("", arguments))
             return
-        words = list(_WORD.finditer(action))
+        words = list(WORD.finditer(action))
         verb = before = words[0][0].lower() if words else ""
         runs: list[tuple[Slot, int, int]] = []
         for word in words[1:]:
@@ -324,7 +263,7 @@ def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
 def _verbs(episode: Episode, action: str) -> list[str]:
     if episode.tools is not None:
         return [name for name, _ in parse_calls(action) or ()]
-    return _key(action).split()[:1]
+    return words_of(action).split()[:1]
 
 
 def _fixed_words(episodes: Iterable[Episode]) -> dict[str, set[str]]:
@@ -332,11 +271,11 @@ def _fixed_words(episodes: Iterable[Episode]) -> dict[str, set[str]]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for episode in episodes:
         for action in {step.action for step in episode.steps}:
-            if episode.tools is None and (words := _key(action).split()):
+            if episode.tools is None and (words := words_of(action).split()):
                 counts[words[0]].update(set(words))
             elif episode.tools is not None:
                 for name, arguments in parse_calls(action) or ():
-                    given = _key(" ".join(value for _, value in _strings("", arguments)))
+                    given = words_of(" ".join(value for _, value in _strings("", arguments)))
                     counts[name].update({name, *filter(str.isalpha, given.split())})
     return {
         verb: {w for w, n in words.items() if n >= _FIXED_SHARE * words[verb] and not w.isdigit()}
@@ -403,7 +342,7 @@ def _seen(episode: Episode, use: _Use) -> list[str]:
 
 def _is_in(value: str, texts: Iterable[str]) -> bool:
     lower = value.lower()
-    return any(lower in text.lower() and _pattern(value).search(text) for text in texts)
+    return any(lower in text.lower() and whole_words(value).search(text) for text in texts)
 
 
 def _text_of(episode: Episode) -> str:

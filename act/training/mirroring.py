@@ -15,7 +15,8 @@ from pydantic import Field
 
 from act.agents.policy import PolicyAgent
 from act.config import Mark, Settings
-from act.data.mirrors import Exchange, Mirrors
+from act.data.exchange import Exchange
+from act.data.mirrors import Mirrors
 from act.data.pairs import PairSet
 from act.data.records import Episode, Pair, State, Step
 from act.data.tool_calls import parse_calls

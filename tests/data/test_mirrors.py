@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import act
-from act.data.mirrors import Exchange, Mirrors
+from act.data.exchange import Exchange
+from act.data.mirrors import Mirrors
 from act.data.pairs import read_pairs
 from act.data.records import Episode, Step
 from act.data.tool_calls import format_calls, parse_calls

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Mapping
 
-from act.data.mirrors import MIRRORED, Exchange
+from act.data.exchange import Exchange
+from act.data.mirrors import MIRRORED
 from act.data.records import Pair
 from act.errors import InputError
 from act.judges.base import Judge
