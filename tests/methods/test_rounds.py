@@ -6,12 +6,13 @@ import pytest
 
 import act
 from act.data.pairs import read_pairs
-from act.data.records import State, Step
+from act.data.records import Episode, State, Step
 from act.envs import Observation, Task
 from act.methods.action_rl import step_advantages
 from act.methods.self_imitation import (
     Exploration,
     Exploring,
+    SelfImitation,
     rejected,
     winning,
     without_loops,
@@ -23,6 +24,7 @@ from act_data_builders import build_pairs
 from tests.support.run_folders import metrics
 from tests.support.teaching import MEASURING, assert_resumes_exactly, state_after, taught, totals
 from tests.support.tiny import FAST
+from tests.toy_env import Doors
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,25 @@ def test_needless_steps_are_cut_unless_the_expert_explores_so_too():
     assert rejected(kept, cut) == {1: "take cup", 2: "open 1"}
     kept, _ = without_needless(env, task, winning(env, task, played), Exploration.of([]))
     assert [step.action for step in kept] == ["open 3", "take coin"]
+
+
+def test_only_the_last_slip_of_a_lost_try_is_paired_with_the_try_that_won():
+    env, task = Doors(), Task("train/1", "enter")
+    take, open_door, enter = env.expert(task)
+
+    def played(*actions):
+        seen, steps = env.reset(task), []
+        for action in actions:
+            steps.append(seen.step(action))
+            seen = env.step(action)
+        return Episode(task.id, "train", "", tuple(steps), success=seen.success)
+
+    won, lost = played(take, open_door, enter), played(take, "knock", open_door, "wait")
+    stage = object.__new__(SelfImitation)
+    stage._exploration, stage._lost = None, {}
+    assert stage.label(env, task, won).rejected == {} and stage.label(env, task, lost) is None
+    stage._lost = {task.id: lost}
+    assert stage.label(env, task, won).rejected == {2: "wait"}
 
 
 def test_step_advantages_by_hand():
