@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from act.config import Mark, merge, validate
+from act.config.lengths import merge_training
 from act.config.settings import KeepBestSettings, PromptSettings, ValidationSettings
 from act.data.folders import Data, read_data
 from act.data.identity import require_same_base
@@ -112,12 +113,12 @@ def resolve(
     earlier_run = resumed or parent
     earlier = stored_settings(earlier_run) if earlier_run else {}
     if resumed:
-        below = resumed_settings(resumed, method.settings)
+        values = merge(resumed_settings(resumed, method.settings), given or {})
     else:
         quickstart = default_stage_settings(stage, dataset) if default_model else {}
         inherited = {k: earlier[k] for k in method.settings.marked(Mark.INHERITED) if k in earlier}
-        below = merge(method.defaults_for(dataset), quickstart, inherited)
-    asked = validate(method.settings, merge(below, given or {}), f"the {stage} stage")
+        values = merge_training(method.defaults_for(dataset), quickstart, inherited, given or {})
+    asked = validate(method.settings, values, f"the {stage} stage")
     settings = asked.for_data(dataset)
     for key, value in settings:
         if value != getattr(asked, key):

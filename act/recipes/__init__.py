@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, StringConstraints, model_validator
 
 from act.agents.decoding import Decoding
 from act.config import Settings, merge, read_toml, validate
+from act.config.lengths import LENGTHS, merge_training
 from act.config.settings import Seed
 from act.data.runs import START, WINNER
 from act.errors import InputError
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN = "run:"
 """The prefix of a setting such as `run:critic+imitation`, which names a run of the same study."""
-_LENGTHS = ("steps", "epochs", "tokens", "tokens_of")
 _SHIPPED = {
     path.stem: path
     for pattern in ("recipes/*.toml", "methods/*/*.toml")
@@ -153,7 +153,7 @@ class Recipe(Settings):
             label, control = plain[0]
             longer = folder_name(f"{label}-as-long-as-{name}").replace("+", "-")
             table = self.stages[control.stages[0]]
-            stages[longer] = {key: x for key, x in table.items() if key not in _LENGTHS}
+            stages[longer] = {key: x for key, x in table.items() if key not in LENGTHS}
             stages[longer] |= {"stage": "imitation", "tokens_of": name}
             own = {"stages": (longer,), "versus": (), "seeds": arm.seeds, "needs": arm.needs}
             arms[longer] = control.model_copy(update=own)
@@ -245,11 +245,11 @@ def load_recipe(name: str | Path, overrides: dict[str, Any] | None = None) -> Re
     """Loads a shipped recipe or a TOML file, applies `overrides`, and adds equal-token
     baselines."""
     stored, given, where = _read(name, Path()), overrides or {}, f"the recipe {name}"
-    recipe = validate(Recipe, merge(stored, given), where)
+    recipe = validate(Recipe, merge_training(stored, given), where)
     implied = _scaled(recipe.per_budget, recipe.budget) if recipe.budget else {}
     if "model" in given and "model" in recipe.data:
         implied = merge(implied, {"data": {"model": recipe.model}})
-    recipe = validate(Recipe, merge(stored, implied, given), where)
+    recipe = validate(Recipe, merge_training(stored, implied, given), where)
     return recipe.with_equal_controls() if recipe.equal_tokens else recipe
 
 
@@ -274,7 +274,7 @@ def _read(name: str | Path, folder: Path, extended_by: tuple[Path, ...] = ()) ->
     if "extends" not in values:
         return values
     base = _read(str(values.pop("extends")), path.parent, (*extended_by, path.resolve()))
-    return merge(base, values)
+    return merge_training(base, values)
 
 
 def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:

@@ -132,6 +132,10 @@ def test_flags_beat_set_which_beats_the_file_however_it_was_saved(toy_pairs):
         ("run quickstart --set stages.pairs.stage=critic", "rename"),
         ("run quickstart --set arms.act.versus=['nobody']", "must name other arms"),
         ("run quickstart --set stages.imitation.tokens_of=act", "needs itself"),
+        (
+            "run quickstart --set stages.control.tokens=9 --set stages.control.tokens_of=act",
+            "both set the length",
+        ),
         ("run quickstart --set stages.imitation.mine=3", "`mine` must be true"),
         ("inspect nowhere", "nowhere"),
         ("report nowhere", "no study, run or evaluation"),

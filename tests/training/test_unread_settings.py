@@ -16,6 +16,7 @@ from act.data.runs import Run
 from act.evaluation.conditions import stages_of
 from act.methods import eval_settings, method_for
 from act.recipes import load_recipe
+from act_cli.commands.options import gather
 from act_cli.settings import default_settings
 from act_cli.study import run_recipe
 from tests.support.run_folders import weights
@@ -166,3 +167,51 @@ def test_a_preview_shows_the_judge_that_training_would_use(
 
 def test_the_checkers_time_limit_is_part_of_a_result():
     assert "checker_seconds" in method_for("critique-grpo").settings().definition()
+
+
+def lengths(table):
+    return {key: table[key] for key in ("epochs", "steps", "tokens", "tokens_of") if key in table}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stage", "length"),
+    [
+        ("quickstart", "critic", {"epochs": 3}),
+        ("quickstart", "control", {"epochs": 3}),
+        ("quickstart", "control", {"steps": 3}),
+        ("few-demos", "imitation", {"tokens": 5000}),
+    ],
+)
+def test_a_length_that_a_user_gives_replaces_the_recipes(recipe, stage, length, tmp_path):
+    assert lengths(load_recipe(recipe, {"stages": {stage: length}}).stages[stage]) == length
+    [(key, value)] = length.items()
+    (tmp_path / "own.toml").write_text(f'extends = "{recipe}"\nstages.{stage}.{key} = {value}')
+    assert lengths(load_recipe(tmp_path / "own.toml").stages[stage]) == length
+
+
+def test_a_length_replaces_only_that_of_its_own_stage():
+    recipe = load_recipe("improve", {"budget": 10, "stages": {"act": {"epochs": 2}}})
+    assert lengths(recipe.stages["act"]) == {"epochs": 2}
+    assert lengths(recipe.stages["imitation"]) == {"tokens_of": "run:act"}
+    assert load_recipe("improve", {"budget": 10}).stages["act"]["steps"] == 6
+
+
+def test_a_control_with_a_length_of_its_own_gets_a_second_with_equal_tokens():
+    recipe = load_recipe("quickstart", {"stages": {"control": {"epochs": 1}}})
+    assert recipe.arms["act"].versus == ("imitation", "imitation-as-long-as-act")
+
+
+def test_epochs_on_the_command_line_replace_the_steps_of_a_file(tmp_path):
+    (tmp_path / "own.toml").write_text("steps = 7\nlora_rank = 4")
+    assert gather(tmp_path / "own.toml", ("epochs=2",)) == {"epochs": 2, "lora_rank": 4}
+
+
+def test_epochs_replace_the_steps_that_a_bare_command_takes_from_the_quickstart(
+    tiny_model, toy_pairs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("act.trainer.DEFAULT_MODEL", str(tiny_model))
+    monkeypatch.setattr("act.trainer.default_stage_settings", lambda *_: {"steps": 1})
+    whole = {"epochs": 2, "episodes_per_step": 1000}
+    act.train("imitation", toy_pairs, tmp_path / "run", settings=whole)
+    rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert [row["step"] for row in rows if row["role"] == "policy"] == [1, 2]

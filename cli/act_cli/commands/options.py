@@ -34,10 +34,11 @@ def setting_options(command: F) -> F:
 
 def gather(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> dict[str, Any]:
     """Merges the user's settings. Flags win over `--set`, which wins over the file."""
-    from act.config import merge, parse_overrides, read_toml
+    from act.config import parse_overrides, read_toml
+    from act.config.lengths import merge_training
 
     # click gives a repeatable option as a tuple, which is empty if the option was left out.
     given = {
         k: list(v) if isinstance(v, tuple) else v for k, v in flags.items() if v not in (None, ())
     }
-    return merge(read_toml(config) if config else {}, parse_overrides(assignments), given)
+    return merge_training(read_toml(config) if config else {}, parse_overrides(assignments), given)

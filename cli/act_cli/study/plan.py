@@ -9,6 +9,7 @@ from typing import Any
 
 import act
 from act.config import Mark, Settings, merge, validate
+from act.config.lengths import merge_training
 from act.data.folders import QUESTIONS
 from act.data.runs import WINNER, kind_of, trained_with
 from act.envs import BUILT_IN, Demonstrator
@@ -134,7 +135,7 @@ def _for_the_data(
             if not (logs or recipe.data.get("expert") or isinstance(opened, Demonstrator)):
                 notice(f"{env} has no expert, so the model's own wins are the demonstrations.")
                 own = {"data": {"expert": recipe.model}}
-                recipe = load_recipe(name, merge(recipe.without_expert, own, settings))
+                recipe = load_recipe(name, merge_training(recipe.without_expert, own, settings))
     needs = {label: recipe.arms[label].needs for label in asked if label in recipe.arms}
     recipe = recipe.given(resource, asked)
     for label, need in needs.items():
@@ -243,6 +244,8 @@ def _training(plan: Plan, name: str, entry: str, earlier: list[str], seed: int) 
     stage = str(settings.pop("stage", entry))
     source = str(out / before[0]) if before else plan.recipe.model
     mine, rival = settings.pop("mine", False), settings.pop("tokens_of", None)
+    if rival is not None and "tokens" in settings:
+        raise InputError(f"`tokens` and `tokens_of` both set the length of {where}. Remove one.")
     data = plan.data
     if (changes := settings.pop("data", None)) is not None:
         if mine or not isinstance(changes, dict):
