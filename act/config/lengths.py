@@ -5,8 +5,9 @@ from typing import Any
 
 from act.config import merge
 
-LENGTHS = ("epochs", "steps", "tokens", "tokens_of")
-"""The settings that say how long a stage trains. `epochs` counts only without the others."""
+_EXACT = ("steps", "tokens", "tokens_of")
+LENGTHS = ("epochs", "rounds", *_EXACT)
+"""The settings that say how long a stage trains. The first two count only without the others."""
 
 
 def merge_training(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def _giving_way(below: Any, above: Any) -> Any:
     """Returns the table `below` without the lengths that the table `above` replaces."""
     if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
         return below
-    replaced = LENGTHS[1:] if any(above.get(key) is not None for key in LENGTHS) else ()
+    replaced = _EXACT if any(above.get(key) is not None for key in LENGTHS) else ()
     kept = {key: value for key, value in below.items() if key not in replaced}
     stages, changes = kept.get("stages"), above.get("stages")
     if isinstance(stages, Mapping) and isinstance(changes, Mapping):

@@ -152,6 +152,11 @@ class Recipe(Settings):
                 continue
             label, control = plain[0]
             longer = folder_name(f"{label}-as-long-as-{name}").replace("+", "-")
+            if longer in self.stages:
+                raise InputError(
+                    f"act adds the stage {longer} itself, from [stages.{control.stages[0]}]. "
+                    "Change that table instead, or set equal_tokens=false."
+                )
             table = self.stages[control.stages[0]]
             stages[longer] = {key: x for key, x in table.items() if key not in LENGTHS}
             stages[longer] |= {"stage": "imitation", "tokens_of": name}
@@ -244,12 +249,17 @@ def shipped_recipes() -> list[str]:
 def load_recipe(name: str | Path, overrides: dict[str, Any] | None = None) -> Recipe:
     """Loads a shipped recipe or a TOML file, applies `overrides`, and adds equal-token
     baselines."""
-    stored, given, where = _read(name, Path()), overrides or {}, f"the recipe {name}"
-    recipe = validate(Recipe, merge_training(stored, given), where)
-    implied = _scaled(recipe.per_budget, recipe.budget) if recipe.budget else {}
+    files, given, where = _read(name, Path()), overrides or {}, f"the recipe {name}"
+    recipe = validate(Recipe, merge_training(*files, given), where)
+
+    def sizes(layer: dict[str, Any]) -> Any:
+        return _scaled(layer.get("per_budget", {}), recipe.budget) if recipe.budget else {}
+
+    # A file's [per_budget] overrules that file, and gives way to a file that extends it.
+    layers = [layer for file in files for layer in (file, sizes(file))]
     if "model" in given and "model" in recipe.data:
-        implied = merge(implied, {"data": {"model": recipe.model}})
-    recipe = validate(Recipe, merge_training(stored, implied, given), where)
+        layers.append({"data": {"model": recipe.model}})
+    recipe = validate(Recipe, merge_training(*layers, sizes(given), given), where)
     return recipe.with_equal_controls() if recipe.equal_tokens else recipe
 
 
@@ -261,8 +271,10 @@ def _scaled(shares: Any, budget: int) -> Any:
     return max(1, round(shares * budget))
 
 
-def _read(name: str | Path, folder: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Reads a recipe's file, merged over any that it `extends`. Paths are relative to `folder`."""
+def _read(
+    name: str | Path, folder: Path, extended_by: tuple[Path, ...] = ()
+) -> list[dict[str, Any]]:
+    """Reads a recipe's file, after any that it `extends`. Paths are relative to `folder`."""
     path = _SHIPPED[name] if name in _SHIPPED else folder / name
     if not path.exists():
         raise InputError(
@@ -272,9 +284,9 @@ def _read(name: str | Path, folder: Path, extended_by: tuple[Path, ...] = ()) ->
         raise InputError(f"The recipe {path} extends itself. Name another in `extends`.")
     values = read_toml(path)
     if "extends" not in values:
-        return values
+        return [values]
     base = _read(str(values.pop("extends")), path.parent, (*extended_by, path.resolve()))
-    return merge_training(base, values)
+    return [*base, values]
 
 
 def default_stage_settings(stage: str, data: "Data") -> dict[str, Any]:

@@ -19,6 +19,7 @@ from act.recipes import load_recipe
 from act_cli.commands.options import gather
 from act_cli.settings import default_settings
 from act_cli.study import run_recipe
+from act_cli.study.plan import plan_recipe
 from tests.support.run_folders import weights
 
 SERVER = {"server": "http://unused.invalid", "concurrent_requests": 2, "request_retries": 1}
@@ -204,6 +205,44 @@ def test_a_control_with_a_length_of_its_own_gets_a_second_with_equal_tokens():
 def test_epochs_on_the_command_line_replace_the_steps_of_a_file(tmp_path):
     (tmp_path / "own.toml").write_text("steps = 7\nlora_rank = 4")
     assert gather(tmp_path / "own.toml", ("epochs=2",)) == {"epochs": 2, "lora_rank": 4}
+    assert gather(tmp_path / "own.toml", ("rounds=2",)) == {"rounds": 2, "lora_rank": 4}
+    assert gather(None, ("steps=7", "epochs=2")) == {"epochs": 2}
+
+
+def test_a_recipe_that_extends_another_overrules_its_budget(tmp_path):
+    own = tmp_path / "own.toml"
+    own.write_text('extends = "improve"\nstages.act.epochs = 2\ndata.episodes = 7')
+    recipe = load_recipe(own, {"budget": 40})
+    assert (lengths(recipe.stages["act"]), recipe.data["episodes"]) == ({"epochs": 2}, 7)
+    assert recipe.stages["dagger"]["steps_per_round"] == 16
+    own.write_text('extends = "improve"\nper_budget.stages.act.epochs = 0.1')
+    assert lengths(load_recipe(own, {"budget": 40}).stages["act"]) == {"epochs": 4}
+
+
+def test_a_misspelt_stage_in_a_file_is_refused_and_a_spare_one_is_not(tmp_path):
+    own = tmp_path / "own.toml"
+    own.write_text('extends = "quickstart"\nstages.critc.epochs = 2')
+    with pytest.raises(act.InputError, match="critc"):
+        plan_recipe(own, tmp_path / "out", {})
+    own.write_text('extends = "quickstart"\nstages.dagger.rounds = 2')
+    assert "dagger" not in plan_recipe(own, tmp_path / "out", {}).jobs
+
+
+def test_setting_the_recipes_length_again_plans_a_stage_that_had_ignored_its_epochs(tmp_path):
+    given = gather(None, ("stages.critic.epochs=3", "stages.critic.steps=8"))
+    planned = plan_recipe("quickstart", tmp_path, given).jobs["critic"].definition
+    assert lengths(planned) == {"epochs": 3, "steps": 8}
+
+
+def test_a_run_that_stored_epochs_beside_its_steps_resumes_with_those_steps(
+    tiny_model, toy_pairs, tmp_path
+):
+    run = tmp_path / "run"
+    act.train("imitation", toy_pairs, run, model=tiny_model, settings={"epochs": 5, "steps": 2})
+    before = weights(run)
+    shutil.rmtree(run / "model")
+    act.train("imitation", toy_pairs, run, model=tiny_model, settings={"epochs": 5}, resume=True)
+    torch.testing.assert_close(weights(run), before, rtol=0, atol=0)
 
 
 def test_epochs_replace_the_steps_that_a_bare_command_takes_from_the_quickstart(

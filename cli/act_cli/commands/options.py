@@ -41,4 +41,5 @@ def gather(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> d
     given = {
         k: list(v) if isinstance(v, tuple) else v for k, v in flags.items() if v not in (None, ())
     }
-    return merge_training(read_toml(config) if config else {}, parse_overrides(assignments), given)
+    assigned = (parse_overrides([assignment]) for assignment in assignments)
+    return merge_training(read_toml(config) if config else {}, *assigned, given)

@@ -19,7 +19,7 @@ from act.envs.replay import Adviser
 from act.errors import InputError
 from act.evaluation.comparison import UNSEEDED
 from act.evaluation.studies import Replicate, Study, StudyArm
-from act.methods import eval_settings, method_for
+from act.methods import STAGES, eval_settings, method_for
 from act.recipes import RUN, Arm, Recipe, Resource, folder_name, load_recipe
 from act.runtime.console import notice
 from act.runtime.files import read_jsonl
@@ -109,6 +109,7 @@ def plan_recipe(
     name: str | Path, out: Path, settings: Mapping[str, Any], arms: Collection[str] = ()
 ) -> Plan:
     recipe = load_recipe(name, dict(settings))
+    _require_used(recipe, settings.get("stages", ()))
     if any(arm.needs for arm in recipe.arms.values()):
         recipe = with_folds_if_few(_for_the_data(recipe, name, settings, arms), out)
     if recipe.decide:
@@ -116,6 +117,22 @@ def plan_recipe(
         return plan_jobs(recipe.decided(), out)
     plan = plan_jobs(recipe, out)
     return plan.narrowed(arms) if arms else plan
+
+
+def _require_used(recipe: Recipe, changed: Collection[str]) -> None:
+    """Refuses a table of `stages` that nothing trains, if the user has just `changed` it, or if it
+    is for no kind of stage. Its name is then likely to be misspelt."""
+    used = {stage for arm in recipe.arms.values() for stage in arm.stages}
+    evaluations = (recipe.eval, *(arm.eval for arm in recipe.arms.values()))
+    for table in (*recipe.stages.values(), *recipe.questions.values(), *evaluations):
+        used.update(*(recipe.rival(entry) for entry in table.get("best_of", ())))
+        used.update(*(recipe.chain_of(value) for value in table.values() if _is_run(value)))
+    for name, table in recipe.stages.items():
+        is_stage = name in STAGES or not {"stage", "best_of"}.isdisjoint(table)
+        if name not in used and (name in changed or not is_stage):
+            raise InputError(
+                f"No arm trains [stages.{name}]. Correct its name, or add it to an arm's `stages`."
+            )
 
 
 def _for_the_data(
@@ -244,7 +261,7 @@ def _training(plan: Plan, name: str, entry: str, earlier: list[str], seed: int) 
     stage = str(settings.pop("stage", entry))
     source = str(out / before[0]) if before else plan.recipe.model
     mine, rival = settings.pop("mine", False), settings.pop("tokens_of", None)
-    if rival is not None and "tokens" in settings:
+    if rival is not None and settings.get("tokens") is not None:
         raise InputError(f"`tokens` and `tokens_of` both set the length of {where}. Remove one.")
     data = plan.data
     if (changes := settings.pop("data", None)) is not None:
