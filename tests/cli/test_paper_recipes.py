@@ -29,6 +29,8 @@ def shrunk(recipe, model, folder):
     (folder / "gpqa_diamond.csv").write_text(GPQA + "Which is a metal?,iron,wood,salt,air\n")
     stages = {}
     for name, table in recipe.stages.items():
+        if "-as-long-as-" in name:
+            continue
         fields = method_for(table.get("stage", name)).settings.model_fields
         own = SMALL | {"task_model": model, "precondition_items": 0}
         own |= {"warm_start_steps": min(table.get("warm_start_steps", 0), 1)}
